@@ -1,0 +1,161 @@
+//! The invariant checker. It looks at registers alone, and never at the layout that chose them.
+//!
+//! 1. No address reaches two BARs, sibling windows do not overlap, and no open window covers RAM
+//!    or another's range.
+//! 2. Each die that a lease holds is routed.
+//! 3. Unmanaged devices keep their registers and stay reachable.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use crate::Range;
+use crate::bus::{Bus, BusError, read_headers};
+use crate::decode::{Reach, reachable};
+use crate::machine::Machine;
+use crate::pci::{BarId, Header, PciAddress, Registers};
+
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[non_exhaustive]
+pub enum Violation {
+    #[error("{addresses} reaches both {first} and {second}")]
+    TwoDevices { addresses: Range, first: BarId, second: BarId },
+    #[error("sibling bridges {first} and {second} both forward {addresses}")]
+    SiblingsOverlap { addresses: Range, first: PciAddress, second: PciAddress },
+    #[error("the window {window} of {bridge} covers {range}, which is {owner}")]
+    Covers { bridge: PciAddress, window: Range, range: Range, owner: String },
+    #[error("{bar} is leased at {window}, but does not answer there")]
+    NotRouted { bar: BarId, window: Range },
+    #[error("{bar}, which barswap does not manage, no longer answers at {window}")]
+    NeighbourLost { bar: BarId, window: Range },
+    #[error("a write went to {0}, which barswap does not manage")]
+    NeighbourWritten(PciAddress),
+}
+
+/// A bus that checks the rules after every write.
+pub struct Checked<B> {
+    pub bus: B,
+    machine: Machine,
+    managed: BTreeSet<PciAddress>,
+    /// The BARs that must go on answering where the kernel put them.
+    neighbours: Vec<(BarId, Range)>,
+    /// The BARs that leases hold, and where. The caller keeps this up to date.
+    pub leased: Vec<(BarId, Range)>,
+    /// What was wrong before barswap's first write, and so is not its doing.
+    inherited: Vec<Violation>,
+}
+
+impl<B: Bus> Checked<B> {
+    /// `original` holds every function that may be written, as it was before the first write.
+    ///
+    /// # Errors
+    /// If the registers cannot be read.
+    pub fn new(bus: B, machine: Machine, original: &Registers) -> Result<Self, BusError> {
+        let managed: BTreeSet<_> = original.keys().copied().collect();
+        let neighbours = (machine.devices.iter())
+            .filter(|device| device.bridge.is_some() || !managed.contains(&device.address))
+            .flat_map(|device| {
+                device.bars.iter().filter_map(|bar| {
+                    Some((
+                        BarId { device: device.address, index: bar.index },
+                        bar.assigned_range()?,
+                    ))
+                })
+            })
+            .collect();
+        let (leased, inherited) = (Vec::new(), Vec::new());
+        let mut checked = Self { bus, machine, managed, neighbours, leased, inherited };
+        let mut found = checked.registers()?;
+        found.extend(original);
+        checked.inherited = checked.violations(&found);
+        Ok(checked)
+    }
+
+    /// The rules that were already broken in the original registers.
+    pub fn inherited(&self) -> &[Violation] {
+        &self.inherited
+    }
+
+    /// # Errors
+    /// With the first rule that the registers break now.
+    pub fn check(&mut self) -> Result<(), BusError> {
+        let registers = self.registers()?;
+        let new = self.violations(&registers).into_iter().find(|v| !self.inherited.contains(v));
+        new.map_or(Ok(()), |violation| Err(violation.into()))
+    }
+
+    fn registers(&mut self) -> Result<Registers, BusError> {
+        let devices = self.machine.devices.iter().map(|device| device.address);
+        let mut registers = read_headers(&mut self.bus, devices)?;
+        registers.retain(|_, header| *header != Header::ABSENT);
+        Ok(registers)
+    }
+
+    fn violations(&self, registers: &Registers) -> Vec<Violation> {
+        let mut reaches = reachable(&self.machine, registers);
+        reaches.sort_by_key(|reach| reach.addresses);
+        let mut found = Vec::new();
+        for (position, a) in reaches.iter().enumerate() {
+            let overlaps = |b: &Reach| Some((b.bar, a.addresses.intersection(b.addresses)?));
+            for (second, addresses) in reaches[position + 1..].iter().map_while(overlaps) {
+                found.push(Violation::TwoDevices { addresses, first: a.bar, second });
+            }
+        }
+        self.check_windows(registers, &mut found);
+
+        let is_lost = |&&(bar, window): &&(BarId, Range)| {
+            registers.contains_key(&bar.device)
+                && !reaches.contains(&Reach { bar, addresses: window, bar_start: window.start() })
+        };
+        for &(bar, window) in self.leased.iter().filter(is_lost) {
+            found.push(Violation::NotRouted { bar, window });
+        }
+        for &(bar, window) in self.neighbours.iter().filter(is_lost) {
+            found.push(Violation::NeighbourLost { bar, window });
+        }
+        found
+    }
+
+    fn check_windows(&self, registers: &Registers, found: &mut Vec<Violation>) {
+        let machine = &self.machine;
+        let mut on_bus: BTreeMap<_, Vec<(PciAddress, Range)>> = BTreeMap::new();
+        for (&bridge, header) in registers.iter().filter(|(_, header)| header.is_bridge()) {
+            let siblings = on_bus.entry(machine.device(bridge).map(|d| d.parent)).or_default();
+            let windows = [header.memory_window().range(), header.prefetch_window().range()];
+            for window in windows.into_iter().flatten() {
+                for &(first, other) in siblings.iter() {
+                    found.extend(window.intersection(other).map(|addresses| {
+                        Violation::SiblingsOverlap { addresses, first, second: bridge }
+                    }));
+                }
+                siblings.push((bridge, window));
+
+                let mut covers = |range: Range, owner: String| {
+                    found.push(Violation::Covers { bridge, window, range, owner });
+                };
+                for (ranges, owner) in [(&machine.ram, "RAM"), (&machine.reserved, "reserved")] {
+                    for &range in ranges.iter().filter(|range| range.overlaps(window)) {
+                        covers(range, owner.to_owned());
+                    }
+                }
+                for &(bar, range) in &self.neighbours {
+                    if range.overlaps(window) && !machine.is_below(bar.device, bridge) {
+                        covers(range, bar.to_string());
+                    }
+                }
+            }
+        }
+    }
+}
+
+impl<B: Bus> Bus for Checked<B> {
+    fn header(&mut self, device: PciAddress) -> Result<Header, BusError> {
+        self.bus.header(device)
+    }
+
+    fn write(&mut self, device: PciAddress, offset: u8, value: u32) -> Result<(), BusError> {
+        if !self.managed.contains(&device) {
+            return Err(Violation::NeighbourWritten(device).into());
+        }
+        self.bus.write(device, offset, value)?;
+        self.check()
+    }
+}

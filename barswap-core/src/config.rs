@@ -1,0 +1,118 @@
+//! The config file.
+
+use std::path::Path;
+
+use serde::{Deserialize, Serialize};
+
+use crate::boards::{Board, Boards, MAX_DIES_PER_BOARD};
+use crate::file::{self, FileError};
+
+pub const DEFAULT_CONFIG: &str = "/etc/barswap/config.toml";
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+#[non_exhaustive]
+pub struct Config {
+    #[serde(skip_serializing)]
+    version: Option<u32>,
+    pub backend: Backend,
+    /// Lets slots lie outside the root windows that firmware declares.
+    pub allow_undeclared_space: bool,
+    /// Lets programs take turns on a slot while their dies stay bound.
+    pub allow_shared: bool,
+    #[serde(rename = "board")]
+    pub boards: Vec<Board>,
+}
+
+/// How dies get their addresses.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Backend {
+    /// barswap writes the BARs and bridge windows.
+    #[default]
+    Direct,
+}
+
+impl Config {
+    /// # Errors
+    /// If the text is not TOML, or has an unknown key or an impossible value.
+    pub fn parse(text: &str) -> Result<Self, String> {
+        let config = Self { version: None, ..file::parse_toml(text)? };
+        for (position, board) in config.boards.iter().enumerate() {
+            let id = board.id;
+            if config.boards[..position].iter().any(|earlier| earlier.id == id) {
+                return Err(format!("board {id} is listed twice; keep one"));
+            }
+            if !(1..=MAX_DIES_PER_BOARD).contains(&board.dies) {
+                return Err(format!("board {id}: dies must be 1 to {MAX_DIES_PER_BOARD}"));
+            }
+            if board.big_bar.is_some_and(|size| !size.0.is_power_of_two()) {
+                return Err(format!("board {id}: big_bar must be a power of two, such as 16GiB"));
+            }
+        }
+        Ok(config)
+    }
+
+    /// Reads `path`, or else the default file, which may be missing.
+    ///
+    /// # Errors
+    /// If the file cannot be read, or as [`Config::parse`].
+    pub fn load(path: Option<&Path>) -> Result<Self, FileError> {
+        match file::load(path.unwrap_or(Path::new(DEFAULT_CONFIG)), Self::parse) {
+            Err(FileError::Unreadable { source, .. })
+                if path.is_none() && source.kind() == std::io::ErrorKind::NotFound =>
+            {
+                Ok(Self::default())
+            }
+            result => result,
+        }
+    }
+
+    pub fn board_table(&self) -> Boards {
+        Boards::with(&self.boards)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const CLEAN: &str = "allow_undeclared_space = true\n[[board]]\nid = \"1af4:1110\"\ndies = 2\n";
+
+    #[test]
+    fn a_file_saved_on_windows_reads_like_a_clean_one() {
+        let saved = format!("\u{feff}version = 1\n\n{}", CLEAN.replace("1af4", "1AF4"));
+        let config = Config::parse(&saved.replace('\n', "\r\n")).unwrap();
+        assert_eq!(config, Config::parse(CLEAN).unwrap());
+        assert!(config.allow_undeclared_space);
+    }
+
+    #[test]
+    fn a_config_extends_and_overrides_the_board_table() {
+        let config = Config::parse(&format!("{CLEAN}[[board]]\nid = '10de:102d'")).unwrap();
+        let dies = |id: &str| config.board_table().get(id.parse().unwrap()).unwrap().dies;
+        assert_eq!([dies("1af4:1110"), dies("10de:102d"), dies("10de:13bd")], [2, 1, 4]);
+    }
+
+    #[test]
+    fn each_mistake_is_named() {
+        for (text, words) in [
+            ("allow_undeclard_space = true", "unknown field `allow_undeclard_space`"),
+            ("backend = 'Direct'", "unknown variant `Direct`"),
+            ("version = 2\nnew_key = 1", "reads only version 1"),
+            ("[[board]]\nid = '10de102d'", "not a PCI id"),
+            ("[[board]]\nid = '10de:102d'\ndies = 0", "dies must be 1 to 4"),
+            ("[[board]]\nid = '10de:102d'\nbig_bar = '12G'", "power of two"),
+            ("[[board]]\nid = '10de:102d'\n[[board]]\nid = '10DE:102D'", "listed twice"),
+        ] {
+            let error = Config::parse(text).unwrap_err();
+            assert!(error.contains(words), "{text}: {error}");
+        }
+    }
+
+    #[test]
+    fn an_endless_file_is_refused() {
+        let error = Config::load(Some(Path::new("/dev/zero"))).unwrap_err();
+        assert!(error.to_string().contains("limit of 1 MiB"), "{error}");
+    }
+}

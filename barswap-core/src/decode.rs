@@ -1,0 +1,49 @@
+//! Where an address goes, worked out from the registers as bridges do it.
+//!
+//! This knows nothing of slots, seats or plans, which is why it can catch a wrong one.
+
+use std::collections::BTreeMap;
+
+use crate::Range;
+use crate::machine::Machine;
+use crate::pci::{BarId, PciAddress, Registers};
+
+/// A run of addresses that the CPU can send all the way to a BAR.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Reach {
+    pub bar: BarId,
+    pub addresses: Range,
+    /// Where the BAR starts. Lower than `addresses` if a window cuts off its start.
+    pub bar_start: u64,
+}
+
+/// Everything that the CPU can reach. Of `machine`, only the tree and the BAR sizes are used.
+pub fn reachable(machine: &Machine, registers: &Registers) -> Vec<Reach> {
+    let mut on_bus: BTreeMap<Option<PciAddress>, Vec<_>> = BTreeMap::new();
+    for device in &machine.devices {
+        on_bus.entry(device.parent).or_default().push(device);
+    }
+    let mut reaches = Vec::new();
+    let mut arrivals = Vec::from_iter(Range::sized(0, machine.address_limit()).map(|r| (None, r)));
+    while let Some((bus, arriving)) = arrivals.pop() {
+        for device in on_bus.get(&bus).into_iter().flatten() {
+            let header = registers.get(&device.address);
+            let Some(header) = header.filter(|h| h.get(0) != u32::MAX && h.decodes()) else {
+                continue;
+            };
+            for bar in &device.bars {
+                let bar_start = header.bar_address(bar.index);
+                let range = bar.size.and_then(|size| Range::sized(bar_start, size));
+                let bar = BarId { device: device.address, index: bar.index };
+                let addresses = range.and_then(|range| range.intersection(arriving));
+                reaches.extend(addresses.map(|addresses| Reach { bar, addresses, bar_start }));
+            }
+            if header.is_bridge() {
+                let windows = [header.memory_window().range(), header.prefetch_window().range()];
+                let passed = windows.into_iter().filter_map(|w| w?.intersection(arriving));
+                arrivals.extend(passed.map(|range| (Some(device.address), range)));
+            }
+        }
+    }
+    reaches
+}

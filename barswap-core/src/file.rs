@@ -1,0 +1,52 @@
+//! Reading the small TOML files that people write: the config and rig files.
+
+use std::fs::File;
+use std::io::{self, Read};
+use std::path::{Path, PathBuf};
+
+use crate::size::{MIB, Size};
+
+/// The largest config or rig file.
+pub const MAX_FILE_BYTES: u64 = MIB;
+
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+pub enum FileError {
+    #[error("cannot read {}", path.display())]
+    Unreadable { path: PathBuf, source: io::Error },
+    #[error("{}: {problem}", path.display())]
+    Invalid { path: PathBuf, problem: String },
+}
+
+/// Reads a text file and hands it to `parse`, naming the file in any error.
+pub(crate) fn load<T>(
+    path: &Path,
+    parse: impl FnOnce(&str) -> Result<T, String>,
+) -> Result<T, FileError> {
+    let invalid = |problem| FileError::Invalid { path: path.to_owned(), problem };
+    let mut bytes = Vec::new();
+    File::open(path)
+        .and_then(|file| file.take(MAX_FILE_BYTES + 1).read_to_end(&mut bytes))
+        .map_err(|source| FileError::Unreadable { path: path.to_owned(), source })?;
+    if bytes.len() as u64 > MAX_FILE_BYTES {
+        let limit = Size(MAX_FILE_BYTES);
+        return Err(invalid(format!("larger than the limit of {limit}; is it the right file?")));
+    }
+    let text = String::from_utf8(bytes)
+        .map_err(|_| invalid("not UTF-8 text; save it again as UTF-8".to_owned()))?;
+    parse(&text).map_err(invalid)
+}
+
+/// Parses TOML whose `version` key, if it has one, must be 1.
+pub(crate) fn parse_toml<T: serde::de::DeserializeOwned>(text: &str) -> Result<T, String> {
+    // The version comes first: a newer file would otherwise be blamed for its newer keys.
+    #[derive(serde::Deserialize)]
+    struct Versioned {
+        version: Option<u32>,
+    }
+    let explain = |error: toml::de::Error| error.to_string().trim_end().to_owned();
+    match toml::from_str::<Versioned>(text).map_err(explain)?.version {
+        None | Some(1) => toml::from_str(text).map_err(explain),
+        Some(other) => Err(format!("version is {other}, but this barswap reads only version 1")),
+    }
+}

@@ -1,0 +1,125 @@
+//! Finding the dies in a machine, and grouping them into cards.
+
+use crate::boards::{Board, Boards};
+use crate::machine::{Bar, Device, Machine};
+use crate::pci::{BarId, Link, PciAddress};
+use crate::{CardIndex, DieIndex};
+
+/// One GPU: a PCI device with all its functions.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Die {
+    pub index: DieIndex,
+    pub card: CardIndex,
+    /// The first function that is in the board table.
+    pub address: PciAddress,
+    pub functions: Vec<PciAddress>,
+}
+
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Card {
+    pub index: CardIndex,
+    pub board: Board,
+    pub name: String,
+    pub dies: Vec<DieIndex>,
+    /// The upstream port of the switch on a card of several dies.
+    pub switch: Option<PciAddress>,
+    /// The narrowest link between the card and the CPU.
+    pub link: Option<Link>,
+}
+
+#[derive(Clone, Debug, Default)]
+#[non_exhaustive]
+pub struct Inventory {
+    pub dies: Vec<Die>,
+    pub cards: Vec<Card>,
+}
+
+impl Die {
+    pub fn devices<'a>(&'a self, machine: &'a Machine) -> impl Iterator<Item = &'a Device> {
+        self.functions.iter().filter_map(|&function| machine.device(function))
+    }
+
+    /// The memory BARs of all its functions.
+    pub fn bars<'a>(&'a self, machine: &'a Machine) -> impl Iterator<Item = (BarId, &'a Bar)> {
+        self.devices(machine).flat_map(|device| {
+            device.bars.iter().map(|bar| (BarId { device: device.address, index: bar.index }, bar))
+        })
+    }
+
+    /// Its largest prefetchable BAR. One of unknown size failed to fit, so it counts as larger.
+    pub fn big_bar<'a>(&'a self, machine: &'a Machine) -> Option<(BarId, &'a Bar)> {
+        self.bars(machine)
+            .filter(|(_, bar)| bar.prefetchable)
+            .min_by_key(|(_, bar)| std::cmp::Reverse(bar.size.unwrap_or(u64::MAX)))
+    }
+
+    /// Whether the kernel placed every one of its BARs.
+    pub fn has_its_bars(&self, machine: &Machine) -> bool {
+        self.bars(machine).all(|(_, bar)| bar.assigned)
+    }
+
+    /// The driver that is bound to any of its functions.
+    pub fn driver<'a>(&'a self, machine: &'a Machine) -> Option<&'a str> {
+        self.devices(machine).find_map(|device| device.driver.as_deref())
+    }
+
+    pub fn is_boot_display(&self, machine: &Machine) -> bool {
+        self.devices(machine).any(|device| device.boot_display)
+    }
+}
+
+impl Inventory {
+    pub fn of(machine: &Machine, boards: &Boards) -> Self {
+        let mut inventory = Self::default();
+        for functions in machine.devices.chunk_by(|a, b| a.address.same_device(b.address)) {
+            let mut endpoints = functions.iter().filter(|function| function.bridge.is_none());
+            let Some((address, board)) =
+                endpoints.find_map(|function| Some((function.address, boards.get(function.id)?)))
+            else {
+                continue;
+            };
+            let index = DieIndex(inventory.dies.len());
+            let card = inventory.card_with_room(machine, address, board);
+            inventory.cards[card.0].dies.push(index);
+            let functions = functions.iter().map(|function| function.address).collect();
+            inventory.dies.push(Die { index, card, address, functions });
+        }
+        inventory
+    }
+
+    /// The card that a newly found die belongs to, which may be a new one.
+    fn card_with_room(&mut self, machine: &Machine, die: PciAddress, board: &Board) -> CardIndex {
+        // Above a die come its switch's downstream port, and then the upstream port.
+        let switch = machine.ancestors(die).nth(1).map(|port| port.address);
+        let switch = switch.filter(|_| board.dies > 1);
+        let unfilled = self.cards.iter().find(|card| {
+            (card.switch, card.board.id) == (switch, board.id) && card.dies.len() < board.dies
+        });
+        if let Some(card) = unfilled.filter(|_| switch.is_some()) {
+            return card.index;
+        }
+        // A die's own link is only the hop to its card's switch.
+        let edge = switch.unwrap_or(die);
+        let path = machine.device(edge).into_iter().chain(machine.ancestors(edge));
+        let index = CardIndex(self.cards.len());
+        self.cards.push(Card {
+            index,
+            name: board.name.clone().unwrap_or_else(|| board.id.name()),
+            board: board.clone(),
+            dies: Vec::new(),
+            switch,
+            link: path.filter_map(|device| device.link).min_by_key(|link| link.bandwidth()),
+        });
+        index
+    }
+
+    pub fn die(&self, index: DieIndex) -> &Die {
+        &self.dies[index.0]
+    }
+
+    pub fn card_of(&self, die: DieIndex) -> &Card {
+        &self.cards[self.die(die).card.0]
+    }
+}

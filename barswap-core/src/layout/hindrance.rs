@@ -1,0 +1,124 @@
+//! Why a die cannot be swapped.
+
+use super::{MIN_SLOT, Tree};
+use crate::Range;
+use crate::inventory::Die;
+use crate::machine::Machine;
+use crate::pci::{BarId, PciAddress};
+use crate::size::Size;
+
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[non_exhaustive]
+pub enum Hindrance {
+    #[error("it is the boot display, which barswap never touches")]
+    BootDisplay,
+    #[error(
+        "the {0} driver was bound to it before barswapd started; unbind it and restart barswapd, \
+         or install barswap's udev rule and reboot"
+    )]
+    ForeignDriver(String),
+    #[error("it has no big BAR that needs a slot")]
+    NeedsNoSlot,
+    #[error(
+        "the size of {0} is unknown: the kernel could not place it, and its log no longer tells; \
+         set `big_bar` in this board's [[board]] entry"
+    )]
+    SizeUnknown(BarId),
+    #[error("it has no bridge of its own, so there is no window to close to park it")]
+    NoBridge,
+    #[error(
+        "bridge {0} above it has no 64-bit prefetchable window; move the card to another \
+         PCIe socket or riser"
+    )]
+    NarrowBridge(PciAddress),
+    #[error(
+        "RAM ends at {ram_top} and the CPU's addresses at {limit}, which leaves no aligned place \
+         for its {size} BAR; take out RAM until it ends below {highest}"
+    )]
+    RamInTheWay { size: Size, ram_top: Size, limit: Size, highest: Size },
+    #[error("its {size} BAR cannot fit in the {limit} that this CPU can address")]
+    CpuTooNarrow { size: Size, limit: Size },
+    #[error(
+        "firmware declares no window above 4 GiB that holds its {0} BAR; set \
+         `allow_undeclared_space = true` in the config to use the free space above RAM"
+    )]
+    Undeclared(Size),
+    #[error(
+        "bridge {bridge} above it must keep forwarding {pinned} to another device, and one window \
+         cannot reach both that and a slot; move one of the two to another root port"
+    )]
+    Neighbour { bridge: PciAddress, pinned: Range },
+    #[error("every aligned place for its {0} BAR is partly taken; /proc/iomem shows by what")]
+    SpaceTaken(Size),
+}
+
+impl Hindrance {
+    /// Whether the die is someone else's, as opposed to immovable.
+    pub(super) fn is_ownership(&self) -> bool {
+        matches!(self, Self::BootDisplay | Self::ForeignDriver(_))
+    }
+}
+
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+pub enum LayoutError {
+    #[error(
+        "no GPU here is in the board table; to add one, put its id from `lspci -nn` in a [[board]] \
+         entry of the config"
+    )]
+    NoDies,
+    #[error("no slots: no die can be routed. Die 0 ({0}): {1}")]
+    NoSlots(PciAddress, Hindrance),
+}
+
+/// What stops a die from being swapped, however much space there is.
+pub(super) fn of_die(machine: &Machine, die: &Die, all_placed: bool) -> Option<Hindrance> {
+    if all_placed {
+        return Some(Hindrance::NeedsNoSlot);
+    }
+    if die.is_boot_display(machine) {
+        return Some(Hindrance::BootDisplay);
+    }
+    if let Some(driver) = die.driver(machine) {
+        return Some(Hindrance::ForeignDriver(driver.to_owned()));
+    }
+    let Some((id, bar)) = die.big_bar(machine).filter(|(_, bar)| bar.wide) else {
+        return Some(Hindrance::NeedsNoSlot);
+    };
+    let Some(size) = bar.size else { return Some(Hindrance::SizeUnknown(id)) };
+    if size < MIN_SLOT && die.has_its_bars(machine) {
+        return Some(Hindrance::NeedsNoSlot);
+    }
+    let parent = machine.ancestors(die.address).next().map(|bridge| bridge.address);
+    if parent.is_none() || machine.children(parent).count() > die.functions.len() {
+        return Some(Hindrance::NoBridge);
+    }
+    (machine.ancestors(die.address))
+        .find(|above| !above.bridge.is_some_and(|bridge| bridge.wide_prefetch))
+        .map(|narrow| Hindrance::NarrowBridge(narrow.address))
+}
+
+/// Why the address space has no seat for a die.
+pub(super) fn of_space(
+    machine: &Machine,
+    tree: &Tree,
+    die: &Die,
+    fits_undeclared: bool,
+) -> Hindrance {
+    let size = Size(die.big_bar(machine).and_then(|(_, bar)| bar.size).unwrap_or(0));
+    let slot = size.0.max(MIN_SLOT);
+    let limit = Size(machine.address_limit());
+    if slot >= limit.0 {
+        return Hindrance::CpuTooNarrow { size, limit };
+    }
+    if machine.high_space().and_then(|space| space.aligned_blocks(slot).next()).is_none() {
+        let (ram_top, highest) = (Size(machine.ram_top()), Size(limit.0 - slot));
+        return Hindrance::RamInTheWay { size, ram_top, limit, highest };
+    }
+    if fits_undeclared {
+        return Hindrance::Undeclared(size);
+    }
+    let mut path = tree.path(machine, die).into_iter().map(|i| &tree.nodes[i]);
+    path.find_map(|node| Some(Hindrance::Neighbour { bridge: node.address, pinned: node.pinned? }))
+        .unwrap_or(Hindrance::SpaceTaken(size))
+}

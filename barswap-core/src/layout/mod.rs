@@ -1,0 +1,266 @@
+//! Where each die can sit: the slot table, and the bridges that lead to it.
+
+mod hindrance;
+mod tree;
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use serde::{Deserialize, Serialize};
+
+pub use hindrance::{Hindrance, LayoutError};
+pub(crate) use tree::{Node, Role, Tree};
+
+use crate::config::Config;
+use crate::inventory::{Die, Inventory};
+use crate::machine::Machine;
+use crate::pci::{BarId, PciAddress};
+use crate::size::{GIB, Size};
+use crate::{DieIndex, Range, SlotIndex};
+
+/// The smallest slot. A window's edge takes two registers, and can be moved past live dies one
+/// write at a time only if it moves at least this far.
+pub const MIN_SLOT: u64 = 4 * GIB;
+
+/// A place where a die is, or could be, routed.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Seat {
+    pub die: DieIndex,
+    /// The slots that it takes. The big BAR is at their start.
+    pub slots: Range,
+}
+
+impl Seat {
+    /// What the bridges above the die must forward.
+    pub fn span(&self) -> Range {
+        self.slots
+    }
+}
+
+/// A die that can be leased.
+#[derive(Clone, Debug)]
+pub(crate) struct Usable {
+    pub big_bar: BarId,
+    pub big_bar_size: u64,
+    /// Its bridges, as indices into the tree, root first. Empty if it stays where the kernel put it.
+    pub path: Vec<usize>,
+    /// Lowest first.
+    pub seats: Vec<Seat>,
+}
+
+#[derive(Clone, Debug)]
+pub struct Layout {
+    machine: Machine,
+    inventory: Inventory,
+    slots: Vec<Range>,
+    dies: Vec<Result<Usable, Hindrance>>,
+    pub(crate) tree: Tree,
+    neighbours: Vec<(PciAddress, Range)>,
+    allow_undeclared_space: bool,
+}
+
+impl Layout {
+    /// Lays out whatever can be. [`Layout::check_usable`] tells whether that is anything.
+    pub fn new(machine: Machine, config: &Config) -> Self {
+        let inventory = Inventory::of(&machine, &config.board_table());
+        let all_placed = inventory.dies.iter().all(|die| die.has_its_bars(&machine));
+        let mut left_alone: BTreeMap<DieIndex, Hindrance> = (inventory.dies.iter())
+            .filter_map(|die| Some((die.index, hindrance::of_die(&machine, die, all_placed)?)))
+            .collect();
+
+        // A die that turns out to have no seat keeps what it has, which may be in others' way.
+        let (tree, mut swapped) = loop {
+            let dies: Vec<&Die> =
+                inventory.dies.iter().filter(|die| !left_alone.contains_key(&die.index)).collect();
+            let tree = Tree::new(&machine, &inventory, &dies, config.allow_undeclared_space);
+            let swapped = seat_dies(&machine, &tree, &dies);
+            let seatless: Vec<_> =
+                dies.iter().filter(|die| !swapped.contains_key(&die.index)).collect();
+            if seatless.is_empty() {
+                break (tree, swapped);
+            }
+            let widest = Tree::new(&machine, &inventory, &dies, true);
+            let possible = seat_dies(&machine, &widest, &dies);
+            for die in seatless {
+                let fits_undeclared = possible.contains_key(&die.index);
+                let hindrance = hindrance::of_space(&machine, &tree, die, fits_undeclared);
+                left_alone.insert(die.index, hindrance);
+            }
+        };
+
+        let unit = swapped.values().flat_map(|die| &die.seats).map(|seat| seat.slots.size()).min();
+        let mut slots: BTreeSet<Range> = (swapped.values().flat_map(|die| &die.seats))
+            .flat_map(|seat| seat.slots.aligned_blocks(unit.unwrap_or(MIN_SLOT)))
+            .collect();
+        let mut dies = Vec::new();
+        for die in &inventory.dies {
+            dies.extend(swapped.remove(&die.index).map(Ok));
+            if let Some(hindrance) = left_alone.remove(&die.index) {
+                let fixed = stay_in_place(&machine, die).filter(|_| !hindrance.is_ownership());
+                slots.extend(fixed.iter().map(|fixed| fixed.seats[0].slots));
+                dies.push(fixed.ok_or(hindrance));
+            }
+        }
+        let slots = slots.into_iter().collect();
+        let allow_undeclared_space = config.allow_undeclared_space;
+        let neighbours = Vec::new();
+        let mut layout =
+            Self { machine, inventory, slots, dies, tree, neighbours, allow_undeclared_space };
+        let managed = layout.managed();
+        layout.neighbours =
+            crate::route::neighbours(&layout.machine, |device| managed.contains(&device)).collect();
+        layout
+    }
+
+    /// # Errors
+    /// If no die at all can be leased.
+    pub fn check_usable(&self) -> Result<(), LayoutError> {
+        match self.dies.iter().map(Result::as_ref).find_map(Result::err) {
+            None if self.dies.is_empty() => Err(LayoutError::NoDies),
+            Some(first) if self.dies.iter().all(Result::is_err) => {
+                Err(LayoutError::NoSlots(self.inventory.dies[0].address, first.clone()))
+            }
+            _ => Ok(()),
+        }
+    }
+
+    pub fn machine(&self) -> &Machine {
+        &self.machine
+    }
+
+    pub fn inventory(&self) -> &Inventory {
+        &self.inventory
+    }
+
+    /// Lowest first.
+    pub fn slots(&self) -> &[Range] {
+        &self.slots
+    }
+
+    /// The first slot of a seat.
+    pub fn slot_of(&self, seat: &Seat) -> SlotIndex {
+        SlotIndex(self.slots.partition_point(|slot| slot.start() < seat.slots.start()))
+    }
+
+    /// Why a die cannot be leased.
+    pub fn hindrance(&self, die: DieIndex) -> Option<&Hindrance> {
+        self.dies.get(die.0)?.as_ref().err()
+    }
+
+    pub(crate) fn usable(&self, die: DieIndex) -> Option<&Usable> {
+        self.dies.get(die.0)?.as_ref().ok()
+    }
+
+    /// Every place where a die could be routed, lowest first.
+    pub fn seats(&self, die: DieIndex) -> &[Seat] {
+        self.usable(die).map_or(&[], |die| &die.seats)
+    }
+
+    pub(crate) fn path(&self, die: DieIndex) -> &[usize] {
+        self.usable(die).map_or(&[], |die| &die.path)
+    }
+
+    /// The bridge whose window parks a swapped die.
+    pub(crate) fn gate(&self, die: DieIndex) -> Option<&Node> {
+        self.path(die).iter().map(|&i| &self.tree.nodes[i]).find(|node| node.role == Role::Gate)
+    }
+
+    /// Whether barswap moves and parks this die, rather than leaving it as the kernel has it.
+    pub fn is_swapped(&self, die: DieIndex) -> bool {
+        !self.path(die).is_empty()
+    }
+
+    pub fn swapped_dies(&self) -> impl Iterator<Item = &Die> {
+        self.inventory.dies.iter().filter(|die| self.is_swapped(die.index))
+    }
+
+    /// Every function whose registers barswap may write, in PCI order.
+    pub fn managed(&self) -> BTreeSet<PciAddress> {
+        let bridges = self.tree.nodes.iter().map(|node| node.address);
+        bridges.chain(self.swapped_dies().flat_map(|die| die.functions.iter().copied())).collect()
+    }
+
+    /// The BARs that stay where they are, and must stay reachable.
+    pub(crate) fn neighbours(&self) -> &[(PciAddress, Range)] {
+        &self.neighbours
+    }
+
+    /// A seated die's big BAR, and the addresses at which it answers.
+    pub fn window(&self, seat: &Seat) -> Option<(BarId, Range)> {
+        let die = self.usable(seat.die)?;
+        Some((die.big_bar, Range::sized(seat.slots.start(), die.big_bar_size)?))
+    }
+
+    /// Whether `seat` can be routed beside `taken`, which already go together.
+    pub fn fits(&self, taken: &[Seat], seat: &Seat) -> bool {
+        if taken.iter().any(|other| other.die == seat.die || other.span().overlaps(seat.span())) {
+            return false;
+        }
+        let window = |depth: usize, node: usize, extra: Option<Range>| {
+            let below = taken.iter().filter(|other| self.path(other.die).get(depth) == Some(&node));
+            Range::hull(below.map(Seat::span).chain(extra).chain(self.tree.nodes[node].pinned))
+        };
+        let path = self.path(seat.die);
+        path.iter().enumerate().all(|(depth, &node)| {
+            let Some(own) = window(depth, node, Some(seat.span())) else { return false };
+            let mut siblings = taken.iter().filter_map(|other| {
+                let other = self.path(other.die);
+                other.get(depth).filter(|&&n| n != node && other[..depth] == path[..depth])
+            });
+            self.tree.nodes[node].has_room_for(own)
+                && !siblings.any(|&n| window(depth, n, None).is_some_and(|w| w.overlaps(own)))
+        })
+    }
+
+    /// What bounds the slot table, as a sentence.
+    pub fn slot_limit(&self) -> String {
+        let machine = &self.machine;
+        let mut text = format!(
+            "Slots lie between the top of RAM ({}) and the CPU's {}-bit limit ({}), clear of other \
+             devices",
+            Size(machine.ram_top()),
+            machine.address_bits,
+            Size(machine.address_limit()),
+        );
+        let declared = || machine.root_windows.iter().map(|window| window.range);
+        let mut blocks = (machine.high_space().into_iter().zip(self.slots.first()))
+            .flat_map(|(space, slot)| space.aligned_blocks(slot.size().max(MIN_SLOT)).take(1024));
+        if !self.allow_undeclared_space && blocks.any(|b| !declared().any(|w| w.covers(b))) {
+            text +=
+                "; `allow_undeclared_space = true` would add space that firmware does not declare";
+        }
+        text
+    }
+}
+
+/// The dies that have at least one seat.
+fn seat_dies(machine: &Machine, tree: &Tree, dies: &[&Die]) -> BTreeMap<DieIndex, Usable> {
+    let big_bar = |die: &Die| die.big_bar(machine).and_then(|(id, bar)| Some((id, bar.size?)));
+    // Twice what all dies take at once is ample, and keeps a wide CPU's table short.
+    let ample = (dies.iter().filter_map(|die| big_bar(die)))
+        .fold(0u64, |sum, (_, size)| sum.saturating_add(size.max(MIN_SLOT).saturating_mul(2)));
+    let seat = |die: &Die| {
+        let (big_bar, big_bar_size) = big_bar(die)?;
+        let size = big_bar_size.max(MIN_SLOT);
+        let path = tree.path(machine, die);
+        let seats: Vec<_> = (tree.nodes[*path.last()?].rooms.iter())
+            .flat_map(|room| room.aligned_blocks(size).take(MAX_SEATS))
+            .filter(|&slots| tree.reaches(&path, slots))
+            .take(usize::try_from(ample / size).map_or(MAX_SEATS, |count| count.min(MAX_SEATS)))
+            .map(|slots| Seat { die: die.index, slots })
+            .collect();
+        (!seats.is_empty()).then_some((die.index, Usable { big_bar, big_bar_size, path, seats }))
+    };
+    dies.iter().filter_map(|die| seat(die)).collect()
+}
+
+/// The most seats considered for one die.
+const MAX_SEATS: usize = 512;
+
+/// A die that needs nothing from barswap has one seat: the place that the kernel gave it.
+fn stay_in_place(machine: &Machine, die: &Die) -> Option<Usable> {
+    let (big_bar, bar) = die.big_bar(machine).filter(|_| die.has_its_bars(machine))?;
+    let slots = bar.assigned_range()?;
+    let seats = vec![Seat { die: die.index, slots }];
+    Some(Usable { big_bar, big_bar_size: slots.size(), path: Vec::new(), seats })
+}

@@ -1,0 +1,172 @@
+//! The bridges above the swapped dies, and the addresses that each one's window may take.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use super::MIN_SLOT;
+use crate::inventory::{Die, Inventory};
+use crate::machine::{Device, Machine};
+use crate::pci::PciAddress;
+use crate::{DieIndex, Range};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Role {
+    /// Serves several cards, or a device that is not ours, or nothing.
+    Shared,
+    /// The highest bridge that is one card's alone. Closing it parks all that is below.
+    Gate,
+    /// Below a gate.
+    Inner,
+}
+
+#[derive(Clone, Debug)]
+pub(crate) struct Node {
+    pub address: PciAddress,
+    pub role: Role,
+    /// The swapped dies below it.
+    pub dies: Vec<DieIndex>,
+    /// What its prefetchable window must always cover, for devices that are not ours.
+    pub pinned: Option<Range>,
+    /// Its window must lie within one of these.
+    pub rooms: Vec<Range>,
+}
+
+impl Node {
+    pub fn has_room_for(&self, window: Range) -> bool {
+        self.rooms.iter().any(|room| room.covers(window))
+    }
+}
+
+#[derive(Clone, Debug)]
+pub(crate) struct Tree {
+    /// Each after its parent.
+    pub nodes: Vec<Node>,
+    index: BTreeMap<PciAddress, usize>,
+}
+
+impl Tree {
+    pub fn new(machine: &Machine, inventory: &Inventory, dies: &[&Die], undeclared: bool) -> Self {
+        let mut below: BTreeMap<PciAddress, Vec<DieIndex>> = BTreeMap::new();
+        for die in dies {
+            for bridge in machine.ancestors(die.address) {
+                below.entry(bridge.address).or_default().push(die.index);
+            }
+        }
+        let idle: Vec<_> = (machine.devices.iter())
+            .filter(|device| device.parent.is_some_and(|parent| below.contains_key(&parent)))
+            .filter(|device| has_idle_window(machine, inventory, device))
+            .map(|device| (device.address, Vec::new()))
+            .collect();
+        below.extend(idle);
+
+        let mut nodes: Vec<_> = (below.into_iter())
+            .map(|(address, dies)| Node {
+                address,
+                role: Role::Shared,
+                dies,
+                pinned: None,
+                rooms: Vec::new(),
+            })
+            .collect();
+        nodes.sort_by_cached_key(|node| machine.ancestors(node.address).count());
+        let index = nodes.iter().enumerate().map(|(i, node)| (node.address, i)).collect();
+        let mut tree = Self { nodes, index };
+
+        let ours = dies.iter().flat_map(|die| die.functions.iter().copied()).collect();
+        for i in (0..tree.nodes.len()).rev() {
+            tree.nodes[i].pinned = tree.pinned(machine, &ours, tree.nodes[i].address);
+        }
+        for i in 0..tree.nodes.len() {
+            let address = tree.nodes[i].address;
+            let parent = machine.device(address).and_then(|bridge| bridge.parent);
+            let above = parent.and_then(|parent| tree.node(parent));
+            let outer =
+                above.map_or_else(|| root_space(machine, address, undeclared), |n| n.rooms.clone());
+            let taken: Vec<_> = (machine.children(parent))
+                .flat_map(|sibling| {
+                    if sibling.address == address {
+                        sibling.assigned_ranges().collect()
+                    } else {
+                        tree.kept_ranges(&ours, sibling)
+                    }
+                })
+                .collect();
+            let node = &tree.nodes[i];
+            let cards: BTreeSet<_> = node.dies.iter().map(|&die| inventory.die(die).card).collect();
+            let role = match above.map(|parent| parent.role) {
+                _ if cards.len() != 1 || node.pinned.is_some() => Role::Shared,
+                None | Some(Role::Shared) => Role::Gate,
+                Some(Role::Gate | Role::Inner) => Role::Inner,
+            };
+            tree.nodes[i].role = role;
+            tree.nodes[i].rooms = outer.iter().flat_map(|r| r.without(taken.clone())).collect();
+        }
+        tree
+    }
+
+    pub fn node(&self, address: PciAddress) -> Option<&Node> {
+        self.index.get(&address).map(|&i| &self.nodes[i])
+    }
+
+    /// The nodes above a die, root first.
+    pub fn path(&self, machine: &Machine, die: &Die) -> Vec<usize> {
+        let above = machine.ancestors(die.address);
+        let mut path: Vec<_> = above.filter_map(|b| self.index.get(&b.address).copied()).collect();
+        path.reverse();
+        path
+    }
+
+    /// Whether every bridge on `path` could forward `span`, with no other die routed.
+    pub fn reaches(&self, path: &[usize], span: Range) -> bool {
+        path.iter()
+            .map(|&i| &self.nodes[i])
+            .all(|node| node.has_room_for(node.pinned.map_or(span, |pinned| pinned.join(span))))
+    }
+
+    /// What a function goes on claiming on its bus, whatever barswap routes.
+    fn kept_ranges(&self, ours: &BTreeSet<PciAddress>, device: &Device) -> Vec<Range> {
+        match self.node(device.address) {
+            Some(node) => device.assigned_ranges().chain(node.pinned).collect(),
+            None if ours.contains(&device.address) => Vec::new(),
+            None => device.claims().collect(),
+        }
+    }
+
+    fn pinned(
+        &self,
+        machine: &Machine,
+        ours: &BTreeSet<PciAddress>,
+        bridge: PciAddress,
+    ) -> Option<Range> {
+        let found = machine.device(bridge)?.bridge?.prefetch?;
+        let kept = machine.children(Some(bridge)).flat_map(|child| self.kept_ranges(ours, child));
+        let needed = Range::hull(kept.filter_map(|range| range.intersection(found)))?;
+        let needed = needed.rounded_out(crate::size::MIB);
+        // An edge that is close to where it must end up stays put: see MIN_SLOT.
+        let settle = |found: u64, needed: u64| match found.abs_diff(needed) {
+            ..MIN_SLOT => found,
+            _ => needed,
+        };
+        Range::new(settle(found.start(), needed.start()), settle(found.last(), needed.last()))
+    }
+}
+
+/// Whether a bridge has a prefetchable window that nothing uses, as the kernel gives to hot-plug
+/// ports. Left open, it would tie down the window of a bridge that we need.
+fn has_idle_window(machine: &Machine, inventory: &Inventory, device: &Device) -> bool {
+    let Some(window) = device.bridge.and_then(|bridge| bridge.prefetch) else { return false };
+    let is_below = |address| machine.is_below(address, device.address);
+    !inventory.dies.iter().any(|die| is_below(die.address))
+        && !(machine.devices.iter().filter(|other| is_below(other.address)))
+            .any(|other| other.assigned_ranges().any(|range| range.overlaps(window)))
+}
+
+/// The addresses above RAM that reach the root bus of `port`.
+fn root_space(machine: &Machine, port: PciAddress, undeclared: bool) -> Vec<Range> {
+    let Some(high) = machine.high_space() else { return Vec::new() };
+    let windows = |own: bool| {
+        let windows = machine.root_windows.iter();
+        windows.filter(move |window| (window.bus == port.into()) == own).map(|window| window.range)
+    };
+    let closed = if undeclared { windows(false).collect() } else { high.without(windows(true)) };
+    high.without(closed.into_iter().chain(machine.reserved.iter().copied()))
+}

@@ -1,0 +1,126 @@
+//! RAM, root windows and reserved ranges.
+
+use std::fs;
+
+use super::{LiveError, System, hex, read};
+use crate::Range;
+use crate::machine::{Machine, RootWindow};
+use crate::pci::{PciAddress, RootBus};
+use crate::size::{GIB, MIB};
+
+/// The register of Intel's desktop host bridges that holds the top of upper usable DRAM.
+const TOUUD: u64 = 0xa8;
+/// Where a PC's interrupt controllers and flash begin.
+const FIXED_RANGES: u64 = 0xfec0_0000;
+
+impl System {
+    pub(super) fn read_memory_map(&self, machine: &mut Machine) -> Result<(), LiveError> {
+        add_iomem(machine, &read(&self.root.join("proc/iomem"))?);
+        if machine.ram.iter().all(|range| range.last() == 0) {
+            return Err(LiveError::NeedsRoot);
+        }
+        // Firmware's own map still has the RAM that `mem=` hides from the kernel.
+        for entry in fs::read_dir(self.root.join("sys/firmware/memmap")).into_iter().flatten() {
+            let field = |name| read(&entry.as_ref().ok()?.path().join(name)).ok();
+            let range = || Range::new(hex(&field("start")?)?, hex(&field("end")?)?);
+            if field("type").is_some_and(|kind| kind == "System RAM") {
+                machine.ram.extend(range());
+            }
+        }
+        machine.ram.extend(self.remapped_ram(machine));
+        machine.ram = Range::ALL.without(Range::ALL.without(machine.ram.iter().copied()));
+
+        let command_line = read(&self.root.join("proc/cmdline"))?;
+        let mut options = command_line.split_whitespace().filter_map(|w| w.strip_prefix("pci="));
+        if options.any(|list| list.split(',').any(|option| option == "nocrs")) {
+            add_nocrs_windows(machine);
+        }
+        Ok(())
+    }
+
+    /// RAM above 4 GiB by the memory controller's account, which includes what firmware keeps.
+    fn remapped_ram(&self, machine: &Machine) -> Option<Range> {
+        let host = machine.device(PciAddress { domain: 0, bus: 0, device: 0, function: 0 })?;
+        let top = u64::from_le_bytes(self.config(host.address, TOUUD).ok()?) & !(MIB - 1);
+        // Other host bridges keep something else in that register.
+        let plausible = machine.ram_top()..=machine.ram_top().max(4 * GIB) + 4 * GIB;
+        Range::new(4 * GIB, top.checked_sub(1)?)
+            .filter(|_| host.id.vendor == 0x8086 && plausible.contains(&top))
+    }
+}
+
+/// Sorts the lines of /proc/iomem. PCI devices and bridges are left out: sysfs has them.
+fn add_iomem(machine: &mut Machine, iomem: &str) {
+    let mut passed_over: Option<usize> = None;
+    for line in iomem.lines() {
+        let depth = line.len() - line.trim_start().len();
+        let entry = line.split_once(" : ").and_then(|(range, name)| {
+            let (start, last) = range.split_once('-')?;
+            Some((Range::new(hex(start)?, hex(last)?)?, name))
+        });
+        let Some((range, name)) = entry.filter(|_| passed_over.is_none_or(|d| depth <= d)) else {
+            continue;
+        };
+        let bus = name.strip_prefix("PCI Bus ").and_then(|bus| format!("{bus}:00.0").parse().ok());
+        let bus = bus.map(|first: PciAddress| RootBus::from(first));
+        let is_root = |bus: &RootBus| machine.children(None).any(|d| *bus == d.address.into());
+        passed_over = Some(depth);
+        if let Some(bus) = bus.filter(is_root) {
+            machine.root_windows.push(RootWindow { bus, range });
+            passed_over = None;
+        } else if name.starts_with("System RAM") || name == "RAM buffer" {
+            machine.ram.push(range);
+        } else if bus.is_none() && name.parse::<PciAddress>().is_err() {
+            machine.reserved.push(range);
+        }
+    }
+}
+
+/// With `pci=nocrs` the owner has told the kernel to use any free space, and it lists no windows.
+fn add_nocrs_windows(machine: &mut Machine) {
+    if machine.root_windows.is_empty() {
+        let claims = machine.children(None).flat_map(|device| device.claims());
+        let lowest = claims.map(Range::start).filter(|&start| start >= MIB).min();
+        let low = lowest.and_then(|start| Range::new(start, FIXED_RANGES - 1));
+        let bus = RootBus { domain: 0, bus: 0 };
+        let windows = low.into_iter().chain(machine.high_space());
+        machine.root_windows = windows.map(|range| RootWindow { bus, range }).collect();
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::machine::Device;
+
+    #[test]
+    fn iomem_gives_ram_root_windows_and_what_others_own() {
+        let host = Device::new("00:00.0".parse().unwrap(), "8086:0150".parse().unwrap(), 0x06_0000);
+        let mut machine = Machine {
+            address_bits: 36,
+            ram: Vec::new(),
+            reserved: Vec::new(),
+            root_windows: Vec::new(),
+            devices: vec![host],
+        };
+        let iomem = "\
+00100000-dbffffff : System RAM
+  01000000-01ffffff : Kernel code
+e0000000-feafffff : PCI Bus 0000:00
+  f0000000-f0ffffff : PCI Bus 0000:01
+    f0000000-f0ffffff : 0000:01:00.0
+      f0000000-f0ffffff : nvidia
+  f7000000-f7000fff : 0000:00:1f.2
+    f7000000-f7000fff : ahci
+  f8000000-fbffffff : PCI MMCONFIG 0000 [bus 00-3f]
+100000000-21e5fffff : System RAM
+21e600000-21fffffff : RAM buffer
+400000000-fffffffff : PCI Bus 0000:00
+";
+        add_iomem(&mut machine, iomem);
+        assert_eq!(machine.ram_top(), 0x2_2000_0000);
+        assert_eq!(machine.reserved, [Range::new(0xf800_0000, 0xfbff_ffff).unwrap()]);
+        let starts: Vec<_> = machine.root_windows.iter().map(|w| w.range.start()).collect();
+        assert_eq!(starts, [0xe000_0000, 0x4_0000_0000]);
+    }
+}

@@ -1,0 +1,180 @@
+//! A description of a machine, wherever it came from: sysfs, the simulator or a file.
+
+use serde::{Deserialize, Serialize};
+
+use crate::Range;
+use crate::pci::{BarId, Header, Link, PciAddress, PciId, RootBus, reg};
+use crate::size::GIB;
+
+/// A PCI tree has at most this many levels, since each takes a bus number.
+const MAX_DEPTH: usize = 256;
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Machine {
+    /// The CPU's physical address width.
+    pub address_bits: u8,
+    /// Includes memory that firmware keeps or that is remapped from the hole below 4 GiB.
+    pub ram: Vec<Range>,
+    /// What firmware and devices outside the PCI tree own.
+    pub reserved: Vec<Range>,
+    pub root_windows: Vec<RootWindow>,
+    /// In PCI order.
+    pub devices: Vec<Device>,
+}
+
+/// Addresses that firmware says a host bridge forwards.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct RootWindow {
+    pub bus: RootBus,
+    pub range: Range,
+}
+
+/// One PCI function.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Device {
+    pub address: PciAddress,
+    pub id: PciId,
+    pub class: u32,
+    /// The bridge above it. `None` on a root bus.
+    pub parent: Option<PciAddress>,
+    /// Whether memory decoding is on.
+    pub decodes: bool,
+    /// Memory BARs only.
+    pub bars: Vec<Bar>,
+    pub bridge: Option<Bridge>,
+    pub link: Option<Link>,
+    pub driver: Option<String>,
+    pub boot_display: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Bar {
+    pub index: u8,
+    /// The kernel forgets the size of a BAR that it could not place.
+    pub size: Option<u64>,
+    /// Whether it takes a 64-bit address.
+    pub wide: bool,
+    pub prefetchable: bool,
+    /// What the register holds, which is a leftover unless the BAR is assigned.
+    pub address: u64,
+    /// Whether the kernel placed it.
+    pub assigned: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Bridge {
+    pub memory: Option<Range>,
+    pub prefetch: Option<Range>,
+    /// Whether the prefetchable window takes 64-bit addresses.
+    pub wide_prefetch: bool,
+}
+
+impl Bar {
+    /// What a header alone tells of a BAR.
+    pub fn unassigned(header: &Header, index: u8) -> Self {
+        Self {
+            index,
+            size: None,
+            wide: header.bar_is_wide(index),
+            prefetchable: header.get(reg::bar(index)) & reg::BAR_PREFETCHABLE != 0,
+            address: header.bar_address(index),
+            assigned: false,
+        }
+    }
+
+    /// Where the kernel placed it.
+    pub fn assigned_range(&self) -> Option<Range> {
+        Range::sized(self.address, self.size?).filter(|_| self.assigned)
+    }
+
+    /// Whether it belongs in a prefetchable window above 4 GiB.
+    pub fn goes_high(&self) -> bool {
+        self.wide && self.prefetchable
+    }
+}
+
+impl Device {
+    /// A function with nothing known of it but its place and id.
+    pub fn new(address: PciAddress, id: PciId, class: u32) -> Self {
+        Self {
+            address,
+            id,
+            class,
+            parent: None,
+            decodes: true,
+            bars: Vec::new(),
+            bridge: None,
+            link: None,
+            driver: None,
+            boot_display: false,
+        }
+    }
+
+    /// The ranges that the kernel gave its BARs.
+    pub fn assigned_ranges(&self) -> impl Iterator<Item = Range> {
+        self.bars.iter().filter_map(Bar::assigned_range)
+    }
+
+    /// All that the function may answer or forward on its own bus.
+    ///
+    /// That includes a BAR that the kernel gave up on but left decoding. Its size may be unknown,
+    /// but cannot exceed the alignment of its address.
+    pub fn claims(&self) -> impl Iterator<Item = Range> {
+        let stale =
+            self.bars.iter().filter(|bar| !bar.assigned && self.decodes).filter_map(|bar| {
+                Range::sized(
+                    bar.address,
+                    bar.size.unwrap_or(bar.address & bar.address.wrapping_neg()),
+                )
+                .filter(|_| bar.address != 0)
+            });
+        let windows = self.bridge.iter().flat_map(|bridge| [bridge.memory, bridge.prefetch]);
+        self.assigned_ranges().chain(stale).chain(windows.flatten())
+    }
+}
+
+impl Machine {
+    pub fn device(&self, address: PciAddress) -> Option<&Device> {
+        let index = self.devices.binary_search_by_key(&address, |device| device.address).ok()?;
+        self.devices.get(index)
+    }
+
+    pub fn bar(&self, id: BarId) -> Option<&Bar> {
+        self.device(id.device)?.bars.iter().find(|bar| bar.index == id.index)
+    }
+
+    /// The bridges above a function, nearest first.
+    pub fn ancestors(&self, address: PciAddress) -> impl Iterator<Item = &Device> {
+        let parent = |device: &Device| self.device(device.parent?);
+        let first = self.device(address).and_then(parent);
+        std::iter::successors(first, move |device| parent(device)).take(MAX_DEPTH)
+    }
+
+    pub fn is_below(&self, address: PciAddress, bridge: PciAddress) -> bool {
+        self.ancestors(address).any(|ancestor| ancestor.address == bridge)
+    }
+
+    /// The functions directly below a bridge, or on the root buses for `None`.
+    pub fn children(&self, parent: Option<PciAddress>) -> impl Iterator<Item = &Device> {
+        self.devices.iter().filter(move |device| device.parent == parent)
+    }
+
+    pub fn root_bus(&self, address: PciAddress) -> RootBus {
+        self.ancestors(address).last().map_or(address, |top| top.address).into()
+    }
+
+    /// The first address above all RAM.
+    pub fn ram_top(&self) -> u64 {
+        self.ram.iter().map(|range| range.end()).max().unwrap_or(0)
+    }
+
+    /// The first address that the CPU cannot reach.
+    pub fn address_limit(&self) -> u64 {
+        1 << self.address_bits.min(62)
+    }
+
+    /// The addresses above RAM and above 4 GiB that the CPU can reach.
+    pub fn high_space(&self) -> Option<Range> {
+        Range::new(self.ram_top().max(4 * GIB), self.address_limit() - 1)
+    }
+}

@@ -1,0 +1,11 @@
+//! PCI names and registers.
+
+mod address;
+mod header;
+mod link;
+mod window;
+
+pub use address::{PciAddress, PciId, RootBus};
+pub use header::{BarId, Header, Registers, reg};
+pub use link::Link;
+pub use window::{MemoryWindow, PrefetchWindow};

@@ -1,0 +1,70 @@
+//! One config write, and how it reads in a printed plan.
+
+use std::fmt;
+
+use crate::Range;
+use crate::pci::{Header, PciAddress, reg};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Write {
+    pub device: PciAddress,
+    pub offset: u8,
+    pub value: u32,
+    pub effect: Effect,
+}
+
+/// The state that a write leaves.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Effect {
+    Decoding(bool),
+    Bar { index: u8, address: u64 },
+    MemoryWindow(Option<Range>),
+    PrefetchWindow(Option<Range>),
+}
+
+impl Write {
+    /// The write to `offset` after which the function has `header`.
+    pub(super) fn leading_to(device: PciAddress, offset: u8, header: &Header) -> Self {
+        let mut value = header.get(offset);
+        let effect = match offset {
+            reg::COMMAND => {
+                value &= 0xffff;
+                Effect::Decoding(header.decodes())
+            }
+            reg::MEMORY_WINDOW if header.is_bridge() => {
+                Effect::MemoryWindow(header.memory_window().range())
+            }
+            reg::PREFETCH_LOW.. if header.is_bridge() => {
+                Effect::PrefetchWindow(header.prefetch_window().range())
+            }
+            _ => {
+                let index = header.memory_bars().filter(|&i| reg::bar(i) <= offset).last();
+                let index = index.unwrap_or(0);
+                Effect::Bar { index, address: header.bar_address(index) }
+            }
+        };
+        Self { device, offset, value, effect }
+    }
+}
+
+/// In the notation of setpci, then in words.
+impl fmt::Display for Write {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Self { device, offset, value, effect } = *self;
+        match offset {
+            reg::COMMAND => write!(f, "{device} {offset:02x}.w={value:04x}      ")?,
+            _ => write!(f, "{device} {offset:02x}.l={value:08x}  ")?,
+        }
+        let (name, window) = match effect {
+            Effect::Decoding(on) => return write!(f, "decoding {}", if on { "on" } else { "off" }),
+            Effect::Bar { index, address } => return write!(f, "BAR{index} at {address:#x}"),
+            Effect::MemoryWindow(window) => ("low window", window),
+            Effect::PrefetchWindow(window) => ("window", window),
+        };
+        match window {
+            Some(range) => write!(f, "{name} {range}"),
+            None => write!(f, "{name} closed"),
+        }
+    }
+}

@@ -1,0 +1,159 @@
+//! The calls on barswapd's socket. `data/io.barswap.Manager.varlink` describes them to clients.
+//!
+//! Fields are only ever added, so replies may hold more than a client knows.
+
+use serde::{Deserialize, Serialize};
+
+use crate::pci::PciAddress;
+use crate::size::{KIB, MIB};
+use crate::{CardIndex, DieIndex, LeaseId};
+
+pub const DEFAULT_SOCKET: &str = "/run/barswap/barswap.sock";
+pub const INTERFACE: &str = "io.barswap.Manager";
+pub const INTERFACE_DESCRIPTION: &str = include_str!("../data/io.barswap.Manager.varlink");
+
+/// The longest call, with its final NUL.
+pub const MAX_CALL_BYTES: u64 = 64 * KIB;
+/// The size of a connection's buffer, and so the most that one `Read` or `Write` copies.
+pub const BUFFER_BYTES: u64 = 4 * MIB;
+
+/// The parameters of `Acquire`. Exactly one of `card`, `dies` and `count` is given.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+#[non_exhaustive]
+pub struct Acquire {
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub card: Option<CardIndex>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub dies: Option<Vec<DieIndex>>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub count: Option<usize>,
+    /// Whether the lease outlives the connection.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub reserve: Option<bool>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub limit_ms: Option<u64>,
+    /// How long to wait in the queue. Negative means for as long as it takes.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub wait_ms: Option<i64>,
+}
+
+/// The reply to `Acquire`.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Grant {
+    pub lease: LeaseId,
+    /// In die order.
+    pub dies: Vec<Window>,
+}
+
+/// Where a leased die's big BAR answers.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Window {
+    pub index: DieIndex,
+    pub address: PciAddress,
+    pub base: u64,
+    pub size: u64,
+}
+
+/// The parameters of `Release`.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Release {
+    pub lease: LeaseId,
+}
+
+/// The parameters of `Read` and `Write`, which copy to and from the start of the buffer.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Transfer {
+    pub lease: LeaseId,
+    pub die: DieIndex,
+    pub offset: u64,
+    pub length: u64,
+}
+
+/// A varlink error.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, thiserror::Error)]
+#[error("{}", parameters.message.as_ref().unwrap_or(error))]
+pub struct Fault {
+    /// Its full name, such as `io.barswap.Manager.Busy`.
+    pub error: String,
+    #[serde(default)]
+    pub parameters: FaultDetails,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct FaultDetails {
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub message: Option<String>,
+    /// Anything else, such as the `holders` of `Busy`.
+    #[serde(flatten)]
+    pub other: serde_json::Map<String, serde_json::Value>,
+}
+
+/// The errors of the interface.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum FaultKind {
+    InvalidRequest,
+    NeverFits,
+    Busy,
+    NoSuchLease,
+    NotPermitted,
+    OutOfRange,
+    Failed,
+}
+
+impl FaultKind {
+    fn name(self) -> String {
+        format!("{INTERFACE}.{self:?}")
+    }
+
+    pub fn saying(self, message: impl Into<String>) -> Fault {
+        let parameters = FaultDetails { message: Some(message.into()), ..FaultDetails::default() };
+        Fault { error: self.name(), parameters }
+    }
+}
+
+impl Fault {
+    /// One of the errors that every varlink service has.
+    pub fn standard(name: &str, message: impl Into<String>) -> Self {
+        Self { error: format!("org.varlink.service.{name}"), ..FaultKind::Failed.saying(message) }
+    }
+
+    #[must_use]
+    pub fn with(mut self, key: &str, value: impl Into<serde_json::Value>) -> Self {
+        self.parameters.other.insert(key.to_owned(), value.into());
+        self
+    }
+
+    pub fn is(&self, kind: FaultKind) -> bool {
+        self.error == kind.name()
+    }
+}
+
+impl From<crate::scheduler::Refusal> for Fault {
+    fn from(refusal: crate::scheduler::Refusal) -> Self {
+        use crate::scheduler::Refusal;
+        match refusal {
+            Refusal::Invalid(message) => FaultKind::InvalidRequest.saying(message),
+            Refusal::NeverFits(message) => FaultKind::NeverFits.saying(message),
+            Refusal::Busy { message, holders } => (FaultKind::Busy.saying(message))
+                .with("holders", holders.iter().map(|lease| lease.0).collect::<Vec<_>>()),
+        }
+    }
+}
+
+impl Grant {
+    pub fn of(layout: &crate::layout::Layout, lease: &crate::scheduler::Lease) -> Self {
+        let window = |seat: &crate::layout::Seat| {
+            let (_, range) = layout.window(seat)?;
+            let address = layout.inventory().die(seat.die).address;
+            Some(Window { index: seat.die, address, base: range.start(), size: range.size() })
+        };
+        Self { lease: lease.id, dies: lease.seats.iter().filter_map(window).collect() }
+    }
+}

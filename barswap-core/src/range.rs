@@ -1,0 +1,162 @@
+//! Ranges of physical addresses.
+
+use std::fmt;
+
+use serde::{Deserialize, Serialize};
+
+/// A non-empty range of physical addresses.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+#[serde(try_from = "[u64; 2]", into = "[u64; 2]")]
+pub struct Range {
+    start: u64,
+    last: u64,
+}
+
+impl Range {
+    /// Every address.
+    pub const ALL: Self = Self { start: 0, last: u64::MAX };
+
+    /// The addresses `start..=last`, or `None` if there are none.
+    pub fn new(start: u64, last: u64) -> Option<Self> {
+        (start <= last).then_some(Self { start, last })
+    }
+
+    /// `size` bytes from `start`, or `None` if that is empty or passes the end of the address space.
+    pub fn sized(start: u64, size: u64) -> Option<Self> {
+        Self::new(start, start.checked_add(size.checked_sub(1)?)?)
+    }
+
+    pub fn start(self) -> u64 {
+        self.start
+    }
+
+    pub fn last(self) -> u64 {
+        self.last
+    }
+
+    /// The first address past the range. Saturates.
+    pub fn end(self) -> u64 {
+        self.last.saturating_add(1)
+    }
+
+    /// The size in bytes. Saturates.
+    pub fn size(self) -> u64 {
+        (self.last - self.start).saturating_add(1)
+    }
+
+    pub fn has(self, address: u64) -> bool {
+        self.start <= address && address <= self.last
+    }
+
+    pub fn covers(self, other: Self) -> bool {
+        self.start <= other.start && other.last <= self.last
+    }
+
+    pub fn overlaps(self, other: Self) -> bool {
+        self.intersection(other).is_some()
+    }
+
+    pub fn intersection(self, other: Self) -> Option<Self> {
+        Self::new(self.start.max(other.start), self.last.min(other.last))
+    }
+
+    /// The smallest range that covers both.
+    pub fn join(self, other: Self) -> Self {
+        Self { start: self.start.min(other.start), last: self.last.max(other.last) }
+    }
+
+    /// The smallest range that covers all of `ranges`.
+    pub fn hull(ranges: impl IntoIterator<Item = Self>) -> Option<Self> {
+        ranges.into_iter().reduce(Self::join)
+    }
+
+    /// The range grown to whole units. `unit` is a power of two.
+    pub fn rounded_out(self, unit: u64) -> Self {
+        Self { start: self.start & !(unit - 1), last: self.last | (unit - 1) }
+    }
+
+    /// The blocks of `size` bytes inside the range that are aligned to their size, lowest first.
+    pub fn aligned_blocks(self, size: u64) -> impl Iterator<Item = Self> {
+        let block = move |start| Self::sized(start, size).filter(|block| self.covers(*block));
+        let first = self.start.checked_next_multiple_of(size).and_then(block);
+        std::iter::successors(first, move |previous| previous.last.checked_add(1).and_then(block))
+    }
+
+    /// What is left of the range without `holes`, lowest first.
+    pub fn without(self, holes: impl IntoIterator<Item = Self>) -> Vec<Self> {
+        let mut holes: Vec<_> = holes.into_iter().filter_map(|h| h.intersection(self)).collect();
+        holes.sort_unstable();
+        let mut parts = Vec::new();
+        let mut next = self.start;
+        for hole in holes {
+            parts.extend(hole.start.checked_sub(1).and_then(|last| Self::new(next, last)));
+            let Some(after) = hole.last.checked_add(1) else { return parts };
+            next = next.max(after);
+        }
+        parts.extend(Self::new(next, self.last));
+        parts
+    }
+}
+
+impl TryFrom<[u64; 2]> for Range {
+    type Error = String;
+
+    fn try_from([start, last]: [u64; 2]) -> Result<Self, String> {
+        Self::new(start, last).ok_or_else(|| format!("range {start:#x}-{last:#x} is backwards"))
+    }
+}
+
+impl From<Range> for [u64; 2] {
+    fn from(range: Range) -> Self {
+        [range.start, range.last]
+    }
+}
+
+impl fmt::Display for Range {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{:#x}-{:#x}", self.start, self.last)
+    }
+}
+
+impl fmt::Debug for Range {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        fmt::Display::fmt(self, f)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+
+    #[test]
+    fn empty_and_wrapping_ranges_do_not_exist() {
+        assert_eq!(Range::sized(5, 0), None);
+        assert_eq!(Range::sized(u64::MAX, 2), None);
+        assert!(serde_json::from_str::<Range>("[2, 1]").is_err());
+    }
+
+    #[test]
+    fn blocks_are_aligned_and_whole() {
+        let starts: Vec<_> =
+            Range::new(9, 62).unwrap().aligned_blocks(16).map(Range::start).collect();
+        assert_eq!(starts, [16, 32]);
+    }
+
+    proptest! {
+        #[test]
+        fn without_keeps_exactly_the_other_addresses(
+            holes in prop::collection::vec((0u64..70, 1u64..9), 0..6),
+        ) {
+            let holes: Vec<_> = holes.iter().map(|&(a, n)| Range::sized(a, n).unwrap()).collect();
+            let whole = Range::new(4, 60).unwrap();
+            let parts = whole.without(holes.clone());
+            for address in 0..80 {
+                let expected = whole.has(address) && !holes.iter().any(|h| h.has(address));
+                let found = parts.iter().filter(|part| part.has(address)).count();
+                prop_assert_eq!(found, usize::from(expected));
+            }
+        }
+    }
+}

@@ -1,0 +1,160 @@
+//! Plans that start from what the hardware holds now. Nothing is cached, so a plan also repairs
+//! whatever has been changed behind barswap's back among the registers that it covers.
+
+use std::collections::BTreeSet;
+
+use crate::bus::{Bus, read_headers};
+use crate::layout::{Layout, Role, Seat};
+use crate::machine::Machine;
+use crate::pci::{Header, PciAddress, Registers, reg};
+use crate::plan::{Plan, PlanError};
+use crate::seating::Seating;
+use crate::{DieIndex, Range, target};
+
+/// The writes that give every managed register its value for `seating`.
+///
+/// # Errors
+/// If the registers cannot be read, or no safe plan exists.
+pub fn plan_all(bus: &mut dyn Bus, layout: &Layout, seating: &Seating) -> Result<Plan, PlanError> {
+    let dies = layout.swapped_dies().map(|die| die.index).collect();
+    plan(bus, layout, seating, &dies, (0..layout.tree.nodes.len()).collect(), &[])
+}
+
+/// The writes that route or park the dies of `seats`, whichever `seating` says.
+///
+/// # Errors
+/// As [`plan_all`], and if a function that the change depends on has gone.
+pub fn plan_change(
+    bus: &mut dyn Bus,
+    layout: &Layout,
+    seating: &Seating,
+    seats: &[Seat],
+) -> Result<Plan, PlanError> {
+    let mut needed = Vec::new();
+    for seat in seats.iter().filter(|seat| layout.is_swapped(seat.die)) {
+        let path = layout.path(seat.die).iter().map(|&i| &layout.tree.nodes[i]);
+        // Parking takes only the bridges down to the gate, so a dead card gives up its slots.
+        let routed = seating.routed_seat(seat.die).is_some();
+        needed.extend(path.filter(|n| routed || n.role != Role::Inner).map(|node| node.address));
+        needed.extend(layout.inventory().die(seat.die).functions.iter().filter(|_| routed));
+    }
+    let dies: BTreeSet<_> = (seats.iter().flat_map(|s| &layout.inventory().card_of(s.die).dies))
+        .copied()
+        .filter(|&die| layout.is_swapped(die))
+        .collect();
+    let nodes = dies.iter().flat_map(|&die| layout.path(die)).copied().collect();
+    plan(bus, layout, seating, &dies, nodes, &needed)
+}
+
+/// Whether the hardware hides every die of `seats` behind its gate. In doubt, it does not.
+pub fn are_parked(bus: &mut dyn Bus, layout: &Layout, seats: &[Seat]) -> bool {
+    seats.iter().all(|seat| {
+        let Some(gate) = layout.gate(seat.die) else { return true };
+        let headers = read_present(bus, layout.machine(), [gate.address]).unwrap_or_default();
+        headers.get(&gate.address).is_some_and(|header| {
+            !header.prefetch_window().range().is_some_and(|window| window.overlaps(seat.span()))
+        })
+    })
+}
+
+/// The writes that put back the BARs, windows and decoding of `original`.
+///
+/// # Errors
+/// As [`plan_all`].
+pub fn plan_restore(
+    bus: &mut dyn Bus,
+    machine: &Machine,
+    original: &Registers,
+) -> Result<Plan, PlanError> {
+    let from = read_present(bus, machine, original.keys().copied())?;
+    let mut to = from.clone();
+    for (device, header) in &mut to {
+        let found = &original[device];
+        header.set_decodes(found.decodes());
+        for index in found.memory_bars() {
+            header.set_bar_address(index, found.bar_address(index));
+        }
+        if found.is_bridge() {
+            header.set_memory_window(found.memory_window());
+            header.set_prefetch_window(found.prefetch_window());
+        }
+    }
+    let keep: Vec<_> = neighbours(machine, |device| original.contains_key(&device)).collect();
+    Plan::between(machine, &from, &to, &keep)
+}
+
+fn plan(
+    bus: &mut dyn Bus,
+    layout: &Layout,
+    seating: &Seating,
+    dies: &BTreeSet<DieIndex>,
+    nodes: BTreeSet<usize>,
+    needed: &[PciAddress],
+) -> Result<Plan, PlanError> {
+    let machine = layout.machine();
+    let nodes = nodes.iter().map(|&i| &layout.tree.nodes[i]);
+    let dies = dies.iter().map(|&die| layout.inventory().die(die));
+    let parent = |device| machine.device(device).and_then(|device| device.parent);
+
+    // The bridges beside ours are read too: no window may open on top of one of theirs.
+    let buses: BTreeSet<_> = nodes.clone().map(|node| parent(node.address)).collect();
+    let bridges =
+        machine.devices.iter().filter(|d| d.bridge.is_some() && buses.contains(&d.parent));
+    let functions = dies.clone().flat_map(|die| die.functions.iter().copied());
+    let from = read_present(bus, machine, bridges.map(|bridge| bridge.address).chain(functions))?;
+    if let Some(&gone) = needed.iter().find(|device| !from.contains_key(device)) {
+        return Err(PlanError::Gone(gone));
+    }
+
+    let mut to = Registers::new();
+    let mut pending: Vec<_> = nodes.collect();
+    while let Some(node) = pending.pop() {
+        let Some(mut header) = from.get(&node.address).copied() else { continue };
+        target::set_bridge(layout, seating, node, &mut header);
+        to.insert(node.address, header);
+        let Some(own) = header.prefetch_window().range() else { continue };
+        for (&bridge, header) in from.iter().filter(|(b, h)| h.is_bridge() && !to.contains_key(b)) {
+            let in_the_way = header.prefetch_window().range().filter(|window| window.overlaps(own));
+            if let Some(window) = in_the_way.filter(|_| parent(bridge) == parent(node.address)) {
+                let sibling = layout.tree.node(bridge);
+                pending.push(sibling.ok_or(PlanError::SpaceTaken { bridge, window })?);
+            }
+        }
+    }
+    for die in dies {
+        for &function in &die.functions {
+            let Some(mut header) = from.get(&function).copied() else { continue };
+            target::set_function(layout, seating, die.index, function, &mut header);
+            to.insert(function, header);
+        }
+    }
+
+    let address = |seat: &Seat| layout.inventory().die(seat.die).address;
+    let routed = seating.routed().iter().map(|seat| (address(seat), seat.span()));
+    let keep: Vec<_> = routed.chain(layout.neighbours().iter().copied()).collect();
+    Plan::between(machine, &from, &to, &keep)
+}
+
+/// The BARs that barswap leaves where they are.
+pub(crate) fn neighbours(
+    machine: &Machine,
+    is_managed: impl Fn(PciAddress) -> bool,
+) -> impl Iterator<Item = (PciAddress, Range)> {
+    (machine.devices.iter())
+        .filter(move |device| device.bridge.is_some() || !is_managed(device.address))
+        .flat_map(|device| device.assigned_ranges().map(|range| (device.address, range)))
+}
+
+/// The headers of those functions that are still what `machine` says they are.
+fn read_present(
+    bus: &mut dyn Bus,
+    machine: &Machine,
+    devices: impl IntoIterator<Item = PciAddress>,
+) -> Result<Registers, PlanError> {
+    let mut headers = read_headers(bus, devices)?;
+    let is_same = |address: PciAddress, header: &Header| {
+        machine.device(address).is_some_and(|device| device.id.register() == header.get(reg::ID))
+    };
+    headers.retain(|&address, header| is_same(address, header));
+    Ok(headers)
+}

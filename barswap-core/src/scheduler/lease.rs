@@ -1,0 +1,90 @@
+//! Requests, and the leases that they become.
+
+use std::fmt;
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+
+use crate::layout::Seat;
+use crate::search::Want;
+use crate::text::named;
+use crate::{ClientId, DieIndex, LeaseId};
+
+/// Who asked, by the kernel's account of the connection.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Holder {
+    pub uid: u32,
+    pub pid: i32,
+    /// The user's name, or their number if they have none.
+    pub user: String,
+    /// The name of the process.
+    pub command: String,
+}
+
+impl fmt::Display for Holder {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{} ({}, pid {})", self.user, self.command, self.pid)
+    }
+}
+
+/// How long a request may stay in the queue.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Patience {
+    For(Duration),
+    Forever,
+}
+
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Request {
+    pub client: ClientId,
+    pub holder: Holder,
+    pub want: Want,
+    pub patience: Patience,
+    /// Whether the lease outlives the connection.
+    pub reserved: bool,
+    /// How long the lease lasts at most, from its grant.
+    pub limit: Option<Duration>,
+}
+
+impl Request {
+    /// A request that does not wait, for a lease that ends with its connection.
+    pub fn new(client: ClientId, holder: Holder, want: Want) -> Self {
+        let patience = Patience::For(Duration::ZERO);
+        Self { client, holder, want, patience, reserved: false, limit: None }
+    }
+}
+
+/// What ends a lease, apart from a release or its time limit.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Tenure {
+    Connection(ClientId),
+    /// Nothing does.
+    Reserved,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Lease {
+    pub id: LeaseId,
+    pub holder: Holder,
+    /// In die order.
+    pub seats: Vec<Seat>,
+    pub tenure: Tenure,
+    pub expires: Option<Duration>,
+    /// Why its slots are still held, though the lease is over.
+    pub quarantine: Option<String>,
+}
+
+impl Lease {
+    pub fn dies(&self) -> impl Iterator<Item = DieIndex> {
+        self.seats.iter().map(|seat| seat.die)
+    }
+}
+
+impl fmt::Display for Lease {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "lease {} of {} on {}", self.id, self.holder, named("die", self.dies()))
+    }
+}

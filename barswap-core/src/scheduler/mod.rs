@@ -1,0 +1,198 @@
+//! Who gets which dies, and when. Pure: the caller brings the time, and does the writes.
+//!
+//! ```text
+//!            request             Action::Grant           end
+//!   client ----------> queued -----------------> held ---------> gone
+//!             |          |                        ^               |
+//!             v          v                        |  quarantine   |  the dies
+//!          Refusal   Action::Refuse               +---------------+  would not park
+//! ```
+//!
+//! Times are durations since boot, so that they mean the same after a restart.
+
+mod fairness;
+mod lease;
+mod refusal;
+
+use std::collections::{BTreeMap, VecDeque};
+use std::time::Duration;
+
+pub use lease::{Holder, Lease, Patience, Request, Tenure};
+pub use refusal::Refusal;
+
+use crate::layout::Layout;
+use crate::search::Want;
+use crate::seating::Seating;
+use crate::{ClientId, LeaseId};
+
+/// What the caller must do next.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Action {
+    /// Route the lease's dies, then tell the client. If that fails, end the lease.
+    Grant(ClientId, LeaseId),
+    Refuse(ClientId, Refusal),
+    /// The lease's time is up: end it.
+    Expire(LeaseId),
+}
+
+#[derive(Clone, Debug)]
+struct Waiter {
+    request: Request,
+    gives_up: Option<Duration>,
+}
+
+#[derive(Clone, Debug)]
+pub struct Scheduler {
+    layout: Layout,
+    seating: Seating,
+    leases: BTreeMap<LeaseId, Lease>,
+    queue: VecDeque<Waiter>,
+    next_lease: LeaseId,
+    /// Whether the queue has been tried since a slot, die or place in it last came free.
+    settled: bool,
+}
+
+impl Scheduler {
+    /// Leases are numbered from `next_lease`.
+    pub fn new(layout: Layout, next_lease: LeaseId) -> Self {
+        let seating = Seating::new(&layout);
+        let (leases, queue) = (BTreeMap::new(), VecDeque::new());
+        Self { layout, seating, leases, queue, next_lease, settled: true }
+    }
+
+    pub fn layout(&self) -> &Layout {
+        &self.layout
+    }
+
+    pub fn seating(&self) -> &Seating {
+        &self.seating
+    }
+
+    pub fn next_lease(&self) -> LeaseId {
+        self.next_lease
+    }
+
+    pub fn lease(&self, id: LeaseId) -> Option<&Lease> {
+        self.leases.get(&id)
+    }
+
+    /// Oldest first.
+    pub fn leases(&self) -> impl Iterator<Item = &Lease> {
+        self.leases.values()
+    }
+
+    /// First in line first.
+    pub fn queue(&self) -> impl Iterator<Item = &Request> {
+        self.queue.iter().map(|waiter| &waiter.request)
+    }
+
+    /// Queues a request, which [`Scheduler::next_action`] answers.
+    ///
+    /// # Errors
+    /// If it could not be met even on an idle machine.
+    pub fn request(&mut self, request: Request, now: Duration) -> Result<(), Refusal> {
+        refusal::check_possible(&self.layout, &request.want)?;
+        // Two clients that each hold dies and wait for more could wait for each other.
+        let gives_up = match request.patience {
+            _ if self.tied_to(request.client).next().is_some() => Some(now),
+            Patience::For(time) => Some(now.saturating_add(time)),
+            Patience::Forever => None,
+        };
+        self.queue.push_back(Waiter { request, gives_up });
+        self.settled = false;
+        Ok(())
+    }
+
+    /// Takes a departed client out of the queue, and returns the leases that must end with it.
+    pub fn disconnect(&mut self, client: ClientId) -> Vec<LeaseId> {
+        let before = self.queue.len();
+        self.queue.retain(|waiter| waiter.request.client != client);
+        self.settled &= self.queue.len() == before;
+        self.tied_to(client).collect()
+    }
+
+    /// Forgets a lease. The caller parks its dies before it asks for the next action.
+    pub fn end(&mut self, id: LeaseId) -> Option<Lease> {
+        let lease = self.leases.remove(&id)?;
+        self.seating.park(&lease.seats);
+        self.settled = false;
+        Some(lease)
+    }
+
+    /// Takes back a lease from the journal, or one that was just ended.
+    /// Returns false if its seats are not in this layout, or not free.
+    #[must_use]
+    pub fn reinstate(&mut self, lease: Lease) -> bool {
+        let seated = self.seating.route(&self.layout, &lease.seats);
+        if seated {
+            self.leases.insert(lease.id, lease);
+        }
+        seated
+    }
+
+    /// Notes whether a lease's dies could be routed. Requests by count avoid those that could not.
+    pub fn report_health(&mut self, id: LeaseId, healthy: bool) {
+        for seat in self.leases.get(&id).iter().flat_map(|lease| &lease.seats) {
+            self.seating.set_suspect(seat.die, !healthy);
+        }
+    }
+
+    /// The next thing to do. Call it until it returns `None`, after every other call.
+    pub fn next_action(&mut self, now: Duration) -> Option<Action> {
+        let is_due = |time: Option<Duration>| time.is_some_and(|time| time <= now);
+        if let Some(lease) = self.leases.values_mut().find(|lease| is_due(lease.expires)) {
+            lease.expires = None;
+            return Some(Action::Expire(lease.id));
+        }
+        if !self.settled {
+            if let Some(grant) = self.grant(now) {
+                return Some(grant);
+            }
+            self.settled = true;
+        }
+        let position = self.queue.iter().position(|waiter| is_due(waiter.gives_up))?;
+        let refusal = refusal::busy(self, position);
+        let waiter = self.queue.remove(position)?;
+        self.settled = position == self.queue.len();
+        Some(Action::Refuse(waiter.request.client, refusal))
+    }
+
+    /// When [`Scheduler::next_action`] next has something to say, if nothing happens first.
+    pub fn next_deadline(&self) -> Option<Duration> {
+        let expiries = self.leases().filter_map(|lease| lease.expires);
+        expiries.chain(self.queue.iter().filter_map(|waiter| waiter.gives_up)).min()
+    }
+
+    fn tied_to(&self, client: ClientId) -> impl Iterator<Item = LeaseId> {
+        let tied = move |lease: &&Lease| lease.tenure == Tenure::Connection(client);
+        self.leases().filter(tied).map(|lease| lease.id)
+    }
+
+    /// Grants the first request in line that fits and delays none before it.
+    fn grant(&mut self, now: Duration) -> Option<Action> {
+        let mut ahead: Vec<&Want> = Vec::new();
+        let (position, seats) = self.queue().enumerate().find_map(|(position, request)| {
+            if ahead.contains(&&request.want) {
+                return None;
+            }
+            let seats = self.seating.choose(&self.layout, &request.want, |seats| {
+                !ahead.iter().any(|want| fairness::delays(self, seats, want))
+            });
+            ahead.push(&request.want);
+            Some((position, seats?))
+        })?;
+        let Request { client, holder, reserved, limit, .. } = self.queue.remove(position)?.request;
+        let id = self.next_lease;
+        self.next_lease.0 += 1;
+        let lease = Lease {
+            id,
+            holder,
+            seats,
+            tenure: if reserved { Tenure::Reserved } else { Tenure::Connection(client) },
+            expires: limit.map(|limit| now.saturating_add(limit)),
+            quarantine: None,
+        };
+        assert!(self.reinstate(lease), "the chosen seats are free");
+        Some(Action::Grant(client, id))
+    }
+}

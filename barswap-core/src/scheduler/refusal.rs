@@ -1,0 +1,106 @@
+//! Saying why a request was not met.
+
+use std::collections::BTreeSet;
+
+use super::{Lease, Patience, Scheduler};
+use crate::LeaseId;
+use crate::layout::Layout;
+use crate::search::{Want, any_seating, max_routed};
+use crate::size::Size;
+use crate::text::{counted, joined};
+
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum Refusal {
+    /// It names a card or die that is not there, or makes no sense.
+    #[error("{0}")]
+    Invalid(String),
+    /// Waiting would not help.
+    #[error("{0}")]
+    NeverFits(String),
+    #[error("{message}")]
+    Busy { message: String, holders: Vec<LeaseId> },
+}
+
+pub(super) fn check_possible(layout: &Layout, want: &Want) -> Result<(), Refusal> {
+    let inventory = layout.inventory();
+    let exists = |noun: &str, index: usize, count: usize| match count.checked_sub(1) {
+        Some(last) if index <= last => Ok(()),
+        _ => Err(Refusal::Invalid(format!(
+            "there is no {noun} {index}: this machine has {}, numbered from 0; \
+             `barswap status` lists them",
+            counted(count, noun)
+        ))),
+    };
+    if let Want::Card(card) = want {
+        exists("card", card.0, inventory.cards.len())?;
+    }
+    let named = want.named_dies(layout);
+    let mut seen = BTreeSet::new();
+    for &die in named {
+        exists("die", die.0, inventory.dies.len())?;
+        if !seen.insert(die) {
+            return Err(Refusal::Invalid(format!("die {die} is asked for twice")));
+        }
+        if let Some(hindrance) = layout.hindrance(die) {
+            return Err(Refusal::NeverFits(format!("die {die} cannot be leased: {hindrance}")));
+        }
+    }
+    let count = if let Want::Count(count) = want { *count } else { named.len() };
+    if count == 0 {
+        return Err(Refusal::Invalid("a lease needs at least one die".to_owned()));
+    }
+    if count <= inventory.dies.len() && any_seating(layout, want, &[]).is_some() {
+        return Ok(());
+    }
+    let usable = inventory.dies.iter().filter(|die| layout.hindrance(die.index).is_none()).count();
+    let most = max_routed(layout);
+    let slots = layout.slots();
+    let sizes: BTreeSet<_> = slots.iter().map(|slot| Size(slot.size())).collect();
+    let slots = format!("{} of {}", counted(slots.len(), "slot"), joined(sizes, " or "));
+    let limit = layout.slot_limit();
+    let reason = if count > usable {
+        format!("this machine has {} that can be leased", counted(usable, "die"))
+    } else if count > most {
+        let most = counted(most, "die");
+        format!("with {slots}, at most {most} can be routed at once. {limit}. Ask for fewer dies")
+    } else {
+        format!(
+            "the {slots} cannot hold these dies together, since a card's dies need adjacent slots \
+             and a large BAR needs aligned ones. {limit}. Ask for other dies, or fewer"
+        )
+    };
+    Err(Refusal::NeverFits(format!("{want} can never be routed: {reason}")))
+}
+
+/// Why the request at `position` in the queue has not been granted.
+pub(super) fn busy(scheduler: &Scheduler, position: usize) -> Refusal {
+    let request = &scheduler.queue[position].request;
+    let want = &request.want;
+    let named = want.named_dies(scheduler.layout());
+    let has_the_dies = |lease: &&Lease| lease.dies().any(|die| named.contains(&die));
+    let mut holders: Vec<_> = scheduler.leases().filter(has_the_dies).collect();
+    let mut message = if !holders.is_empty() {
+        format!("{want} is busy: it is held by ")
+    } else {
+        holders.extend(scheduler.leases());
+        if any_seating(scheduler.layout(), want, scheduler.seating().routed()).is_some() {
+            let first = &scheduler.queue[0].request;
+            format!(
+                "{want} is busy: the free slots are kept for {} ahead in the queue, first {} for \
+                 {}, and the others are held by ",
+                counted(position, "request"),
+                first.holder,
+                first.want
+            )
+        } else {
+            format!("no room for {want}: the slots are held by ")
+        }
+    };
+    message += &joined(&holders, "; ");
+    let would_wait = request.patience != Patience::For(std::time::Duration::ZERO);
+    if would_wait && scheduler.tied_to(request.client).next().is_some() {
+        message += ". A connection that holds a lease may not wait for another: release it, and \
+                    ask for all the dies at once";
+    }
+    Refusal::Busy { message, holders: holders.iter().map(|lease| lease.id).collect() }
+}

@@ -1,0 +1,197 @@
+//! Enumerating the ways in which a request can be seated.
+
+use std::fmt;
+use std::ops::ControlFlow;
+
+use serde::{Deserialize, Serialize};
+
+use crate::inventory::Card;
+use crate::layout::{Layout, Seat};
+use crate::text::{counted, named};
+use crate::{CardIndex, DieIndex};
+
+/// Bounds one search, so that a request on a large rig cannot hold up the daemon.
+const MAX_STEPS: usize = 20_000;
+
+/// Which dies a client asks for.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Want {
+    /// Every die of a card.
+    Card(CardIndex),
+    Dies(Vec<DieIndex>),
+    /// This many dies, on as few cards as the rig allows.
+    Count(usize),
+}
+
+impl Want {
+    /// The dies that it names. Empty for a count.
+    pub fn named_dies<'a>(&'a self, layout: &'a Layout) -> &'a [DieIndex] {
+        match self {
+            Self::Card(card) => layout.inventory().cards.get(card.0).map_or(&[], |card| &card.dies),
+            Self::Dies(dies) => dies,
+            Self::Count(_) => &[],
+        }
+    }
+}
+
+impl fmt::Display for Want {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Card(card) => write!(f, "card {card}"),
+            Self::Dies(dies) => f.write_str(&named("die", dies)),
+            Self::Count(count) => write!(f, "any {}", counted(*count, "die")),
+        }
+    }
+}
+
+/// Why a search stopped before it had tried everything.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Stop {
+    Visitor,
+    TooLong,
+}
+
+/// Calls `visit` with each way to seat `want` beside `taken`, low cards and low slots first.
+pub(crate) fn each_seating(
+    layout: &Layout,
+    want: &Want,
+    taken: &[Seat],
+    mut visit: impl FnMut(&[Seat]) -> ControlFlow<Stop>,
+) -> ControlFlow<Stop> {
+    let named = want.named_dies(layout);
+    let count = if let Want::Count(count) = want { *count } else { named.len() };
+    if count == 0 || taken.len() + count > layout.slots().len() {
+        return ControlFlow::Continue(());
+    }
+    let usable = |card: &Card| -> Vec<DieIndex> {
+        card.dies.iter().copied().filter(|&die| layout.usable(die).is_some()).collect()
+    };
+    let cards = layout.inventory().cards.iter();
+    let mut sizes: Vec<_> = cards.clone().map(|card| usable(card).len()).collect();
+    sizes.sort_unstable_by(|a, b| b.cmp(a));
+    let offers: Vec<Vec<_>> = (cards.map(usable))
+        .map(|mut dies| {
+            dies.retain(|die| !taken.iter().any(|seat| seat.die == *die));
+            dies.retain(|die| named.is_empty() || named.contains(die));
+            dies
+        })
+        .filter(|dies| !dies.is_empty())
+        .collect();
+    let fewest_cards = (1..=sizes.len()).find(|&n| sizes[..n].iter().sum::<usize>() >= count);
+    let cards = if named.is_empty() { fewest_cards.unwrap_or(0) } else { offers.len() };
+    let mut search = Search {
+        layout,
+        widest: sizes.first().copied().unwrap_or(0),
+        seats: taken.to_vec(),
+        first_new: taken.len(),
+        steps: 0,
+        visit: &mut visit,
+    };
+    search.pick_dies(&offers, count, cards)
+}
+
+/// The first way to seat `want` beside `taken`.
+pub(crate) fn any_seating(layout: &Layout, want: &Want, taken: &[Seat]) -> Option<Vec<Seat>> {
+    let mut found = None;
+    let _ = each_seating(layout, want, taken, |seats| {
+        found = Some(seats.to_vec());
+        ControlFlow::Break(Stop::Visitor)
+    });
+    found
+}
+
+/// The most dies that can be routed at once.
+pub fn max_routed(layout: &Layout) -> usize {
+    let fits = |count: &usize| any_seating(layout, &Want::Count(*count), &[]).is_some();
+    let by_card = (1..=layout.inventory().dies.len()).rev().find(fits).unwrap_or(0);
+    // A count insists on the fewest cards, which rules out a die from each of many.
+    let mut singles = Vec::new();
+    let mut seats: Vec<_> =
+        layout.inventory().dies.iter().flat_map(|die| layout.seats(die.index)).collect();
+    seats.sort_by_key(|seat| seat.span().last());
+    for seat in seats {
+        if layout.fits(&singles, seat) {
+            singles.push(*seat);
+        }
+    }
+    by_card.max(singles.len())
+}
+
+struct Search<'a> {
+    layout: &'a Layout,
+    /// The most usable dies on one card.
+    widest: usize,
+    /// Those taken, then those chosen so far.
+    seats: Vec<Seat>,
+    first_new: usize,
+    steps: usize,
+    visit: &'a mut dyn FnMut(&[Seat]) -> ControlFlow<Stop>,
+}
+
+impl Search<'_> {
+    /// Seats `count` more dies from at most `cards` of `offers`, which lists each card's dies.
+    fn pick_dies(
+        &mut self,
+        offers: &[Vec<DieIndex>],
+        count: usize,
+        cards: usize,
+    ) -> ControlFlow<Stop> {
+        if count == 0 {
+            return (self.visit)(&self.seats[self.first_new..]);
+        }
+        let mut later: usize = offers.iter().map(Vec::len).sum();
+        for (position, dies) in offers.iter().enumerate() {
+            later -= dies.len();
+            let least = count.saturating_sub(later.min(cards.saturating_sub(1) * self.widest));
+            for mut group in subsets(dies).filter(|g| (least..=count).contains(&g.len())) {
+                let rest = (&offers[position + 1..], count - group.len(), cards - 1);
+                self.seat_row(&group, None, rest)?;
+                if group.len() > 1 {
+                    group.reverse();
+                    self.seat_row(&group, None, rest)?;
+                }
+            }
+        }
+        ControlFlow::Continue(())
+    }
+
+    /// Seats one card's dies upwards from `previous`, with no idle slot between them, since the
+    /// card's window would swallow it. Then goes on to the `rest`.
+    fn seat_row(
+        &mut self,
+        row: &[DieIndex],
+        previous: Option<Seat>,
+        rest: (&[Vec<DieIndex>], usize, usize),
+    ) -> ControlFlow<Stop> {
+        let Some((&die, others)) = row.split_first() else {
+            return self.pick_dies(rest.0, rest.1, rest.2);
+        };
+        let layout = self.layout;
+        let follows = |seat: &&Seat| match previous.filter(|_| layout.is_swapped(die)) {
+            None => true,
+            Some(previous) => (seat.span().start().checked_sub(previous.span().end()))
+                .is_some_and(|gap| gap < seat.slots.size()),
+        };
+        for seat in layout.seats(die).iter().filter(follows) {
+            self.steps += 1;
+            if self.steps > MAX_STEPS {
+                return ControlFlow::Break(Stop::TooLong);
+            }
+            if layout.fits(&self.seats, seat) {
+                self.seats.push(*seat);
+                self.seat_row(others, Some(*seat).filter(|_| layout.is_swapped(die)), rest)?;
+                self.seats.pop();
+            }
+        }
+        ControlFlow::Continue(())
+    }
+}
+
+/// The non-empty subsets of a card's dies, largest first.
+fn subsets(dies: &[DieIndex]) -> impl Iterator<Item = Vec<DieIndex>> {
+    let mut masks: Vec<u32> = (1..1 << dies.len()).collect();
+    masks.sort_by_key(|mask| mask.count_zeros());
+    masks.into_iter().map(|mask| {
+        dies.iter().enumerate().filter(|(i, _)| mask >> i & 1 == 1).map(|(_, &die)| die).collect()
+    })
+}

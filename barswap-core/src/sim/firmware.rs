@@ -1,0 +1,204 @@
+//! Builds a rig's PCI tree, and assigns its addresses as firmware and the kernel would.
+
+use super::rig::{CardSpec, NeighbourSpec, Rig};
+use crate::Range;
+use crate::machine::{Bar, Bridge, Device, Machine, RootWindow};
+use crate::pci::{Link, PciAddress, PciId, RootBus};
+use crate::size::{GIB, KIB, MIB, Size};
+
+const ROOT_PORT: PciId = PciId { vendor: 0x8086, device: 0x1e10 };
+const RISER: PciId = PciId { vendor: 0x1b21, device: 0x1184 };
+const CARD_SWITCH: PciId = PciId { vendor: 0x10b5, device: 0x8747 };
+const NETWORK_CARD: PciId = PciId { vendor: 0x8086, device: 0x10fb };
+const FULL_LINK: Link = Link { generation: 3, width: 16 };
+
+/// Where the interrupt controllers and the flash begin.
+const FIXED_RANGES: u64 = 0xfec0_0000;
+
+/// A function and what is below it, before it has an address.
+struct Part {
+    device: Device,
+    /// Its prefetchable BARs go above 4 GiB, or below, or nowhere.
+    prefetch_pool: Option<Pool>,
+    below: Vec<Part>,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Pool {
+    Low,
+    LowPrefetch,
+    High,
+}
+
+pub(super) fn boot(rig: &Rig) -> Result<Machine, String> {
+    let mut ports = root_ports(rig);
+    let hole = (FIXED_RANGES - rig.low_window.0) & !(MIB - 1);
+    // RAM that the hole hides is remapped above 4 GiB.
+    let ram = [
+        Range::sized(0, rig.ram.0.min(hole)),
+        Range::sized(4 * GIB, rig.ram.0.saturating_sub(hole)),
+    ];
+    let mut machine = Machine {
+        address_bits: rig.address_bits,
+        ram: ram.into_iter().flatten().collect(),
+        reserved: Range::new(FIXED_RANGES, 4 * GIB - 1).into_iter().collect(),
+        root_windows: Vec::new(),
+        devices: Vec::new(),
+    };
+
+    let mut next = hole;
+    assign(&mut ports, Pool::Low, &mut next)?;
+    assign(&mut ports, Pool::LowPrefetch, &mut next)?;
+    if next > FIXED_RANGES {
+        let needed = Size(next - hole);
+        return Err(format!("the BARs below 4 GiB need a low_window of at least {needed}"));
+    }
+    let mut next = machine.ram_top().max(4 * GIB);
+    if assign(&mut ports, Pool::High, &mut next)?.is_some()
+        && (!rig.high_window || next > machine.address_limit())
+    {
+        return Err("the high window has no room for what is `placed` or `high`".to_owned());
+    }
+
+    let high = machine.high_space().filter(|_| rig.high_window);
+    let bus = RootBus { domain: 0, bus: 0 };
+    let windows = Range::new(hole, FIXED_RANGES - 1).into_iter().chain(high);
+    machine.root_windows = windows.map(|range| RootWindow { bus, range }).collect();
+    enumerate(ports, None, &mut 0, &mut machine.devices)?;
+    machine.devices.sort_by_key(|device| device.address);
+    Ok(machine)
+}
+
+fn root_ports(rig: &Rig) -> Vec<Part> {
+    let cards = (rig.cards.iter())
+        .flat_map(|spec| (0..spec.count).map(move |_| (&spec.riser, spec.wide_bridge, card(spec))));
+    let neighbours = rig.neighbours.iter().map(|spec| (&spec.riser, true, neighbour(spec)));
+    let mut ports: Vec<(&Option<String>, Part)> = Vec::new();
+    for (riser, wide, part) in cards.chain(neighbours) {
+        let shared = ports.iter().position(|(name, _)| riser.is_some() && *name == riser);
+        let position = shared.unwrap_or_else(|| {
+            let switch = riser.iter().map(|_| bridge(RISER, part.device.link, Vec::new()));
+            ports.push((riser, bridge(ROOT_PORT, part.device.link, switch.collect())));
+            ports.len() - 1
+        });
+        let port = &mut ports[position].1;
+        port.device.bridge.iter_mut().for_each(|bridge| bridge.wide_prefetch &= wide);
+        match port.below.first_mut() {
+            Some(switch) => switch.below.push(bridge(RISER, part.device.link, vec![part])),
+            None => port.below.push(part),
+        }
+    }
+    ports.into_iter().map(|(_, port)| port).collect()
+}
+
+/// A card with the BARs of NVIDIA's Teslas: 16 MiB of registers, the big BAR, and 32 MiB.
+fn card(spec: &CardSpec) -> Part {
+    let die = |link| {
+        let big = spec.big_bar.map_or(0, |size| size.0);
+        let bars = vec![bar(0, 16 * MIB, false), bar(1, big, true), bar(3, 32 * MIB, true)];
+        let mut die = part(spec.id, 0x03_0200, link, bars);
+        die.device.driver.clone_from(&spec.driver);
+        die.device.boot_display = spec.boot_display;
+        // Firmware leaves a device switched off if it could not place all its BARs.
+        die.device.decodes = spec.placed;
+        die.prefetch_pool = spec.placed.then_some(Pool::High);
+        die
+    };
+    let link = spec.link.or(Some(FULL_LINK));
+    match spec.dies {
+        None | Some(1) => die(link),
+        Some(dies) => {
+            let port = |_| bridge(CARD_SWITCH, Some(FULL_LINK), vec![die(Some(FULL_LINK))]);
+            let mut switch = bridge(CARD_SWITCH, link, (0..dies).map(port).collect());
+            switch.device.bars.push(bar(0, 256 * KIB, false));
+            switch
+        }
+    }
+}
+
+fn neighbour(spec: &NeighbourSpec) -> Part {
+    let bars = vec![bar(0, spec.bar.0, true), bar(4, 16 * KIB, false)];
+    let prefetch_pool = Some(if spec.high { Pool::High } else { Pool::LowPrefetch });
+    Part { prefetch_pool, ..part(NETWORK_CARD, 0x02_0000, Some(FULL_LINK), bars) }
+}
+
+fn bridge(id: PciId, link: Option<Link>, below: Vec<Part>) -> Part {
+    let mut bridge = Part { below, ..part(id, 0x06_0400, link, Vec::new()) };
+    bridge.device.bridge = Some(Bridge { memory: None, prefetch: None, wide_prefetch: true });
+    bridge
+}
+
+fn part(id: PciId, class: u32, link: Option<Link>, bars: Vec<Bar>) -> Part {
+    let address = PciAddress { domain: 0, bus: 0, device: 0, function: 0 };
+    let device = Device { link, bars, ..Device::new(address, id, class) };
+    Part { device, prefetch_pool: None, below: Vec::new() }
+}
+
+fn bar(index: u8, size: u64, prefetchable: bool) -> Bar {
+    Bar { index, size: Some(size), wide: prefetchable, prefetchable, address: 0, assigned: false }
+}
+
+/// Places the BARs of one pool upwards from `next`, and returns the range that they span.
+fn assign(parts: &mut [Part], pool: Pool, next: &mut u64) -> Result<Option<Range>, String> {
+    let mut used = Vec::new();
+    for (position, part) in parts.iter_mut().enumerate() {
+        // Every other switch has its small BAR first, so that two share one gap between dies.
+        let own_first = position % 2 == 1;
+        if own_first {
+            used.extend(assign_bars(part, pool, next));
+        }
+        if let Some(bridge) = &mut part.device.bridge {
+            *next = next.next_multiple_of(MIB);
+            let window = assign(&mut part.below, pool, next)?.map(|range| range.rounded_out(MIB));
+            *next = next.next_multiple_of(MIB);
+            match pool {
+                Pool::Low => bridge.memory = window,
+                _ if window.is_none() => {}
+                Pool::High if !bridge.wide_prefetch || bridge.prefetch.is_some() => {
+                    return Err("a bridge that is narrow, or serves a low neighbour, cannot \
+                                reach what is `placed` or `high`"
+                        .to_owned());
+                }
+                Pool::High | Pool::LowPrefetch => bridge.prefetch = window,
+            }
+            used.extend(window);
+        }
+        if !own_first {
+            used.extend(assign_bars(part, pool, next));
+        }
+    }
+    Ok(Range::hull(used))
+}
+
+fn assign_bars(part: &mut Part, pool: Pool, next: &mut u64) -> Option<Range> {
+    let prefetch_pool = part.prefetch_pool;
+    let pool_of = |bar: &Bar| if bar.prefetchable { prefetch_pool } else { Some(Pool::Low) };
+    for bar in part.device.bars.iter_mut().filter(|bar| pool_of(bar) == Some(pool)) {
+        let size = bar.size.unwrap_or(1);
+        (bar.address, bar.assigned) = (next.next_multiple_of(size), true);
+        *next = bar.address + size;
+    }
+    let placed = part.device.bars.iter().filter(|bar| pool_of(bar) == Some(pool));
+    Range::hull(placed.filter_map(Bar::assigned_range))
+}
+
+/// Numbers the buses depth first, and lists the functions.
+fn enumerate(
+    parts: Vec<Part>,
+    parent: Option<PciAddress>,
+    last_bus: &mut u8,
+    devices: &mut Vec<Device>,
+) -> Result<(), String> {
+    let too_many = || "the rig needs more than PCI's 256 buses; use fewer cards".to_owned();
+    let bus = *last_bus;
+    for (position, mut part) in (0..=u8::MAX).zip(parts) {
+        let address = PciAddress { domain: 0, bus, device: position % 32, function: position / 32 };
+        (part.device.address, part.device.parent) = (address, parent);
+        if part.device.bridge.is_some() {
+            *last_bus = last_bus.checked_add(1).ok_or_else(too_many)?;
+            enumerate(part.below, Some(address), last_bus, devices)?;
+        }
+        devices.push(part.device);
+    }
+    Ok(())
+}

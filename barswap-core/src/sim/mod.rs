@@ -1,0 +1,10 @@
+//! A simulated machine: a PCI fabric at the level of registers, and memory on its dies.
+
+mod fabric;
+mod firmware;
+mod memory;
+mod rig;
+
+pub use fabric::{AccessError, Fabric};
+pub use memory::SparseMemory;
+pub use rig::{Rig, RigError};

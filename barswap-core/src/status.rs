@@ -1,0 +1,134 @@
+//! The reply to `Status`: slots, cards, leases and the queue at one moment.
+
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+
+use crate::pci::{Link, PciAddress, PciId};
+use crate::protocol::{Grant, Window};
+use crate::scheduler::{Holder, Scheduler, Tenure};
+use crate::{CardIndex, DieIndex, LeaseId, SlotIndex};
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Status {
+    /// Whether the machine is the simulator.
+    pub simulated: bool,
+    pub slots: Vec<SlotStatus>,
+    pub cards: Vec<CardStatus>,
+    pub leases: Vec<LeaseStatus>,
+    pub queue: Vec<WaiterStatus>,
+    pub counters: Counters,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct SlotStatus {
+    pub index: SlotIndex,
+    pub base: u64,
+    pub size: u64,
+    pub die: Option<DieIndex>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct CardStatus {
+    pub index: CardIndex,
+    pub id: PciId,
+    pub name: String,
+    /// The narrowest link between the card and the CPU.
+    pub link: Option<Link>,
+    pub dies: Vec<DieStatus>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct DieStatus {
+    pub index: DieIndex,
+    pub address: PciAddress,
+    /// The first of its slots, while it is routed.
+    pub slot: Option<SlotIndex>,
+    /// Why it cannot be leased.
+    pub unavailable: Option<String>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct LeaseStatus {
+    pub lease: LeaseId,
+    pub holder: Holder,
+    pub dies: Vec<Window>,
+    /// Whether it outlives its connection.
+    pub reserved: bool,
+    pub expires_in_ms: Option<u64>,
+    /// Why its slots are still held, though the lease is over.
+    pub quarantine: Option<String>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct WaiterStatus {
+    pub holder: Holder,
+    pub wants: String,
+}
+
+/// Totals since the daemon started.
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Counters {
+    /// The times that dies were routed.
+    pub swaps: u64,
+    pub config_writes: u64,
+}
+
+impl Status {
+    pub fn of(scheduler: &Scheduler, counters: Counters, simulated: bool, now: Duration) -> Self {
+        let (layout, seating) = (scheduler.layout(), scheduler.seating());
+        // A die that stays where the kernel put it is routed whether or not it is leased.
+        let seat = |die: DieIndex| match layout.is_swapped(die) {
+            true => seating.routed_seat(die),
+            false => layout.seats(die).first(),
+        };
+        let routed: Vec<_> = layout.inventory().dies.iter().filter_map(|d| seat(d.index)).collect();
+        let slots = layout.slots().iter().enumerate().map(|(index, &slot)| SlotStatus {
+            index: SlotIndex(index),
+            base: slot.start(),
+            size: slot.size(),
+            die: routed.iter().find(|seat| seat.slots.covers(slot)).map(|seat| seat.die),
+        });
+        let die = |&index: &DieIndex| DieStatus {
+            index,
+            address: layout.inventory().die(index).address,
+            slot: seat(index).map(|seat| layout.slot_of(seat)),
+            unavailable: layout.hindrance(index).map(ToString::to_string),
+        };
+        let cards = layout.inventory().cards.iter().map(|card| CardStatus {
+            index: card.index,
+            id: card.board.id,
+            name: card.name.clone(),
+            link: card.link,
+            dies: card.dies.iter().map(die).collect(),
+        });
+        let leases = scheduler.leases().map(|lease| LeaseStatus {
+            lease: lease.id,
+            holder: lease.holder.clone(),
+            dies: Grant::of(layout, lease).dies,
+            reserved: lease.tenure == Tenure::Reserved,
+            expires_in_ms: (lease.expires)
+                .map(|time| time.saturating_sub(now).as_millis().try_into().unwrap_or(u64::MAX)),
+            quarantine: lease.quarantine.clone(),
+        });
+        let queue = scheduler.queue().map(|request| WaiterStatus {
+            holder: request.holder.clone(),
+            wants: request.want.to_string(),
+        });
+        Self {
+            simulated,
+            slots: slots.collect(),
+            cards: cards.collect(),
+            leases: leases.collect(),
+            queue: queue.collect(),
+            counters,
+        }
+    }
+}
