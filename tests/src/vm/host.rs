@@ -1,0 +1,26 @@
+//! The host's tools and files.
+
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+/// A file of this repository, by its path from the top.
+pub fn repository_file(path: &str) -> PathBuf {
+    Path::new(env!("CARGO_MANIFEST_DIR")).join("..").join(path)
+}
+
+pub(super) fn missing(what: impl std::fmt::Display) -> ! {
+    panic!("{what} is missing: run tests/run, which installs it")
+}
+
+/// Debian's copy of a program. An ordinary user's PATH leaves out /usr/sbin.
+pub(super) fn tool(name: &str) -> PathBuf {
+    let places = ["/usr/bin", "/usr/sbin", "/bin", "/sbin"].map(|dir| Path::new(dir).join(name));
+    places.into_iter().find(|path| path.exists()).unwrap_or_else(|| missing(name))
+}
+
+/// Runs a command that must succeed.
+pub(super) fn stdout_of(command: &mut Command) -> String {
+    let output = command.output().unwrap_or_else(|error| panic!("{command:?}: {error}"));
+    assert!(output.status.success(), "{command:?}: {}", String::from_utf8_lossy(&output.stderr));
+    String::from_utf8_lossy(&output.stdout).into_owned()
+}

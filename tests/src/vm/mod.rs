@@ -1,0 +1,118 @@
+//! Debian's kernel on an emulated 36-bit machine that is full of cards with big BARs.
+//!
+//! ```no_run
+//! use barswap_tests::vm::{Card, Kernel, Rig};
+//!
+//! let vm = Rig::new().kernel(Kernel::V6_12).cards(3, Card::K80).boot();
+//! vm.sh("daemon start");
+//! let grant = vm.json("barswap reserve --card 1 --json");
+//! assert_eq!(grant["dies"][0]["index"], 2);
+//! ```
+//!
+//! The guest has busybox, pciutils, release builds of barswap, the scripts in `tests/guest`, and
+//! the users `root`, `member` (of the group `barswap`) and `outsider`. Everything here panics on
+//! failure, and a failing test prints the guest's console.
+
+mod cards;
+mod die;
+mod host;
+mod initramfs;
+mod kernel;
+mod qemu;
+mod rig;
+mod shell;
+mod systemd;
+
+use std::fs;
+use std::sync::Mutex;
+use std::time::Duration;
+
+use tempfile::TempDir;
+
+pub use cards::Card;
+pub use die::DieMemory;
+pub use host::repository_file;
+pub use kernel::Kernel;
+pub use rig::{CONFIG, Rig};
+pub use shell::Output;
+
+pub const GIB: u64 = 1 << 30;
+
+/// Generous, because the CPU is emulated and may be shared.
+const COMMAND_DEADLINE: Duration = Duration::from_secs(120);
+
+/// A running guest. It ends when this is dropped, or when the thread that booted it does.
+pub struct Vm {
+    qemu: qemu::Qemu,
+    shell: Mutex<shell::Shell>,
+    dies: Vec<DieMemory>,
+    _files: TempDir,
+}
+
+impl Vm {
+    /// Runs a script as root under `sh -eo pipefail`, which must succeed, and returns its stdout.
+    ///
+    /// The shell prefers its own applets: name other programs, such as lspci, by their full path.
+    #[track_caller]
+    pub fn sh(&self, script: &str) -> String {
+        self.run(script).success()
+    }
+
+    /// Like [`Vm::sh`], for a script that prints JSON.
+    #[track_caller]
+    pub fn json(&self, script: &str) -> serde_json::Value {
+        self.run(script).json()
+    }
+
+    /// Runs a script that may fail.
+    #[track_caller]
+    pub fn run(&self, script: &str) -> Output {
+        self.run_within(COMMAND_DEADLINE, script)
+    }
+
+    #[track_caller]
+    pub fn run_as(&self, user: &str, script: &str) -> Output {
+        self.run(&format!("su {user} -c '{}'", script.replace('\'', r"'\''")))
+    }
+
+    #[track_caller]
+    pub fn run_within(&self, deadline: Duration, script: &str) -> Output {
+        let result = self.shell.lock().expect("no other script panicked").run(script, deadline);
+        match result {
+            Ok(output) => output,
+            Err(error) => panic!("no reply to `{script}`: {error}"),
+        }
+    }
+
+    /// The memory of every die, in PCI order.
+    pub fn dies(&self) -> &[DieMemory] {
+        &self.dies
+    }
+
+    /// QEMU's record of the config writes that reached any device while `action` ran.
+    pub fn config_writes_during(&self, action: impl FnOnce()) -> Vec<String> {
+        let trace = || fs::read_to_string(self.qemu.trace()).expect("QEMU keeps a trace");
+        let before = trace().len();
+        action();
+        let trace = trace();
+        let writes = trace[before..].lines().filter(|line| line.contains("pci_cfg_write"));
+        writes.map(str::to_owned).collect()
+    }
+
+    pub fn console(&self) -> String {
+        self.qemu.console()
+    }
+}
+
+impl Drop for Vm {
+    fn drop(&mut self) {
+        if std::thread::panicking()
+            && let Ok(shell) = self.shell.get_mut()
+            && let Ok(logs) = shell.run(LOGS, Duration::from_secs(10))
+        {
+            eprintln!("--- guest logs ---\n{}", logs.text());
+        }
+    }
+}
+
+const LOGS: &str = "tail -n 40 /run/daemon/log || journalctl -n 80 --no-pager";

@@ -1,0 +1,220 @@
+//! Describing a machine, and booting it.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+use std::sync::Mutex;
+use std::time::Duration;
+
+use super::cards::{Fabric, Port};
+use super::initramfs::Initramfs;
+use super::qemu::Qemu;
+use super::shell::Shell;
+use super::{Card, GIB, Kernel, Vm, systemd};
+
+/// Where barswapd finds its config. The guest's lists the emulated card, and nothing else.
+pub const CONFIG: &str = barswap_core::config::DEFAULT_CONFIG;
+
+const BOOT_DEADLINE: Duration = Duration::from_secs(300);
+
+/// A machine to boot. It begins with Linux 6.1, two CPUs, 2 GiB of RAM, a root window above 4 GiB,
+/// no IOMMU, and no cards.
+#[derive(Clone, Debug)]
+#[must_use]
+pub struct Rig {
+    kernel: Kernel,
+    kernel_args: Vec<String>,
+    cpus: u32,
+    ram: u64,
+    high_window: bool,
+    iommu: bool,
+    ports: Vec<Port>,
+    qemu_args: Vec<String>,
+    settings: String,
+    modules: Vec<String>,
+    systemd: bool,
+    additions: Vec<Addition>,
+}
+
+#[derive(Clone, Debug)]
+enum Addition {
+    File { path: String, contents: Vec<u8> },
+    Copy { path: String, source: PathBuf },
+    Enable { unit: String, wanted_by: String },
+}
+
+impl Default for Rig {
+    fn default() -> Self {
+        Self::new()
+    }
+}
+
+impl Rig {
+    pub fn new() -> Self {
+        Self {
+            kernel: Kernel::V6_1,
+            kernel_args: Vec::new(),
+            cpus: 2,
+            ram: 2 * GIB,
+            high_window: true,
+            iommu: false,
+            ports: Vec::new(),
+            qemu_args: Vec::new(),
+            settings: String::new(),
+            modules: Vec::new(),
+            systemd: false,
+            additions: Vec::new(),
+        }
+    }
+
+    pub fn kernel(self, kernel: Kernel) -> Self {
+        Self { kernel, ..self }
+    }
+
+    pub fn kernel_arg(mut self, arg: &str) -> Self {
+        self.kernel_args.push(arg.to_owned());
+        self
+    }
+
+    pub fn cpus(self, cpus: u32) -> Self {
+        Self { cpus, ..self }
+    }
+
+    pub fn ram(self, bytes: u64) -> Self {
+        Self { ram: bytes, ..self }
+    }
+
+    /// Whether firmware declares a root window above 4 GiB.
+    pub fn high_window(self, high_window: bool) -> Self {
+        Self { high_window, ..self }
+    }
+
+    pub fn iommu(self, iommu: bool) -> Self {
+        Self { iommu, ..self }
+    }
+
+    /// Adds cards, each on a root port of its own.
+    pub fn cards(mut self, count: usize, card: Card) -> Self {
+        self.ports.extend(vec![Port::Card(card); count]);
+        self
+    }
+
+    /// Adds a root port with a switch that `cards` share with other QEMU devices.
+    pub fn riser(mut self, cards: &[Card], neighbours: &[&str]) -> Self {
+        let neighbours = neighbours.iter().map(ToString::to_string).collect();
+        self.ports.push(Port::Riser(cards.to_vec(), neighbours));
+        self
+    }
+
+    /// Adds a QEMU device. With `addr=1.0` it comes before every card.
+    pub fn device(self, device: &str) -> Self {
+        self.qemu_args(&["-device", device])
+    }
+
+    pub fn qemu_args(mut self, args: &[&str]) -> Self {
+        self.qemu_args.extend(args.iter().map(ToString::to_string));
+        self
+    }
+
+    /// Adds a top-level line to barswapd's config.
+    pub fn setting(mut self, line: &str) -> Self {
+        self.settings += &format!("{line}\n");
+        self
+    }
+
+    /// Lets the guest `modprobe` one of the kernel's modules.
+    pub fn module(mut self, name: &str) -> Self {
+        self.modules.push(name.to_owned());
+        self
+    }
+
+    /// Boots with systemd, udevd and journald.
+    pub fn systemd(self) -> Self {
+        Self { systemd: true, ..self }
+    }
+
+    /// Enables a unit that was put into /lib/systemd/system.
+    pub fn enable(self, unit: &str, wanted_by: &str) -> Self {
+        self.with(Addition::Enable { unit: unit.to_owned(), wanted_by: wanted_by.to_owned() })
+    }
+
+    /// Adds or replaces a file. One that begins with `#!` is executable.
+    pub fn file(self, path: &str, contents: impl Into<Vec<u8>>) -> Self {
+        self.with(Addition::File { path: path.to_owned(), contents: contents.into() })
+    }
+
+    /// Copies in a file of the host, with its libraries if it is a program.
+    pub fn copy(self, path: &str, source: impl Into<PathBuf>) -> Self {
+        self.with(Addition::Copy { path: path.to_owned(), source: source.into() })
+    }
+
+    fn with(mut self, addition: Addition) -> Self {
+        self.additions.push(addition);
+        self
+    }
+
+    /// Returns once the guest takes commands.
+    #[must_use]
+    pub fn boot(&self) -> Vm {
+        let files = tempfile::tempdir().expect("there is a temporary folder");
+        let dir = files.path();
+        self.initramfs(dir.join("root")).pack(&dir.join("initramfs"));
+        let Fabric { args: cards, dies, .. } = Fabric::build(&self.ports, dir);
+        let args = [self.board_args(dir), cards, self.qemu_args.clone()].concat();
+        let (qemu, line) = Qemu::start(&args, dir);
+        let shell = Shell::connect(line, BOOT_DEADLINE);
+        let shell = shell.unwrap_or_else(|error| panic!("the guest did not boot: {error}"));
+        Vm { qemu, shell: Mutex::new(shell), dies, _files: files }
+    }
+
+    fn initramfs(&self, root: PathBuf) -> Initramfs {
+        let files = Initramfs::create(root);
+        files.write(CONFIG, self.config().as_bytes());
+        if self.systemd {
+            systemd::install(&files);
+        }
+        for addition in &self.additions {
+            match addition {
+                Addition::File { path, contents } => files.write(path, contents),
+                Addition::Copy { path, source } => files.program(path, source),
+                Addition::Enable { unit, wanted_by } => systemd::enable(&files, unit, wanted_by),
+            }
+        }
+        files.modules(self.kernel, &self.modules);
+        files
+    }
+
+    fn config(&self) -> String {
+        let cards = self.ports.iter().flat_map(|port| match port {
+            Port::Card(card) => std::slice::from_ref(card),
+            Port::Riser(cards, _) => cards,
+        });
+        // Every emulated card has the same id, and so the same entry.
+        let dies = cards.map(|card| card.dies).max().unwrap_or(1);
+        format!("{}[[board]]\nid = \"1af4:1110\"\ndies = {dies}\n", self.settings)
+    }
+
+    fn board_args(&self, dir: &Path) -> Vec<String> {
+        let mut command_line = "console=ttyS0 quiet panic=-1 no_timer_check".to_owned();
+        let mut options = vec![
+            ("-kernel", self.kernel.image().display().to_string()),
+            ("-initrd", dir.join("initramfs").display().to_string()),
+            ("-smp", self.cpus.to_string()),
+            // Unreserved, so that a host with less RAM than the guest can run it.
+            ("-object", format!("memory-backend-ram,id=ram,size={},reserve=off", self.ram)),
+            ("-machine", "memory-backend=ram".to_owned()),
+            ("-m", format!("{}B", self.ram)),
+        ];
+        if self.iommu {
+            options.push(("-device", "intel-iommu".to_owned()));
+            command_line += " intel_iommu=on";
+        }
+        if !self.high_window {
+            // SeaBIOS starts its 64-bit window here, where a 36-bit CPU cannot reach it.
+            let end = dir.join("reserved-memory-end");
+            fs::write(&end, (64 * GIB).to_le_bytes()).expect("the temporary folder is writable");
+            options.push(("-fw_cfg", format!("etc/reserved-memory-end,file={}", end.display())));
+        }
+        options.push(("-append", format!("{command_line} {}", self.kernel_args.join(" "))));
+        options.into_iter().flat_map(|(option, value)| [option.to_owned(), value]).collect()
+    }
+}

@@ -1,0 +1,8 @@
+//! The release binaries on Debian's kernels, with emulated cards. `tests/run` runs these.
+
+mod access;
+mod boot;
+mod guest;
+mod recovery;
+mod swapping;
+mod topologies;
