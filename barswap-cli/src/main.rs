@@ -1,1 +1,58 @@
-fn main() {}
+//! The `barswap` command.
+
+#![forbid(unsafe_code)]
+
+mod args;
+mod demo;
+mod lease;
+mod output;
+mod status;
+mod window;
+
+use std::io::ErrorKind;
+use std::process::ExitCode;
+
+use anyhow::Result;
+use barswap_client::{Client, Error};
+use barswap_core::protocol::FaultKind;
+use clap::Parser;
+
+use crate::args::{Args, Command};
+use crate::output::Output;
+
+/// EX_TEMPFAIL: the same command may work later.
+const BUSY: u8 = 75;
+
+fn main() -> ExitCode {
+    let args = Args::parse();
+    let output = Output { json: args.json };
+    let Err(error) = run(args, output) else { return ExitCode::SUCCESS };
+    // The reader of a pipe, such as `head`, has all that it wants.
+    if error.downcast_ref::<std::io::Error>().is_some_and(|e| e.kind() == ErrorKind::BrokenPipe) {
+        return ExitCode::FAILURE;
+    }
+    let fault = match error.downcast_ref() {
+        Some(Error::Refused(fault)) => Some(fault),
+        _ => None,
+    };
+    output.error(&error, fault);
+    match fault {
+        Some(fault) if fault.is(FaultKind::Busy) => BUSY.into(),
+        _ => ExitCode::FAILURE,
+    }
+}
+
+fn run(args: Args, output: Output) -> Result<()> {
+    let connect = || Client::connect(&args.socket);
+    match args.command {
+        Command::Demo => demo::run(output),
+        Command::Status => {
+            let status = connect()?.status()?;
+            output.print(&status, || status::render(&status))
+        }
+        Command::Reserve(reserve) => lease::reserve(&mut connect()?, &reserve, output),
+        Command::Release { lease } => lease::release(&mut connect()?, lease, output),
+        Command::Read(read) => window::read(&mut connect()?, &read, output),
+        Command::Write(write) => window::write(&mut connect()?, &write, output),
+    }
+}

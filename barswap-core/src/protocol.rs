@@ -4,7 +4,9 @@
 
 use serde::{Deserialize, Serialize};
 
+use crate::layout::{Layout, Seat};
 use crate::pci::PciAddress;
+use crate::scheduler::{Lease, Refusal};
 use crate::size::{KIB, MIB};
 use crate::{CardIndex, DieIndex, LeaseId};
 
@@ -55,6 +57,21 @@ pub struct Window {
     pub address: PciAddress,
     pub base: u64,
     pub size: u64,
+}
+
+impl Window {
+    /// # Errors
+    /// Unless `length` bytes at `offset` lie within the window.
+    pub fn check_bounds(&self, offset: u64, length: u64) -> Result<(), Fault> {
+        if offset.checked_add(length).is_some_and(|end| end <= self.size) {
+            return Ok(());
+        }
+        Err(FaultKind::OutOfRange.saying(format!(
+            "{length} bytes at offset {offset:#x} pass the end of die {}'s window, which is {:#x} \
+             bytes long",
+            self.index, self.size
+        )))
+    }
 }
 
 /// The parameters of `Release`.
@@ -135,9 +152,8 @@ impl Fault {
     }
 }
 
-impl From<crate::scheduler::Refusal> for Fault {
-    fn from(refusal: crate::scheduler::Refusal) -> Self {
-        use crate::scheduler::Refusal;
+impl From<Refusal> for Fault {
+    fn from(refusal: Refusal) -> Self {
         match refusal {
             Refusal::Invalid(message) => FaultKind::InvalidRequest.saying(message),
             Refusal::NeverFits(message) => FaultKind::NeverFits.saying(message),
@@ -148,8 +164,8 @@ impl From<crate::scheduler::Refusal> for Fault {
 }
 
 impl Grant {
-    pub fn of(layout: &crate::layout::Layout, lease: &crate::scheduler::Lease) -> Self {
-        let window = |seat: &crate::layout::Seat| {
+    pub fn of(layout: &Layout, lease: &Lease) -> Self {
+        let window = |seat: &Seat| {
             let (_, range) = layout.window(seat)?;
             let address = layout.inventory().die(seat.die).address;
             Some(Window { index: seat.die, address, base: range.start(), size: range.size() })

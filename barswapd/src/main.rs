@@ -1,1 +1,55 @@
-fn main() {}
+//! barswapd: the one owner of the hardware.
+
+mod clock;
+mod dry_run;
+mod hardware;
+mod hold;
+mod host;
+mod journal;
+mod lock;
+mod manager;
+mod options;
+mod server;
+mod session;
+
+use std::process::ExitCode;
+
+use anyhow::Result;
+use barswap_core::config::Config;
+use clap::Parser;
+use log::LevelFilter;
+use systemd_journal_logger::{JournalLog, connected_to_journal};
+
+use crate::options::Options;
+
+fn main() -> ExitCode {
+    match run(&Options::parse()) {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(error) => {
+            eprintln!("barswapd: {error:#}");
+            ExitCode::FAILURE
+        }
+    }
+}
+
+fn run(options: &Options) -> Result<()> {
+    start_logging(if options.verbose { LevelFilter::Debug } else { LevelFilter::Info })?;
+    let config = Config::load(options.config.as_deref())?;
+    if let Some(device) = options.hold_drivers {
+        hold::hold_drivers(&config, device)
+    } else if options.dry_run {
+        dry_run::print(options, &config)
+    } else {
+        server::serve(options, &config)
+    }
+}
+
+fn start_logging(level: LevelFilter) -> Result<()> {
+    if connected_to_journal() {
+        JournalLog::new()?.install()?;
+        log::set_max_level(level);
+    } else {
+        env_logger::Builder::new().filter_level(level).format_target(false).try_init()?;
+    }
+    Ok(())
+}

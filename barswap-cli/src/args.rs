@@ -1,0 +1,133 @@
+//! The command line.
+
+use std::path::PathBuf;
+use std::time::Duration;
+
+use barswap_core::protocol::{Acquire, DEFAULT_SOCKET};
+use barswap_core::size::Size;
+use barswap_core::{CardIndex, DieIndex, LeaseId};
+use clap::{Parser, Subcommand};
+use humantime::parse_duration;
+
+/// Use more big-BAR GPUs than the address space can map.
+#[derive(Debug, Parser)]
+#[command(
+    name = "barswap",
+    version,
+    after_help = "Exit status: 0 done, 1 failed, 2 usage, 75 busy."
+)]
+pub struct Args {
+    /// The daemon's socket
+    #[arg(long, global = true, value_name = "PATH", env = "BARSWAP_SOCKET")]
+    #[arg(default_value = DEFAULT_SOCKET)]
+    pub socket: PathBuf,
+
+    /// Print JSON
+    #[arg(long, global = true)]
+    pub json: bool,
+
+    #[command(subcommand)]
+    pub command: Command,
+}
+
+#[derive(Debug, Subcommand)]
+pub enum Command {
+    /// Swap 16 simulated dies through 3 slots. Needs no daemon, root or GPU
+    Demo,
+    /// Show the slots, cards and leases
+    Status,
+    /// Route dies, and keep them routed until `release`
+    Reserve(Reserve),
+    /// End a lease
+    Release { lease: LeaseId },
+    /// Copy bytes out of a leased die's window
+    Read(Read),
+    /// Copy bytes into a leased die's window
+    Write(Write),
+}
+
+#[derive(Debug, clap::Args)]
+#[group(required = true, multiple = false)]
+pub struct Which {
+    /// Every die of this card
+    #[arg(long, value_name = "N")]
+    card: Option<CardIndex>,
+
+    /// This die. Repeat it, or give a list such as 6,7
+    #[arg(long, value_name = "N", value_delimiter = ',')]
+    die: Option<Vec<DieIndex>>,
+
+    /// Any COUNT dies, on as few cards as possible
+    #[arg(long, value_name = "COUNT")]
+    dies: Option<usize>,
+}
+
+impl Which {
+    pub fn acquire(&self) -> Acquire {
+        let mut acquire = Acquire::default();
+        (acquire.card, acquire.dies, acquire.count) = (self.card, self.die.clone(), self.dies);
+        acquire
+    }
+}
+
+#[derive(Debug, clap::Args)]
+pub struct Reserve {
+    #[command(flatten)]
+    pub which: Which,
+
+    /// End the lease after this long, such as 90s or 2h
+    #[arg(long = "for", value_name = "TIME", value_parser = parse_duration)]
+    pub limit: Option<Duration>,
+
+    /// If the dies are busy, wait for them: for as long as it takes, or up to TIME
+    #[arg(long, value_name = "TIME", value_parser = parse_duration)]
+    pub wait: Option<Option<Duration>>,
+}
+
+/// A place in a leased window.
+#[derive(Debug, clap::Args)]
+pub struct Place {
+    pub lease: LeaseId,
+
+    /// Which of the lease's dies, if it has several
+    #[arg(long, value_name = "N")]
+    pub die: Option<DieIndex>,
+
+    /// From the start of the window, such as 4096, 0x1000 or 4K
+    #[arg(long, value_name = "BYTES", default_value = "0")]
+    pub offset: Size,
+}
+
+#[derive(Debug, clap::Args)]
+pub struct Read {
+    #[command(flatten)]
+    pub place: Place,
+
+    /// How much to read
+    #[arg(long, value_name = "BYTES", default_value = "256")]
+    pub length: Size,
+
+    /// Save the bytes here. Otherwise a terminal gets a hex dump, and a pipe the bytes themselves
+    #[arg(long, short, value_name = "FILE")]
+    pub output: Option<PathBuf>,
+}
+
+#[derive(Debug, clap::Args)]
+pub struct Write {
+    #[command(flatten)]
+    pub place: Place,
+
+    /// The bytes to write [default: standard input]
+    pub file: Option<PathBuf>,
+
+    /// The bytes to write, as hexadecimal digits such as deadbeef
+    #[arg(long, value_name = "DIGITS", conflicts_with = "file", value_parser = parse_hex)]
+    pub hex: Option<Box<[u8]>>,
+}
+
+fn parse_hex(text: &str) -> Result<Box<[u8]>, String> {
+    let digits: String = text.split_whitespace().collect();
+    hex::decode(digits.strip_prefix("0x").unwrap_or(&digits))
+        .map(Vec::into_boxed_slice)
+        .map_err(|error| format!("{error}; give two hexadecimal digits for each byte"))
+}

@@ -1,0 +1,45 @@
+//! Printing results and errors, for people or as JSON.
+
+use std::io::Write;
+
+use anyhow::Result;
+use barswap_core::protocol::{Fault, FaultKind};
+use comfy_table::{Table, presets};
+use serde::Serialize;
+use serde_json::json;
+
+#[derive(Clone, Copy)]
+pub struct Output {
+    pub json: bool,
+}
+
+impl Output {
+    /// Colours in `text` are dropped unless standard output is a terminal.
+    pub fn print(self, value: &impl Serialize, text: impl FnOnce() -> String) -> Result<()> {
+        let text = if self.json { serde_json::to_string_pretty(value)? } else { text() };
+        Ok(writeln!(anstream::stdout(), "{}", text.trim_end())?)
+    }
+
+    /// The words go to standard error either way.
+    pub fn error(self, error: &anyhow::Error, fault: Option<&Fault>) {
+        let is_busy = fault.is_some_and(|fault| fault.is(FaultKind::Busy));
+        let hint = if is_busy { ". Try again later, or queue with --wait" } else { "" };
+        eprintln!("barswap: {error:#}{hint}");
+        if self.json {
+            let fault = fault.cloned().unwrap_or(FaultKind::Failed.saying(format!("{error:#}")));
+            let mut fields = json!(fault.parameters);
+            fields["error"] = json!(fault.error.rsplit('.').next());
+            if let Err(also) = self.print(&fields, String::new) {
+                eprintln!("barswap: {also}");
+            }
+        }
+    }
+}
+
+/// Columns with a heading and no rules.
+pub fn table(heading: &[&str], rows: impl IntoIterator<Item = Vec<String>>) -> String {
+    let mut table = Table::new();
+    table.load_style(presets::NOTHING).set_header(heading).add_rows(rows);
+    table.column_iter_mut().for_each(|column| _ = column.set_padding((0, 2)));
+    table.trim_fmt()
+}

@@ -1,0 +1,117 @@
+//! `status`, for a person: a map of the slots, then the cards, the leases and the queue.
+
+use std::time::Duration;
+
+use anstyle::{AnsiColor, Style};
+use barswap_core::DieIndex;
+use barswap_core::size::Size;
+use barswap_core::status::{CardStatus, DieStatus, LeaseStatus, SlotStatus, Status};
+use barswap_core::text::{counted, joined, printable};
+
+use crate::output::table;
+
+/// Four boxes fit in 80 columns.
+const SLOTS_PER_ROW: usize = 4;
+const BOX_WIDTH: usize = 18;
+
+pub fn render(status: &Status) -> String {
+    let mut parts = Vec::new();
+    if status.simulated {
+        parts.push("Simulated machine: no hardware is involved.".to_owned());
+    }
+    parts.push(slot_map(status));
+    parts.push(table(&["CARD", "BOARD", "LINK", "DIES"], status.cards.iter().map(card_row)));
+    if !status.leases.is_empty() {
+        let heading = ["LEASE", "DIES", "HOLDER", "ENDS"];
+        parts.push(table(&heading, status.leases.iter().map(lease_row)));
+    }
+    if !status.queue.is_empty() {
+        let rows = (1..).zip(&status.queue).map(|(place, waiter): (usize, _)| {
+            vec![place.to_string(), waiter.wants.clone(), waiter.holder.to_string()]
+        });
+        parts.push(table(&["QUEUE", "WANTS", "CLIENT"], rows));
+    }
+    let unavailable = status.cards.iter().flat_map(|card| &card.dies).filter_map(|die| {
+        Some(format!(
+            "Die {} ({}) is unavailable: {}.",
+            die.index,
+            die.address,
+            die.unavailable.as_ref()?
+        ))
+    });
+    let quarantined = status.leases.iter().filter_map(|lease| {
+        Some(format!("Lease {} is in quarantine: {}.", lease.lease, lease.quarantine.as_ref()?))
+    });
+    let counters = status.counters;
+    let totals = format!("Swaps: {}. Config writes: {}.", counters.swaps, counters.config_writes);
+    parts.push(joined(unavailable.chain(quarantined).chain([totals]), "\n"));
+    parts.join("\n\n")
+}
+
+pub fn slot_map(status: &Status) -> String {
+    let rows = status.slots.chunks(SLOTS_PER_ROW).map(|slots| {
+        let boxes: Vec<_> = slots.iter().map(|slot| slot_box(status, slot)).collect();
+        let rule = |joint| joined(slots.iter().map(|_| "─".repeat(BOX_WIDTH)), joint);
+        let lines = (0..4).map(|line| {
+            let cells = boxes.iter().map(|(style, lines)| {
+                format!("{style} {:width$}{style:#}", lines[line], width = BOX_WIDTH - 1)
+            });
+            format!("│{}│\n", joined(cells, "│"))
+        });
+        format!("┌{}┐\n{}└{}┘", rule("┬"), joined(lines, ""), rule("┴"))
+    });
+    let dies = counted(status.cards.iter().map(|card| card.dies.len()).sum(), "die");
+    let (cards, slots) = (counted(status.cards.len(), "card"), counted(status.slots.len(), "slot"));
+    format!("{dies} on {cards}, {slots}\n{}", joined(rows, "\n"))
+}
+
+fn slot_box(status: &Status, slot: &SlotStatus) -> (Style, [String; 4]) {
+    let title = format!("slot {}, {}", slot.index, Size(slot.size));
+    let base = format!("{:#x}", slot.base);
+    let Some(die) = slot.die else {
+        return (Style::new().dimmed(), [title, base, "free".to_owned(), String::new()]);
+    };
+    let card = status.cards.iter().find(|card| card.dies.iter().any(|d| d.index == die));
+    let occupant = format!("die {die}{}", joined(card.map(|c| format!(", card {}", c.index)), ""));
+    let (colour, holder) = match lease_on(status, die) {
+        None => (AnsiColor::Blue, "not leased".to_owned()),
+        Some(lease) if lease.quarantine.is_some() => (AnsiColor::Red, "quarantined".to_owned()),
+        Some(lease) => (AnsiColor::Green, format!("lease {}", lease.lease)),
+    };
+    (colour.on_default(), [title, base, occupant, holder])
+}
+
+fn lease_on(status: &Status, die: DieIndex) -> Option<&LeaseStatus> {
+    status.leases.iter().find(|lease| lease.dies.iter().any(|window| window.index == die))
+}
+
+fn card_row(card: &CardStatus) -> Vec<String> {
+    let die = |die: &DieStatus| {
+        let state = match (die.slot, &die.unavailable) {
+            (Some(slot), _) => format!("slot {slot}"),
+            (None, Some(_)) => "unavailable".to_owned(),
+            (None, None) => "parked".to_owned(),
+        };
+        format!("{:>2} {} {state}", die.index, die.address)
+    };
+    let link = card.link.map_or("unknown".to_owned(), |link| link.to_string());
+    vec![
+        card.index.to_string(),
+        printable(&card.name),
+        link,
+        joined(card.dies.iter().map(die), "  "),
+    ]
+}
+
+fn lease_row(lease: &LeaseStatus) -> Vec<String> {
+    let ends = match lease.expires_in_ms {
+        _ if lease.quarantine.is_some() => "in quarantine".to_owned(),
+        Some(ms) => {
+            format!("in {}", humantime::format_duration(Duration::from_secs(ms.div_ceil(1000))))
+        }
+        None if lease.reserved => "on release".to_owned(),
+        None => "with its connection".to_owned(),
+    };
+    let dies = joined(lease.dies.iter().map(|window| window.index), ", ");
+    vec![lease.lease.to_string(), dies, lease.holder.to_string(), ends]
+}

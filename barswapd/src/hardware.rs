@@ -1,0 +1,98 @@
+//! The one path that config writes take: counted, logged and, on request, checked.
+
+use std::rc::Rc;
+
+use barswap_core::Range;
+use barswap_core::bus::{Bus, BusError};
+use barswap_core::check::Checked;
+use barswap_core::pci::{BarId, Header, PciAddress};
+use barswap_core::plan::{Plan, PlanError};
+use log::{debug, error};
+use nix::sys::signal::{Signal, raise};
+
+use crate::host::{ConfigSpace, Host};
+use crate::journal::Found;
+use crate::options::Trials;
+
+/// The exit status when `--check-writes` finds a rule broken: EX_SOFTWARE.
+const BROKEN_RULE: i32 = 70;
+
+pub struct Hardware {
+    pub host: Rc<dyn Host>,
+    space: ConfigSpace,
+    checker: Option<Checked<ConfigSpace>>,
+    trials: Trials,
+    writes: u64,
+}
+
+impl Hardware {
+    pub fn new(host: Rc<dyn Host>, trials: Trials) -> Self {
+        Self { space: ConfigSpace(host.clone()), host, checker: None, trials, writes: 0 }
+    }
+
+    pub fn writes(&self) -> u64 {
+        self.writes
+    }
+
+    /// Tells the checker what the writes from now on start from.
+    pub fn start_from(&mut self, found: &Found) -> Result<(), BusError> {
+        if self.trials.check_writes {
+            let space = ConfigSpace(self.host.clone());
+            self.checker = Some(Checked::new(space, found.machine.clone(), &found.registers)?);
+        }
+        Ok(())
+    }
+
+    /// Tells the checker which dies must be routed now, and stay so until further notice.
+    pub fn promise(&mut self, leased: impl Iterator<Item = (BarId, Range)>) {
+        if let Some(checker) = &mut self.checker {
+            checker.leased = leased.collect();
+            stop_if_broken(checker.check());
+        }
+    }
+
+    /// Makes a plan from the registers as they are, and carries it out.
+    pub fn carry_out(
+        &mut self,
+        make_plan: impl FnOnce(&mut dyn Bus) -> Result<Plan, PlanError>,
+    ) -> Result<(), PlanError> {
+        let plan = make_plan(self)?;
+        plan.writes.iter().for_each(|write| debug!("{write}"));
+        Ok(plan.apply(self)?)
+    }
+}
+
+fn stop_if_broken(result: Result<(), BusError>) {
+    if let Err(broken @ BusError::Unsafe(_)) = result {
+        // Anything more that the daemon did, a rollback included, would hide the evidence.
+        error!("{broken}");
+        std::process::exit(BROKEN_RULE);
+    }
+}
+
+impl Bus for Hardware {
+    fn header(&mut self, device: PciAddress) -> Result<Header, BusError> {
+        self.space.header(device)
+    }
+
+    fn read(&mut self, device: PciAddress, offset: u8) -> Result<u32, BusError> {
+        self.space.read(device, offset)
+    }
+
+    fn write(&mut self, device: PciAddress, offset: u8, value: u32) -> Result<(), BusError> {
+        self.writes += 1;
+        if self.trials.drop_write != Some(self.writes) {
+            match &mut self.checker {
+                Some(checker) => match checker.write(device, offset, value) {
+                    broken @ Err(BusError::Unsafe(_)) => stop_if_broken(broken),
+                    other => other?,
+                },
+                None => self.space.write(device, offset, value)?,
+            }
+        }
+        if self.trials.kill_after_writes == Some(self.writes) {
+            raise(Signal::SIGKILL).map_err(|errno| BusError::Io { device, error: errno.into() })?;
+        }
+        Ok(())
+    }
+}

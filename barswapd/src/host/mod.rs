@@ -1,0 +1,79 @@
+//! The machine that the daemon drives: this one, or a simulated one.
+
+mod live;
+mod mapping;
+mod simulated;
+
+use std::io;
+use std::rc::Rc;
+
+use anyhow::Result;
+use barswap_core::Range;
+use barswap_core::bus::{Bus, BusError};
+use barswap_core::machine::Machine;
+use barswap_core::pci::{Header, PciAddress};
+pub use live::Live;
+pub use mapping::Mapping;
+use serde::{Deserialize, Serialize};
+pub use simulated::Simulated;
+
+/// The `driver_override` of a swapped die. No driver has this name, so none binds.
+pub const NO_DRIVER: &str = "barswap";
+
+/// A function's sysfs attribute that barswap changes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Attribute {
+    /// A bridge that suspends takes writes, and undoes them when it wakes.
+    PowerControl,
+    DriverOverride,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Setting {
+    pub device: PciAddress,
+    pub attribute: Attribute,
+    pub value: String,
+}
+
+pub trait Host {
+    fn is_simulated(&self) -> bool;
+
+    fn machine(&self) -> Result<Machine>;
+
+    /// Fails, with the reason, if config writes are not going to work.
+    fn check_writable(&self) -> Result<()>;
+
+    fn header(&self, device: PciAddress) -> io::Result<Header>;
+
+    fn read(&self, device: PciAddress, offset: u8) -> io::Result<u32>;
+
+    /// As [`Bus::write`].
+    fn write(&self, device: PciAddress, offset: u8, value: u32) -> io::Result<()>;
+
+    fn get(&self, device: PciAddress, attribute: Attribute) -> Result<String>;
+
+    fn set(&self, setting: &Setting) -> Result<()>;
+
+    fn driver(&self, device: PciAddress) -> Option<String>;
+
+    /// Maps whatever answers at these CPU addresses.
+    fn map(&self, addresses: Range) -> Result<Mapping>;
+}
+
+/// A host's config space.
+pub struct ConfigSpace(pub Rc<dyn Host>);
+
+impl Bus for ConfigSpace {
+    fn header(&mut self, device: PciAddress) -> Result<Header, BusError> {
+        self.0.header(device).map_err(|error| BusError::Io { device, error })
+    }
+
+    fn read(&mut self, device: PciAddress, offset: u8) -> Result<u32, BusError> {
+        self.0.read(device, offset).map_err(|error| BusError::Io { device, error })
+    }
+
+    fn write(&mut self, device: PciAddress, offset: u8, value: u32) -> Result<(), BusError> {
+        self.0.write(device, offset, value).map_err(|error| BusError::Io { device, error })
+    }
+}

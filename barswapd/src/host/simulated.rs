@@ -1,0 +1,128 @@
+//! A simulated machine whose registers and die memory are files, so that like hardware it outlives
+//! the daemon.
+
+use std::fs::{self, DirBuilder, File, OpenOptions};
+use std::io;
+use std::os::unix::fs::{DirBuilderExt, FileExt};
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result};
+use barswap_core::Range;
+use barswap_core::bus::Bus;
+use barswap_core::machine::Machine;
+use barswap_core::pci::{Header, PciAddress};
+use barswap_core::sim::Fabric;
+
+use super::{Attribute, Host, Mapping, Setting};
+
+const HEADER_BYTES: usize = 64;
+
+pub struct Simulated {
+    machine: Machine,
+    dir: PathBuf,
+    /// Each function's header, in PCI order.
+    registers: File,
+}
+
+impl Simulated {
+    /// With `resume` the registers are those that an earlier daemon left, and otherwise firmware's.
+    pub fn open(machine: Machine, state_dir: &Path, resume: bool) -> Result<Self> {
+        let dir = state_dir.join("sim");
+        let path = dir.join("registers");
+        let open = || {
+            DirBuilder::new().recursive(true).mode(0o700).create(&dir)?;
+            if !resume {
+                let headers = Fabric::new(machine.clone()).registers.into_values();
+                let words = headers.flat_map(|h| (0..64).step_by(4).map(move |at| h.get(at)));
+                fs::write(&path, words.flat_map(u32::to_le_bytes).collect::<Vec<_>>())?;
+            }
+            OpenOptions::new().read(true).write(true).open(&path)
+        };
+        let registers = open().with_context(|| format!("cannot set up {}", path.display()))?;
+        Ok(Self { machine, dir, registers })
+    }
+
+    fn position(&self, device: PciAddress) -> Option<u64> {
+        let index = self.machine.devices.binary_search_by_key(&device, |d| d.address).ok()?;
+        Some((index * HEADER_BYTES) as u64)
+    }
+
+    /// A fabric of `machine`, which is all or part of this one, with the registers as they are.
+    fn fabric(&self, machine: Machine) -> io::Result<Fabric> {
+        let mut fabric = Fabric::new(machine);
+        for (&device, header) in &mut fabric.registers {
+            *header = self.header(device)?;
+        }
+        fabric.registers.retain(|_, header| *header != Header::ABSENT);
+        Ok(fabric)
+    }
+}
+
+impl Host for Simulated {
+    fn is_simulated(&self) -> bool {
+        true
+    }
+
+    fn machine(&self) -> Result<Machine> {
+        Ok(self.machine.clone())
+    }
+
+    fn check_writable(&self) -> Result<()> {
+        Ok(())
+    }
+
+    fn header(&self, device: PciAddress) -> io::Result<Header> {
+        let mut bytes = [0xff; HEADER_BYTES];
+        if let Some(position) = self.position(device) {
+            self.registers.read_exact_at(&mut bytes, position)?;
+        }
+        Ok(Header::from_bytes(&bytes))
+    }
+
+    fn read(&self, device: PciAddress, offset: u8) -> io::Result<u32> {
+        Ok(self.header(device)?.get(offset))
+    }
+
+    fn write(&self, device: PciAddress, offset: u8, value: u32) -> io::Result<()> {
+        let Some(position) = self.position(device) else { return Ok(()) };
+        let mut fabric = self.fabric(Machine {
+            address_bits: self.machine.address_bits,
+            ram: Vec::new(),
+            reserved: Vec::new(),
+            root_windows: Vec::new(),
+            devices: self.machine.device(device).into_iter().cloned().collect(),
+        })?;
+        let stored = (fabric.write(device, offset, value))
+            .and_then(|()| fabric.read(device, offset))
+            .map_err(io::Error::other)?;
+        self.registers.write_all_at(&stored.to_le_bytes(), position + u64::from(offset))
+    }
+
+    /// The simulator has no kernel that could suspend a bridge or bind a driver.
+    fn get(&self, _: PciAddress, _: Attribute) -> Result<String> {
+        Ok(String::new())
+    }
+
+    fn set(&self, _: &Setting) -> Result<()> {
+        Ok(())
+    }
+
+    fn driver(&self, device: PciAddress) -> Option<String> {
+        self.machine.device(device)?.driver.clone()
+    }
+
+    fn map(&self, addresses: Range) -> Result<Mapping> {
+        let (bar, offset) = self.fabric(self.machine.clone())?.decode(addresses)?;
+        let path = self.dir.join(format!("{}-bar{}", bar.device, bar.index));
+        let part = Range::sized(offset, addresses.size()).context("the offset overflows")?;
+        let map = || {
+            let mut options = OpenOptions::new();
+            let memory = options.read(true).write(true).create(true).truncate(false).open(&path)?;
+            if memory.metadata()?.len() < part.end() {
+                memory.set_len(part.end())?;
+            }
+            Mapping::new(&memory, part)
+        };
+        map().with_context(|| format!("cannot map {}", path.display()))
+    }
+}

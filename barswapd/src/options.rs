@@ -1,0 +1,62 @@
+//! The command line.
+
+use std::path::PathBuf;
+
+use barswap_core::pci::PciAddress;
+use barswap_core::protocol::DEFAULT_SOCKET;
+use clap::{Args, Parser};
+
+pub const RUN_DIR: &str = "/run/barswap";
+
+/// Swaps big GPU BARs through a small address space. Stays in the foreground.
+#[derive(Debug, Parser)]
+#[command(version)]
+pub struct Options {
+    /// Drive a simulated machine: k80x8, or a rig file. Needs no root
+    #[arg(long, value_name = "RIG")]
+    pub sim: Option<PathBuf>,
+
+    /// [default: /etc/barswap/config.toml, which may be missing]
+    #[arg(long, value_name = "FILE")]
+    pub config: Option<PathBuf>,
+
+    /// Where to listen
+    #[arg(long, value_name = "PATH", env = "BARSWAP_SOCKET", default_value = DEFAULT_SOCKET)]
+    pub socket: PathBuf,
+
+    /// Where the journal is kept
+    #[arg(long, value_name = "DIR", default_value = RUN_DIR)]
+    pub state_dir: PathBuf,
+
+    /// Print the layout and the config writes, and touch nothing
+    #[arg(long)]
+    pub dry_run: bool,
+
+    /// Log every config write
+    #[arg(long, short)]
+    pub verbose: bool,
+
+    /// For udev: keep drivers off the dies that will be swapped, say whether DEVICE is a die, exit
+    #[arg(long, value_name = "DEVICE", conflicts_with_all = ["sim", "dry_run"])]
+    pub hold_drivers: Option<Option<PciAddress>>,
+
+    #[command(flatten)]
+    pub trials: Trials,
+}
+
+/// Ways to put the daemon's own safety to the test.
+#[derive(Clone, Copy, Debug, Args)]
+#[command(next_help_heading = "Testing")]
+pub struct Trials {
+    /// Check the safety rules after every config write, and exit with 70 if one is broken
+    #[arg(long)]
+    pub check_writes: bool,
+
+    /// Die by SIGKILL straight after the Nth config write
+    #[arg(long, value_name = "N")]
+    pub kill_after_writes: Option<u64>,
+
+    /// Lose the Nth config write, as faulty hardware might
+    #[arg(long, value_name = "N")]
+    pub drop_write: Option<u64>,
+}

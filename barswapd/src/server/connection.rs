@@ -1,0 +1,176 @@
+//! One client. Its calls are taken one at a time, and none while a reply is unsent, so a client
+//! can make the daemon hold no more than one call and one reply.
+
+use std::fs::File;
+use std::io;
+use std::os::fd::OwnedFd;
+use std::os::unix::net::UnixStream;
+use std::time::Duration;
+
+use barswap_core::ClientId;
+use barswap_core::protocol::{BUFFER_BYTES, Fault, FaultKind, MAX_CALL_BYTES};
+use barswap_core::scheduler::Holder;
+use barswap_core::size::Size;
+use nix::sys::epoll::EpollFlags;
+use serde::Serialize;
+use serde_json::{Value, json};
+
+use super::call::{self, Call, Method};
+use super::copy::{self, Copy, Direction};
+use super::wire::{Incoming, Wire};
+use crate::manager::{Manager, failed};
+
+/// How long a client may take to finish sending a call, or to make room for a reply.
+pub const STALL_LIMIT: Duration = Duration::from_secs(10);
+
+enum Task {
+    Idle,
+    /// In the scheduler's queue.
+    Waiting,
+    Copying(Copy),
+}
+
+pub struct Connection {
+    id: ClientId,
+    pub peer: Holder,
+    pub wire: Wire,
+    task: Task,
+    /// Whether the call in hand wants no reply.
+    oneway: bool,
+    buffer: Option<File>,
+    /// Counts the calls taken, which tells progress from a stall.
+    pub calls: u64,
+}
+
+impl Connection {
+    pub fn new(id: ClientId, stream: UnixStream, peer: Holder) -> Self {
+        let wire = Wire::new(stream);
+        Self { id, peer, wire, task: Task::Idle, oneway: false, buffer: None, calls: 0 }
+    }
+
+    /// Does one bounded piece of work.
+    pub fn step(&mut self, manager: &mut Manager) -> io::Result<()> {
+        self.wire.flush()?;
+        let outcome = match (&mut self.task, &self.buffer) {
+            (Task::Copying(copy), Some(buffer)) => (copy.step(manager, &self.peer, buffer))
+                .map(|finished| finished.then(|| Reply::from(json!({})))),
+            (Task::Idle, _) if !self.wire.is_sending() => match self.wire.receive()? {
+                Some(incoming) => self.take(incoming, manager),
+                None => Ok(None),
+            },
+            _ => Ok(None),
+        };
+        outcome.transpose().map_or(Ok(()), |reply| self.reply(reply))
+    }
+
+    /// Ends the call in hand.
+    pub fn reply(&mut self, reply: Result<Reply, Fault>) -> io::Result<()> {
+        self.task = Task::Idle;
+        if std::mem::take(&mut self.oneway) {
+            return Ok(());
+        }
+        match reply {
+            Ok(Reply { parameters, descriptors }) => self
+                .wire
+                .queue(&serde_json::to_vec(&json!({ "parameters": parameters }))?, descriptors),
+            Err(fault) => self.wire.queue(&serde_json::to_vec(&fault)?, Vec::new()),
+        }
+        self.wire.flush()
+    }
+
+    /// The reply, or `None` if it comes later.
+    fn take(&mut self, incoming: Incoming, manager: &mut Manager) -> Result<Option<Reply>, Fault> {
+        self.calls += 1;
+        let invalid = |message| Err(FaultKind::InvalidRequest.saying(message));
+        let call = match incoming {
+            Incoming::Message(message) => Call::parse(&message)?,
+            Incoming::Oversized => {
+                return invalid(format!(
+                    "the message is over the limit of {}",
+                    Size(MAX_CALL_BYTES)
+                ));
+            }
+            Incoming::CutShort => {
+                return invalid(
+                    "the message is incomplete: it must end with a NUL byte".to_owned(),
+                );
+            }
+        };
+        self.oneway = call.oneway;
+        let (direction, transfer) = match call.method()? {
+            Method::Describe(description) => return Ok(Some(description.into())),
+            Method::Status => return Ok(Some(Reply::of(&manager.status()))),
+            Method::Release(release) => {
+                return manager.release(&self.peer, release.lease).map(|()| Some(json!({}).into()));
+            }
+            Method::Acquire(acquire) => {
+                manager.acquire(call::request(self.id, self.peer.clone(), acquire)?)?;
+                self.task = Task::Waiting;
+                return Ok(None);
+            }
+            Method::OpenBuffer => return self.open_buffer().map(Some).map_err(|e| failed(&e)),
+            Method::Read(transfer) => (Direction::FromDie, transfer),
+            Method::Write(transfer) => (Direction::ToDie, transfer),
+        };
+        let copy = Copy::start(manager, &self.peer, direction, transfer)?;
+        if self.buffer.is_none() {
+            return invalid("this connection has no buffer yet; call OpenBuffer first".to_owned());
+        }
+        self.task = Task::Copying(copy);
+        Ok(None)
+    }
+
+    fn open_buffer(&mut self) -> anyhow::Result<Reply> {
+        let buffer = self.buffer.take().map_or_else(copy::new_buffer, Ok)?;
+        let descriptors = vec![self.buffer.insert(buffer).try_clone()?.into()];
+        Ok(Reply { parameters: json!({ "size": BUFFER_BYTES }), descriptors })
+    }
+
+    fn is_listening(&self) -> bool {
+        matches!(self.task, Task::Idle) && !self.wire.is_sending()
+    }
+
+    /// Whether [`Connection::step`] has work to do with no help from the socket.
+    pub fn has_work(&self) -> bool {
+        matches!(self.task, Task::Copying(_)) || self.is_listening() && self.wire.has_message()
+    }
+
+    pub fn is_waiting(&self) -> bool {
+        matches!(self.task, Task::Waiting)
+    }
+
+    /// Whether the next move is the client's, and it has begun and not finished it.
+    pub fn is_stalled(&self) -> bool {
+        self.wire.is_sending() || self.is_listening() && self.wire.is_mid_message()
+    }
+
+    pub fn is_finished(&self) -> bool {
+        self.is_listening() && self.wire.is_drained()
+    }
+
+    /// The socket events that would give it something to do.
+    pub fn interest(&self) -> EpollFlags {
+        match (self.wire.is_sending(), self.is_listening()) {
+            (true, _) => EpollFlags::EPOLLOUT,
+            (_, true) => EpollFlags::EPOLLIN,
+            _ => EpollFlags::empty(),
+        }
+    }
+}
+
+pub struct Reply {
+    parameters: Value,
+    descriptors: Vec<OwnedFd>,
+}
+
+impl Reply {
+    pub fn of(parameters: &impl Serialize) -> Self {
+        json!(parameters).into()
+    }
+}
+
+impl From<Value> for Reply {
+    fn from(parameters: Value) -> Self {
+        Self { parameters, descriptors: Vec::new() }
+    }
+}

@@ -1,0 +1,249 @@
+//! The event loop. It is the only thread, so swaps happen one at a time.
+
+mod call;
+mod connection;
+mod copy;
+mod listener;
+mod wire;
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::io::{self, ErrorKind};
+use std::time::Duration;
+
+use anyhow::{Context, Result, ensure};
+use barswap_core::ClientId;
+use barswap_core::config::Config;
+use barswap_core::protocol::FaultKind;
+use log::{debug, info, warn};
+use nix::errno::Errno;
+use nix::sys::epoll::{Epoll, EpollCreateFlags, EpollEvent, EpollFlags, EpollTimeout};
+use nix::sys::resource::{Resource, getrlimit, setrlimit};
+use nix::sys::signal::{SigSet, Signal};
+use nix::sys::signalfd::{SfdFlags, SignalFd};
+use nix::unistd::Uid;
+use sd_notify::NotifyState;
+
+use self::connection::{Connection, Reply, STALL_LIMIT};
+use self::listener::Listener;
+use crate::clock::now;
+use crate::lock;
+use crate::manager::Manager;
+use crate::options::{Options, RUN_DIR};
+use crate::session::Session;
+
+const MAX_CONNECTIONS: u64 = 4096;
+/// A connection can hold its socket, its buffer, and a descriptor on its way out.
+const DESCRIPTORS_PER_CONNECTION: u64 = 3;
+/// Kept back for sysfs and the journal, so that no number of clients can make a swap fail.
+const OWN_DESCRIPTORS: u64 = 128;
+
+// Epoll's tokens. A client's is its id.
+const LISTENER: u64 = u64::MAX;
+const SIGNALS: u64 = u64::MAX - 1;
+
+pub fn serve(options: &Options, config: &Config) -> Result<()> {
+    ensure!(
+        options.sim.is_some() || Uid::effective().is_root(),
+        "driving the hardware takes root; run barswapd as root, or try `barswapd --sim k80x8`"
+    );
+    // There is one set of hardware, whatever state directory a second daemon is given.
+    let hardware_lock = || lock::take(RUN_DIR.as_ref(), "hardware.lock");
+    let _hardware_lock = options.sim.is_none().then(hardware_lock).transpose()?;
+    let _state_lock = lock::take(&options.state_dir, "state.lock")?;
+
+    // From here a request to stop waits for the loop, and so never cuts a plan short.
+    let stop_signals = SigSet::from_iter([Signal::SIGTERM, Signal::SIGINT, Signal::SIGHUP]);
+    stop_signals.thread_block()?;
+    let signals = SignalFd::with_flags(&stop_signals, SfdFlags::SFD_CLOEXEC)?;
+    let listener = Listener::bind(&options.socket)?;
+    let epoll = Epoll::new(EpollCreateFlags::EPOLL_CLOEXEC)?;
+    epoll.add(&listener, EpollEvent::new(EpollFlags::EPOLLIN, LISTENER))?;
+    epoll.add(&signals, EpollEvent::new(EpollFlags::EPOLLIN, SIGNALS))?;
+    let max_connections = raise_connection_limit()?;
+
+    let (session, scheduler) = Session::start(options, config)?;
+    let mut server = Server {
+        manager: Manager::new(session, scheduler),
+        listener,
+        epoll,
+        max_connections,
+        next_client: ClientId(0),
+        clients: BTreeMap::new(),
+        runnable: BTreeSet::new(),
+        stalled: BTreeMap::new(),
+    };
+    let served = server.run(options);
+    while let Some(&client) = server.clients.keys().next() {
+        server.close(client);
+    }
+    server.manager.stop().and(served)
+}
+
+fn raise_connection_limit() -> Result<u64> {
+    let (_, hard) = getrlimit(Resource::RLIMIT_NOFILE)?;
+    let descriptors = hard.min(OWN_DESCRIPTORS + MAX_CONNECTIONS * DESCRIPTORS_PER_CONNECTION);
+    setrlimit(Resource::RLIMIT_NOFILE, descriptors, hard)?;
+    Ok(descriptors.saturating_sub(OWN_DESCRIPTORS) / DESCRIPTORS_PER_CONNECTION)
+}
+
+struct Client {
+    connection: Connection,
+    /// What epoll is watching for.
+    interest: EpollFlags,
+}
+
+struct Server {
+    manager: Manager,
+    listener: Listener,
+    epoll: Epoll,
+    max_connections: u64,
+    next_client: ClientId,
+    clients: BTreeMap<ClientId, Client>,
+    /// Those with work in hand, who each get one step a turn.
+    runnable: BTreeSet<ClientId>,
+    /// When each stalled client is cut off.
+    stalled: BTreeMap<ClientId, Duration>,
+}
+
+impl Server {
+    /// Serves until a signal says to stop.
+    fn run(&mut self, options: &Options) -> Result<()> {
+        sd_notify::notify(&[NotifyState::Ready]).context("cannot notify systemd")?;
+        info!("ready on {}", options.socket.display());
+        let mut events = [EpollEvent::empty(); 64];
+        loop {
+            let count = match self.epoll.wait(&mut events, self.timeout()) {
+                Err(Errno::EINTR) => 0,
+                count => count?,
+            };
+            for event in &events[..count] {
+                match event.data() {
+                    SIGNALS => {
+                        let notified = sd_notify::notify(&[NotifyState::Stopping]);
+                        return notified.context("cannot notify systemd");
+                    }
+                    LISTENER => self.accept(),
+                    client => self.wake(ClientId(client), event.events()),
+                }
+            }
+            // Leases that are due end before any client can use them.
+            self.deliver_answers();
+            for client in std::mem::take(&mut self.runnable) {
+                self.work_on(client, Connection::step);
+                self.deliver_answers();
+            }
+            self.cut_off_stalled();
+            self.deliver_answers();
+        }
+    }
+
+    fn timeout(&self) -> EpollTimeout {
+        let deadline = self.stalled.values().copied().chain(self.manager.next_deadline()).min();
+        match deadline {
+            _ if !self.runnable.is_empty() => EpollTimeout::ZERO,
+            None => EpollTimeout::NONE,
+            // Epoll counts whole milliseconds, and waking early would mean spinning.
+            Some(time) => (time.saturating_sub(now()).saturating_add(Duration::from_millis(1)))
+                .try_into()
+                .unwrap_or(EpollTimeout::MAX),
+        }
+    }
+
+    fn accept(&mut self) {
+        let id = self.next_client;
+        self.next_client.0 += 1;
+        let accepted = self.listener.accept().and_then(|(stream, peer)| {
+            let mut connection = Connection::new(id, stream, peer);
+            if self.clients.len() as u64 >= self.max_connections {
+                let message = format!("barswapd has its limit of {} clients", self.max_connections);
+                let fault = FaultKind::Busy.saying(message).with("holders", Vec::<u64>::new());
+                return connection.reply(Err(fault));
+            }
+            let interest = connection.interest();
+            self.epoll.add(&connection.wire, EpollEvent::new(interest, id.0))?;
+            self.clients.insert(id, Client { connection, interest });
+            Ok(())
+        });
+        match accepted {
+            Err(error) if error.kind() != ErrorKind::WouldBlock => warn!("lost a client: {error}"),
+            _ => {}
+        }
+    }
+
+    fn wake(&mut self, client: ClientId, events: EpollFlags) {
+        // Other clients find out that the peer has gone when they next read or write.
+        let is_waiting = self.clients.get(&client).is_some_and(|c| c.connection.is_waiting());
+        if is_waiting && events.intersects(EpollFlags::EPOLLHUP | EpollFlags::EPOLLERR) {
+            self.close(client);
+        } else {
+            self.runnable.insert(client);
+        }
+    }
+
+    fn deliver_answers(&mut self) {
+        while let Some((client, answer)) = self.manager.next_answer() {
+            let lease = answer.as_ref().ok().map(|grant| grant.lease);
+            let reply = answer.map(|grant| Reply::of(&grant));
+            let delivered = self.work_on(client, |connection, _| connection.reply(reply));
+            // Nobody knows the number of such a lease, so nobody would release it.
+            if let Some(lease) = lease.filter(|_| !delivered) {
+                self.manager.end_unasked(lease);
+            }
+        }
+    }
+
+    /// Does `work` on a connection and notes what it needs next. Returns whether that went well.
+    fn work_on(
+        &mut self,
+        id: ClientId,
+        work: impl FnOnce(&mut Connection, &mut Manager) -> io::Result<()>,
+    ) -> bool {
+        let Some(Client { connection, interest }) = self.clients.get_mut(&id) else { return false };
+        let calls_before = connection.calls;
+        let worked = work(connection, &mut self.manager).and_then(|()| {
+            if std::mem::replace(interest, connection.interest()) != *interest {
+                self.epoll.modify(&connection.wire, &mut EpollEvent::new(*interest, id.0))?;
+            }
+            Ok(())
+        });
+        if !connection.is_stalled() || connection.calls != calls_before {
+            self.stalled.remove(&id);
+        }
+        if connection.is_stalled() {
+            self.stalled.entry(id).or_insert_with(|| now() + STALL_LIMIT);
+        }
+        self.runnable.extend(connection.has_work().then_some(id));
+        if let Err(error) = &worked {
+            debug!("lost {}: {error}", connection.peer);
+        }
+        if worked.is_err() || connection.is_finished() {
+            self.close(id);
+        }
+        worked.is_ok()
+    }
+
+    fn cut_off_stalled(&mut self) {
+        let now = now();
+        while let Some((&id, _)) = self.stalled.iter().find(|(_, deadline)| **deadline <= now) {
+            self.work_on(id, |connection, _| {
+                let seconds = STALL_LIMIT.as_secs();
+                let problem = match connection.wire.is_sending() {
+                    true => format!("it has read no reply for {seconds} s"),
+                    false => format!("a message stayed incomplete, with no NUL, for {seconds} s"),
+                };
+                warn!("cutting off {}: {problem}", connection.peer);
+                connection.reply(Err(FaultKind::InvalidRequest.saying(problem)))
+            });
+            self.close(id);
+        }
+    }
+
+    /// The one way out for a client, whatever the cause.
+    fn close(&mut self, id: ClientId) {
+        self.runnable.remove(&id);
+        self.stalled.remove(&id);
+        if self.clients.remove(&id).is_some() {
+            self.manager.disconnect(id);
+        }
+    }
+}

@@ -1,0 +1,109 @@
+//! NUL-terminated messages on a socket that never blocks.
+
+use std::io::{self, ErrorKind, IoSlice, Read};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
+use std::os::unix::net::UnixStream;
+
+use barswap_core::protocol::MAX_CALL_BYTES;
+use nix::errno::Errno;
+use nix::sys::socket::{ControlMessage, MsgFlags, sendmsg};
+
+pub enum Incoming {
+    Message(Vec<u8>),
+    /// The rest of it is thrown away as it arrives.
+    Oversized,
+    /// The peer has sent all that it will, and it stops in mid-message.
+    CutShort,
+}
+
+pub struct Wire {
+    stream: UnixStream,
+    input: Vec<u8>,
+    discarding: bool,
+    input_ended: bool,
+    output: Vec<u8>,
+    /// These go with the first byte of `output`.
+    descriptors: Vec<OwnedFd>,
+}
+
+impl Wire {
+    pub fn new(stream: UnixStream) -> Self {
+        let (input, output, descriptors) = (Vec::new(), Vec::new(), Vec::new());
+        Self { stream, input, discarding: false, input_ended: false, output, descriptors }
+    }
+
+    /// The next message, reading at most once to complete it.
+    pub fn receive(&mut self) -> io::Result<Option<Incoming>> {
+        if !self.has_message() && !self.input_ended {
+            let mut bytes = [0; 16 * 1024];
+            match self.stream.read(&mut bytes) {
+                Ok(0) => self.input_ended = true,
+                Ok(count) => self.input.extend(&bytes[..count]),
+                Err(error) if error.kind() == ErrorKind::WouldBlock => {}
+                Err(error) => return Err(error),
+            }
+        }
+        let end = self.input.iter().position(|&byte| byte == 0);
+        let length = end.unwrap_or(self.input.len());
+        if self.discarding || length as u64 >= MAX_CALL_BYTES {
+            self.input.drain(..end.map_or(length, |end| end + 1));
+            let already_told = std::mem::replace(&mut self.discarding, end.is_none());
+            return Ok((!already_told).then_some(Incoming::Oversized));
+        }
+        Ok(match end {
+            Some(end) => Some(Incoming::Message(self.input.drain(..=end).take(end).collect())),
+            None if self.input_ended && length > 0 => {
+                self.input.clear();
+                Some(Incoming::CutShort)
+            }
+            None => None,
+        })
+    }
+
+    /// Queues a message. The one before it has been sent, if this one has descriptors.
+    pub fn queue(&mut self, message: &[u8], descriptors: Vec<OwnedFd>) {
+        self.output.extend(message);
+        self.output.push(0);
+        self.descriptors.extend(descriptors);
+    }
+
+    /// Sends as much as the peer has room for.
+    pub fn flush(&mut self) -> io::Result<()> {
+        while self.is_sending() {
+            let descriptors: Vec<_> = self.descriptors.iter().map(AsRawFd::as_raw_fd).collect();
+            let rights = [ControlMessage::ScmRights(&descriptors)];
+            let control = if descriptors.is_empty() { &[][..] } else { &rights };
+            let data = [IoSlice::new(&self.output)];
+            let flags = MsgFlags::MSG_NOSIGNAL;
+            match sendmsg::<()>(self.stream.as_raw_fd(), &data, control, flags, None) {
+                Err(Errno::EAGAIN) => break,
+                sent => drop(self.output.drain(..sent?)),
+            }
+            self.descriptors.clear();
+        }
+        Ok(())
+    }
+
+    pub fn has_message(&self) -> bool {
+        self.input.contains(&0)
+    }
+
+    pub fn is_mid_message(&self) -> bool {
+        !self.has_message() && (self.discarding || !self.input.is_empty())
+    }
+
+    pub fn is_sending(&self) -> bool {
+        !self.output.is_empty()
+    }
+
+    /// Whether every message that the peer will ever send has been received.
+    pub fn is_drained(&self) -> bool {
+        self.input_ended && self.input.is_empty()
+    }
+}
+
+impl AsFd for Wire {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.stream.as_fd()
+    }
+}
