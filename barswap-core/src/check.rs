@@ -108,7 +108,9 @@ impl<B: Bus> Checked<B> {
         for &(bar, window) in self.leased.iter().filter(is_lost) {
             found.push(Violation::NotRouted { bar, window });
         }
-        for &(bar, window) in self.neighbours.iter().filter(is_lost) {
+        // A function that was found switched off owns its ranges, but never answered there.
+        let was_on = |bar: BarId| self.machine.device(bar.device).is_some_and(|d| d.decodes);
+        for &(bar, window) in self.neighbours.iter().filter(|n| was_on(n.0) && is_lost(n)) {
             found.push(Violation::NeighbourLost { bar, window });
         }
         found

@@ -46,14 +46,20 @@ pub fn plan_change(
     plan(bus, layout, seating, &dies, nodes, &needed)
 }
 
-/// Whether the hardware hides every die of `seats` behind its gate. In doubt, it does not.
+/// Whether the hardware hides every die of `seats`. In doubt, it does not.
 pub fn are_parked(bus: &mut dyn Bus, layout: &Layout, seats: &[Seat]) -> bool {
     seats.iter().all(|seat| {
         let Some(gate) = layout.gate(seat.die) else { return true };
-        let headers = read_present(bus, layout.machine(), [gate.address]).unwrap_or_default();
-        headers.get(&gate.address).is_some_and(|header| {
-            !header.prefetch_window().range().is_some_and(|window| window.overlaps(seat.span()))
-        })
+        let path = layout.path(seat.die).iter().map(|&i| layout.tree.nodes[i].address);
+        let headers = read_present(bus, layout.machine(), path).unwrap_or_default();
+        let Some(gate) = headers.get(&gate.address) else { return false };
+        let span = seat.span();
+        let hides =
+            |header: &Header| !header.prefetch_window().range().is_some_and(|w| w.overlaps(span));
+        // A gate must span a die that lies between two routed ones. An inner window parks that.
+        let is_between = |window: Range| window.start() < span.start() && span.end() < window.end();
+        hides(gate)
+            || gate.prefetch_window().range().is_some_and(is_between) && headers.values().any(hides)
     })
 }
 

@@ -1,0 +1,209 @@
+//! The daemon's loop without its socket, clock or disk. It panics when a safety rule is broken.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use barswap_core::bus::{BusError, read_headers};
+use barswap_core::check::Checked;
+use barswap_core::layout::{Layout, Seat};
+use barswap_core::pci::{BarId, Registers};
+use barswap_core::plan::{Plan, PlanError};
+use barswap_core::scheduler::{Action, Lease, Request, Scheduler, Tenure};
+use barswap_core::sim::{Fabric, SparseMemory};
+use barswap_core::{ClientId, DieIndex, LeaseId, Range, route};
+
+use crate::wire::Wire;
+
+/// The wire was cut. Only [`Host::start`] may follow.
+#[derive(Debug)]
+pub struct Killed;
+
+pub struct Host {
+    pub scheduler: Scheduler,
+    pub wire: Wire,
+    pub now: Duration,
+    /// The leases that a restart would find on disk.
+    journal: BTreeMap<LeaseId, Lease>,
+    original: Registers,
+    memory: SparseMemory,
+    /// The last lease to have written to each die.
+    stamps: BTreeMap<DieIndex, LeaseId>,
+}
+
+impl Host {
+    /// A machine that has booted, before barswap's first write.
+    pub fn booted(layout: Layout) -> Self {
+        let mut fabric = Fabric::new(layout.machine().clone());
+        let original = read_headers(&mut fabric, layout.managed()).unwrap();
+        let checked = Checked::new(fabric, layout.machine().clone(), &original).unwrap();
+        assert_eq!(checked.inherited(), [], "the simulated firmware broke a rule");
+        Self {
+            scheduler: Scheduler::new(layout, LeaseId(1)),
+            wire: Wire { checked, writes: 0, cut_after: None },
+            now: Duration::ZERO,
+            journal: BTreeMap::new(),
+            original,
+            memory: SparseMemory::default(),
+            stamps: BTreeMap::new(),
+        }
+    }
+
+    pub fn started(layout: Layout) -> Self {
+        let mut host = Self::booted(layout);
+        host.start().unwrap();
+        host
+    }
+
+    pub fn layout(&self) -> &Layout {
+        self.scheduler.layout()
+    }
+
+    pub fn fabric(&self) -> &Fabric {
+        &self.wire.checked.bus
+    }
+
+    /// Starts, or starts again after a kill: only reserved leases and the registers are left.
+    pub fn start(&mut self) -> Result<(), Killed> {
+        self.journal.retain(|_, lease| lease.tenure == Tenure::Reserved);
+        self.scheduler = Scheduler::new(self.layout().clone(), self.scheduler.next_lease());
+        for lease in self.journal.values() {
+            assert!(self.scheduler.reinstate(lease.clone()), "{lease} was lost in a restart");
+        }
+        let plan =
+            route::plan_all(&mut self.wire, self.scheduler.layout(), self.scheduler.seating());
+        self.carry_out(plan)?;
+        self.check_settled();
+        Ok(())
+    }
+
+    /// Stops cleanly, which takes a machine with no leases.
+    pub fn stop(&mut self) -> Result<(), Killed> {
+        assert!(self.journal.is_empty(), "a daemon with leases leaves the registers alone");
+        let machine = self.scheduler.layout().machine();
+        let plan = route::plan_restore(&mut self.wire, machine, &self.original);
+        self.carry_out(plan)?;
+        let booted = Fabric::new(self.layout().machine().clone());
+        for (device, header) in &self.fabric().registers {
+            assert_eq!(*header, booted.registers[device], "{device} was not restored");
+        }
+        Ok(())
+    }
+
+    /// Takes the scheduler's next action, and returns it.
+    pub fn step(&mut self) -> Result<Option<Action>, Killed> {
+        let action = self.scheduler.next_action(self.now);
+        match action {
+            Some(Action::Grant(_, id)) => {
+                let lease = self.scheduler.lease(id).unwrap().clone();
+                self.journal.insert(id, lease.clone());
+                self.change(&lease.seats)?;
+            }
+            Some(Action::Expire(id)) => self.release(id)?,
+            Some(Action::Refuse(..)) | None => {}
+        }
+        Ok(action)
+    }
+
+    /// Takes every action that is due, on a wire that is not cut.
+    pub fn settle(&mut self) -> Vec<Action> {
+        std::iter::from_fn(|| self.step().unwrap()).collect()
+    }
+
+    /// Queues a request that can be met, and settles.
+    pub fn submit(&mut self, request: Request) -> Vec<Action> {
+        self.scheduler.request(request, self.now).unwrap();
+        self.settle()
+    }
+
+    /// The lease for a request that must be granted at once.
+    pub fn acquire(&mut self, request: Request) -> Lease {
+        match self.submit(request).as_slice() {
+            [Action::Grant(_, id)] => self.scheduler.lease(*id).unwrap().clone(),
+            other => panic!("expected a grant, not {other:?}"),
+        }
+    }
+
+    pub fn release(&mut self, id: LeaseId) -> Result<(), Killed> {
+        let lease = self.scheduler.end(id).unwrap();
+        self.journal.remove(&id);
+        self.change(&lease.seats)?;
+        assert!(route::are_parked(&mut self.wire, self.scheduler.layout(), &lease.seats));
+        Ok(())
+    }
+
+    pub fn disconnect(&mut self, client: ClientId) -> Result<(), Killed> {
+        self.scheduler.disconnect(client).into_iter().try_for_each(|id| self.release(id))
+    }
+
+    fn change(&mut self, seats: &[Seat]) -> Result<(), Killed> {
+        let (layout, seating) = (self.scheduler.layout(), self.scheduler.seating());
+        let plan = route::plan_change(&mut self.wire, layout, seating, seats);
+        self.carry_out(plan)?;
+        self.check_settled();
+        Ok(())
+    }
+
+    /// Applies a plan, during which the leases that hold both before and after it stay routed.
+    fn carry_out(&mut self, plan: Result<Plan, PlanError>) -> Result<(), Killed> {
+        let plan = plan.unwrap_or_else(|error| panic!("no plan: {error}"));
+        let after = self.leased_windows();
+        self.wire.checked.leased.retain(|window| after.contains(window));
+        match plan.apply(&mut self.wire) {
+            Ok(()) => self.wire.checked.leased = after,
+            Err(BusError::Io { .. }) => return Err(Killed),
+            Err(error) => panic!("{error}, in the plan\n{plan}"),
+        }
+        self.wire.checked.check().unwrap_or_else(|error| panic!("{error}, after the plan\n{plan}"));
+        Ok(())
+    }
+
+    fn leased_windows(&self) -> Vec<(BarId, Range)> {
+        let seats = self.journal.values().flat_map(|lease| &lease.seats);
+        seats.map(|seat| self.layout().window(seat).unwrap()).collect()
+    }
+
+    fn check_settled(&mut self) {
+        self.check_parked_dies_are_unreachable();
+        for lease in self.journal.clone().values() {
+            lease.seats.iter().for_each(|seat| self.check_memory(seat, lease.id));
+        }
+    }
+
+    fn check_parked_dies_are_unreachable(&self) {
+        let (layout, fabric) = (self.layout(), self.fabric());
+        for die in layout.swapped_dies() {
+            let routed = self.scheduler.seating().routed_seat(die.index);
+            let big_bar = routed.map(|seat| layout.window(seat).unwrap().0);
+            for (id, bar) in die.bars(layout.machine()).filter(|(_, bar)| bar.goes_high()) {
+                let Some(header) = fabric.registers.get(&id.device) else { continue };
+                let start = header.bar_address(id.index);
+                if Some(id) == big_bar || start >= layout.machine().address_limit() {
+                    continue;
+                }
+                for address in [start, start + bar.size.unwrap() - 1] {
+                    let reached = fabric.decode(Range::sized(address, 1).unwrap());
+                    assert!(
+                        !reached.is_ok_and(|(bar, _)| bar == id),
+                        "{id} is parked, but answers"
+                    );
+                }
+            }
+        }
+    }
+
+    /// Finds at both ends of a window what the die's last lease left there, and leaves a new mark.
+    fn check_memory(&mut self, seat: &Seat, lease: LeaseId) {
+        let mark = |lease: LeaseId| (lease.0 << 16 | seat.die.0 as u64).to_le_bytes();
+        let expected = self.stamps.insert(seat.die, lease).map_or([0; 8], mark);
+        let (_, window) = self.layout().window(seat).unwrap();
+        let fabric = &self.wire.checked.bus;
+        for address in [window.start(), window.end() - 8] {
+            let mut found = [0; 8];
+            self.memory.read(fabric, address, &mut found).unwrap();
+            assert_eq!(found, expected, "die {} has another's data at {address:#x}", seat.die);
+            if found != mark(lease) {
+                self.memory.write(fabric, address, &mark(lease)).unwrap();
+            }
+        }
+    }
+}

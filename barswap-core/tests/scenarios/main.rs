@@ -1,0 +1,16 @@
+//! The core on simulated machines: layout, scheduler and plans together, with the invariant
+//! checker after every write.
+
+#![allow(clippy::unwrap_used, reason = "a panic is how a test fails")]
+
+mod checker;
+mod host;
+mod layouts;
+mod measuring;
+mod properties;
+mod queue;
+mod rig_files;
+mod rigs;
+mod swaps;
+mod topology;
+mod wire;

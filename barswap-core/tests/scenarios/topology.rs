@@ -1,0 +1,84 @@
+//! Random machines, as the text of a rig file, so that a failing case can be run by hand.
+
+use std::fmt;
+
+use barswap_core::config::Config;
+use barswap_core::layout::Layout;
+use barswap_core::sim::Rig;
+use proptest::prelude::*;
+use proptest::sample::select;
+
+/// An M40, a K80 and an M10: one, two and four dies.
+const BOARDS: [&str; 5] = ["10de:17fd", "10de:102d", "10de:102d", "10de:17fd", "10de:13bd"];
+
+#[derive(Clone)]
+pub struct Topology {
+    rig: String,
+    allow_undeclared_space: bool,
+}
+
+impl Topology {
+    /// `None` if no firmware could set the machine up.
+    pub fn layout(&self) -> Option<Layout> {
+        let mut config = Config::default();
+        config.allow_undeclared_space = self.allow_undeclared_space;
+        let machine = Rig::machine(&self.rig, &config.board_table()).ok()?;
+        Some(Layout::new(machine, &config))
+    }
+}
+
+impl fmt::Debug for Topology {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "\n# allow_undeclared_space = {}\n{}", self.allow_undeclared_space, self.rig)
+    }
+}
+
+pub fn any_topology() -> impl Strategy<Value = Topology> {
+    // Slots are scarce only on narrow CPUs, and scarcity is what makes swaps.
+    let address_bits = prop_oneof![6 => Just(36), 2 => Just(37), 1 => 38..=46];
+    let ram = select(&[8, 2, 4, 6, 12, 16, 24, 32][..]);
+    let high_window = prop::bool::weighted(0.8);
+    let cards = prop::collection::vec(card(), 1..=4);
+    let neighbours = prop::collection::vec(neighbour(), 0..=2);
+    (address_bits, ram, high_window, prop::bool::weighted(0.7), cards, neighbours)
+        .prop_map(|(bits, ram, high_window, allow_undeclared_space, cards, neighbours)| {
+            let rig = format!(
+                "address_bits = {bits}\nram = '{ram}G'\nhigh_window = {high_window}\n{}{}",
+                cards.concat(),
+                neighbours.concat()
+            );
+            Topology { rig, allow_undeclared_space }
+        })
+        .prop_filter("no firmware could boot it", |topology| topology.layout().is_some())
+}
+
+fn card() -> impl Strategy<Value = String> {
+    let big_bar_mib = prop_oneof![4 => Just(16 << 10), 3 => (8..=15).prop_map(|bits| 1 << bits)];
+    let oddity = prop_oneof![
+        16 => Just(""),
+        3 => Just("placed = true\n"),
+        1 => Just("driver = 'nouveau'\n"),
+        1 => Just("placed = true\ndriver = 'nvidia'\n"),
+        1 => Just("placed = true\nboot_display = true\n"),
+        1 => Just("wide_bridge = false\n"),
+        1 => Just("dies = 1\n"),
+    ];
+    (select(&BOARDS[..]), 1..=2, big_bar_mib, riser(), oddity).prop_map(
+        |(id, count, mib, riser, oddity)| {
+            format!("[[card]]\nid = '{id}'\ncount = {count}\nbig_bar = '{mib}M'\n{riser}{oddity}")
+        },
+    )
+}
+
+fn neighbour() -> impl Strategy<Value = String> {
+    let low = select(&["'64K'", "'8M'", "'64M'"][..]);
+    let high = select(&["'1M'", "'256M'", "'4G'", "'8G'"][..]);
+    let bar = prop_oneof![low.prop_map(|bar| (bar, false)), high.prop_map(|bar| (bar, true))];
+    (bar, riser()).prop_map(|((bar, high), riser)| {
+        format!("[[neighbour]]\nbar = {bar}\nhigh = {high}\n{riser}")
+    })
+}
+
+fn riser() -> impl Strategy<Value = &'static str> {
+    prop_oneof![3 => Just(""), 2 => Just("riser = 'a'\n"), 1 => Just("riser = 'b'\n")]
+}
