@@ -14,16 +14,17 @@ pub const MAX_DIES_PER_BOARD: usize = 4;
 pub struct Board {
     /// The id of each die. A switch's id proves nothing: motherboards use the same chips.
     pub id: PciId,
-    #[serde(default = "one")]
-    pub dies: usize,
+    dies: Option<usize>,
     /// Replaces the name in the PCI ID Repository.
     pub name: Option<String>,
     /// The size to assume where it cannot be read.
     pub big_bar: Option<Size>,
 }
 
-pub(crate) fn one() -> usize {
-    1
+impl Board {
+    pub fn dies(&self) -> usize {
+        self.dies.unwrap_or(1)
+    }
 }
 
 /// The built-in boards, and a config's on top.
@@ -33,10 +34,17 @@ pub struct Boards {
 }
 
 impl Boards {
+    /// An entry for a built-in board changes only the keys that it gives.
     pub fn with(extra: &[Board]) -> Self {
         let mut table: Self = toml::from_str(include_str!("../data/boards.toml"))
             .expect("the built-in board table is valid");
-        table.board.extend_from_slice(extra);
+        for mut board in extra.iter().cloned() {
+            if let Some(built_in) = table.get(board.id) {
+                board.dies = board.dies.or(built_in.dies);
+                board.big_bar = board.big_bar.or(built_in.big_bar);
+            }
+            table.board.push(board);
+        }
         table
     }
 

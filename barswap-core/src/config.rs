@@ -43,7 +43,7 @@ impl Config {
             if config.boards[..position].iter().any(|earlier| earlier.id == id) {
                 return Err(format!("board {id} is listed twice; keep one"));
             }
-            if !(1..=MAX_DIES_PER_BOARD).contains(&board.dies) {
+            if !(1..=MAX_DIES_PER_BOARD).contains(&board.dies()) {
                 return Err(format!("board {id}: dies must be 1 to {MAX_DIES_PER_BOARD}"));
             }
             if board.big_bar.is_some_and(|size| !size.0.is_power_of_two()) {
@@ -88,10 +88,10 @@ mod tests {
     }
 
     #[test]
-    fn a_config_extends_and_overrides_the_board_table() {
+    fn a_config_extends_the_board_table_and_keeps_what_it_leaves_out() {
         let config = Config::parse(&format!("{CLEAN}[[board]]\nid = '10de:102d'")).unwrap();
-        let dies = |id: &str| config.board_table().get(id.parse().unwrap()).unwrap().dies;
-        assert_eq!([dies("1af4:1110"), dies("10de:102d"), dies("10de:13bd")], [2, 1, 4]);
+        let dies = |id: &str| config.board_table().get(id.parse().unwrap()).unwrap().dies();
+        assert_eq!([dies("1af4:1110"), dies("10de:102d"), dies("10de:13bd")], [2, 2, 4]);
     }
 
     #[test]

@@ -93,9 +93,9 @@ impl Inventory {
     fn card_with_room(&mut self, machine: &Machine, die: PciAddress, board: &Board) -> CardIndex {
         // Above a die come its switch's downstream port, and then the upstream port.
         let switch = machine.ancestors(die).nth(1).map(|port| port.address);
-        let switch = switch.filter(|_| board.dies > 1);
+        let switch = switch.filter(|_| board.dies() > 1);
         let unfilled = self.cards.iter().find(|card| {
-            (card.switch, card.board.id) == (switch, board.id) && card.dies.len() < board.dies
+            (card.switch, card.board.id) == (switch, board.id) && card.dies.len() < board.dies()
         });
         if let Some(card) = unfilled.filter(|_| switch.is_some()) {
             return card.index;

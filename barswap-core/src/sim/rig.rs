@@ -5,7 +5,7 @@ use std::path::Path;
 use serde::Deserialize;
 
 use super::firmware;
-use crate::boards::{Boards, MAX_DIES_PER_BOARD, one};
+use crate::boards::{Boards, MAX_DIES_PER_BOARD};
 use crate::file::{self, FileError};
 use crate::machine::Machine;
 use crate::pci::{Link, PciId};
@@ -78,6 +78,10 @@ pub(super) struct NeighbourSpec {
     pub riser: Option<String>,
 }
 
+fn one() -> usize {
+    1
+}
+
 fn yes() -> bool {
     true
 }
@@ -125,7 +129,7 @@ impl Rig {
             let board = boards.get(id).ok_or_else(|| {
                 format!("card {id} is not in the board table; add a [[board]] for it to the config")
             })?;
-            let dies = *card.dies.get_or_insert(board.dies);
+            let dies = *card.dies.get_or_insert(board.dies());
             require((1..=MAX_DIES_PER_BOARD).contains(&dies), "dies must be 1 to 4")?;
             card.big_bar = card.big_bar.or(board.big_bar);
             let big_bar = card.big_bar.ok_or_else(|| {
