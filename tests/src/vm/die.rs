@@ -19,7 +19,7 @@ impl DieMemory {
         let signature = 0xd1e0_0000 + u32::try_from(index).expect("a rig has few dies");
         let memory = Self { path, file, size, signature };
         memory.write(0, &signature.to_le_bytes());
-        memory.write(size - 4, &signature.to_le_bytes());
+        memory.write(size - 32, &signature.to_le_bytes().repeat(8));
         memory
     }
 
@@ -31,7 +31,7 @@ impl DieMemory {
         self.size
     }
 
-    /// What its first and last 32-bit words hold at boot, and no other die's do.
+    /// What its first 32-bit word and its last eight hold at boot, and no other die's do.
     pub fn signature(&self) -> u32 {
         self.signature
     }

@@ -115,4 +115,4 @@ impl Drop for Vm {
     }
 }
 
-const LOGS: &str = "tail -n 40 /run/daemon/log || journalctl -n 80 --no-pager";
+const LOGS: &str = "tail -n 20 /run/daemon/log || journalctl -n 80 --no-pager";

@@ -9,7 +9,8 @@ use std::process::{Child, Command};
 use super::host::tool;
 
 /// A board of the age that barswap is for. The CPU is emulated, so no /dev/kvm is needed.
-const MACHINE: &str = "-accel tcg -machine q35,kernel-irqchip=split -cpu IvyBridge,phys-bits=36 \
+const MACHINE: &str = "-accel tcg -machine q35,kernel-irqchip=split \
+    -cpu IvyBridge,phys-bits=36,-x2apic,-tsc-deadline \
     -nodefaults -display none -no-reboot -global q35-pcihost.pci-hole64-size=1G \
     -global ICH9-LPC.acpi-pci-hotplug-with-bridge-support=off";
 

@@ -3,12 +3,15 @@
 use barswap_core::pci::PciAddress;
 use barswap_core::protocol::{Grant, Window};
 use barswap_core::status::Status;
-use barswap_tests::vm::{Output, Vm};
+use barswap_tests::vm::{GIB, Output, Vm};
 
 pub const DEVICES: &str = "/sys/bus/pci/devices";
 pub const EMULATED_DIE: &str = "1af4:1110";
 pub const ALLOW_UNDECLARED: &str = "allow_undeclared_space = true";
 pub const BUSY: i32 = 75;
+
+/// Nearer to the end of a page, busybox maps the next one too, and here the CPU has none.
+const DEVMEM_LIMIT: u64 = 64 * GIB - 32;
 
 #[track_caller]
 pub fn grant_in(output: &Output) -> Grant {
@@ -66,7 +69,7 @@ impl Guest for Vm {
         for window in windows {
             let memory = &self.dies()[window.index.0];
             assert_eq!(window.size, memory.size(), "{window:x?}");
-            for address in [window.base, window.base + window.size - 4] {
+            for address in [window.base, (window.base + window.size - 4).min(DEVMEM_LIMIT)] {
                 script += &format!("devmem {address:#x}\n");
                 expected.push(format!("{:#010X}", memory.signature()));
             }

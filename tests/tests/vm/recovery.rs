@@ -109,8 +109,8 @@ fn kill_and_recover(vm: &Vm, found: &[String], write: u64) {
         vm.assert_routed(&lease.dies);
         vm.sh(&format!("barswap release {}", lease.lease.0));
     }
-    // The kernel places card 0, so card 1 has the first BAR that the daemon sizes.
-    vm.release(&vm.reserve("--card 1"));
+    // Card 0 has the first BAR that the daemon sizes.
+    vm.release(&vm.reserve("--card 0"));
     vm.sh("daemon signal TERM");
     vm.assert_as_found(found);
 }

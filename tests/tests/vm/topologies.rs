@@ -1,5 +1,6 @@
 //! Machines other than eight K80s on eight root ports, with the invariant checker on.
 
+use barswap_core::pci::PciAddress;
 use barswap_tests::vm::{Card, GIB, Kernel, Rig, Vm};
 
 use crate::guest::{ALLOW_UNDECLARED, BUSY, DEVICES, EMULATED_DIE, Guest, dies_of};
@@ -11,6 +12,16 @@ fn with_daemon(vm: &Vm, test: impl FnOnce()) {
     test();
     vm.sh("daemon signal TERM");
     vm.assert_as_found(&found);
+}
+
+/// Asserts that QEMU traced writes to die 0, but none to any function of `device`.
+fn assert_untouched(vm: &Vm, writes: &[String], device: PciAddress) {
+    let touched = |device: PciAddress| {
+        let functions = format!(" {:02x}:{:02x}.", device.bus, device.device);
+        writes.iter().any(|write| write.contains(&functions))
+    };
+    assert!(touched(vm.functions(EMULATED_DIE)[0]), "{writes:#?}");
+    assert!(!touched(device), "{writes:#?}");
 }
 
 fn slots(vm: &Vm) -> Vec<(u64, u64)> {
@@ -45,7 +56,7 @@ fn cards_share_a_riser_with_a_device_that_keeps_working() {
         });
     });
     assert_it_works();
-    assert!(!writes.iter().any(|write| write.contains(" edu ")), "{writes:#?}");
+    assert_untouched(&vm, &writes, neighbour);
 }
 
 #[test]
@@ -79,23 +90,24 @@ fn sixteen_gib_of_ram_cost_the_first_slot() {
 #[test]
 fn a_die_with_a_foreign_driver_is_reported_and_never_touched() {
     let vm = Rig::new().cards(3, Card::K80).module("pci-stub").boot();
-    let die = vm.functions(EMULATED_DIE)[0];
-    let base = vm.kernel_address(die, 2).expect("the kernel places the first die");
+    // The kernel places the last card, whose first die this is.
+    let die = vm.functions(EMULATED_DIE)[2 * 4];
+    let base = vm.kernel_address(die, 2).expect("the kernel placed the die");
     vm.sh(&format!(
-        "cd {DEVICES}/{die}; echo pci-stub >driver_override; modprobe pci-stub; echo 1 >enable"
+        "cd {DEVICES}/{die}; echo 1 >enable; echo pci-stub >driver_override; modprobe pci-stub"
     ));
     let assert_it_works = || {
         let seen = vm.sh(&format!("devmem {base}; basename $(readlink {DEVICES}/{die}/driver)"));
-        assert_eq!(seen, format!("{:#010X}\npci-stub", vm.dies()[0].signature()));
+        assert_eq!(seen, format!("{:#010X}\npci-stub", vm.dies()[4].signature()));
     };
     assert_it_works();
 
     let writes = vm.config_writes_during(|| {
         with_daemon(&vm, || {
-            let reason = vm.status().cards[0].dies[0].unavailable.clone().unwrap_or_default();
+            let reason = vm.status().cards[2].dies[0].unavailable.clone().unwrap_or_default();
             assert!(reason.contains("pci-stub"), "{reason:?}");
-            vm.run("barswap reserve --die 0").assert_exit(1, "pci-stub");
-            for other in 2..6 {
+            vm.run("barswap reserve --die 4").assert_exit(1, "pci-stub");
+            for other in [0, 1, 2, 3, 5] {
                 let grant = vm.reserve(&format!("--die {other}"));
                 assert_it_works();
                 vm.release(&grant);
@@ -103,7 +115,5 @@ fn a_die_with_a_foreign_driver_is_reported_and_never_touched() {
         });
     });
     assert_it_works();
-    let its_bus = format!("ivshmem-plain {:02x}:", die.bus);
-    assert!(writes.iter().any(|write| write.contains("ivshmem-plain ")), "{writes:#?}");
-    assert!(!writes.iter().any(|write| write.contains(&its_bus)), "{writes:#?}");
+    assert_untouched(&vm, &writes, die);
 }
