@@ -12,6 +12,7 @@ mod options;
 mod server;
 mod session;
 
+use std::io::{self, ErrorKind};
 use std::process::ExitCode;
 
 use anyhow::Result;
@@ -25,6 +26,10 @@ use crate::options::Options;
 fn main() -> ExitCode {
     match run(&Options::parse()) {
         Ok(()) => ExitCode::SUCCESS,
+        // A dry run piped into `head`.
+        Err(error) if error.downcast_ref().map(io::Error::kind) == Some(ErrorKind::BrokenPipe) => {
+            ExitCode::FAILURE
+        }
         Err(error) => {
             eprintln!("barswapd: {error:#}");
             ExitCode::FAILURE

@@ -18,7 +18,10 @@ pub(super) fn shortest_path(
 ) -> Option<Vec<PrefetchWindow>> {
     let ends = [target, from];
     let lows = ends.map(|base| ends.map(|limit| limit.low & 0xffff_0000 | base.low & 0xffff));
-    let bases = ends.map(|end| [end.base_upper, end.base_upper.saturating_add(1), u32::MAX]);
+    // This closes the window whatever else changes. All ones would too, but a root port need not
+    // implement the bits beyond its CPU's reach, and the read-back would then fail.
+    let above_all = from.limit_upper.max(target.limit_upper).saturating_add(1);
+    let bases = ends.map(|end| [end.base_upper, end.base_upper.saturating_add(1), above_all]);
     let limits = ends.map(|end| [end.limit_upper, end.limit_upper.saturating_sub(1)]);
 
     let mut seen = vec![from];
