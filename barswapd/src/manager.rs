@@ -80,7 +80,7 @@ impl Manager {
 
     pub fn release(&mut self, peer: &Holder, lease: LeaseId) -> Result<(), Fault> {
         self.lease_of(peer, lease)?;
-        self.end(lease).map_err(|error| failed(&error))
+        self.end(lease).inspect_err(|error| error!("{error:#}")).map_err(|error| failed(&error))
     }
 
     pub fn disconnect(&mut self, client: ClientId) {

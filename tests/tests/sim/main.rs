@@ -1,0 +1,12 @@
+//! The real `barswapd` and `barswap` on the simulator. Needs no root.
+
+#![allow(clippy::unwrap_used, reason = "a panic is how a test fails")]
+
+mod commands;
+mod copies;
+mod daemon;
+mod faults;
+mod leases;
+mod lifecycle;
+mod sandbox;
+mod varlink;

@@ -1,0 +1,171 @@
+//! A temporary socket, state directory and config, and the programs run against them.
+
+use std::cell::Cell;
+use std::fs;
+use std::path::PathBuf;
+use std::process::{Command, Output};
+
+use barswap_client::Client;
+use barswap_core::config::Config;
+use barswap_core::machine::Machine;
+use barswap_core::pci::{Header, Registers};
+use barswap_core::protocol::Acquire;
+use barswap_core::sim::{Fabric, Rig};
+use barswap_core::status::Status;
+use barswap_core::{CardIndex, DieIndex, Range};
+use barswap_tests::binary;
+use serde_json::Value;
+use tempfile::TempDir;
+
+use crate::daemon::Daemon;
+
+pub struct Sandbox {
+    dir: TempDir,
+    rig: PathBuf,
+    daemons_started: Cell<u32>,
+}
+
+impl Sandbox {
+    pub fn k80x8() -> Self {
+        let dir = TempDir::new().unwrap();
+        fs::write(dir.path().join("config.toml"), "").unwrap();
+        Self { dir, rig: "k80x8".into(), daemons_started: Cell::new(0) }
+    }
+
+    /// A 36-bit machine with the cards of this part of a rig file.
+    pub fn with_cards(cards: &str) -> Self {
+        let mut sandbox = Self::k80x8();
+        sandbox.rig = sandbox.path("rig.toml");
+        fs::write(&sandbox.rig, format!("address_bits = 36\nram = '8G'\n{cards}")).unwrap();
+        sandbox
+    }
+
+    pub fn path(&self, name: &str) -> PathBuf {
+        self.dir.path().join(name)
+    }
+
+    pub fn socket(&self) -> PathBuf {
+        self.path("run/socket")
+    }
+
+    /// The command for a daemon with another state directory or socket, both in the sandbox.
+    pub fn barswapd_at(&self, state_dir: &str, socket: &str) -> Command {
+        let mut command = Command::new(binary("barswapd"));
+        command
+            .env_clear()
+            .current_dir(&self.dir)
+            .arg("--check-writes")
+            .arg("--sim")
+            .arg(&self.rig);
+        command.args(["--config", "config.toml", "--state-dir", state_dir, "--socket", socket]);
+        command
+    }
+
+    pub fn barswapd(&self) -> Command {
+        self.barswapd_at("state", "run/socket")
+    }
+
+    pub fn spawn(&self, command: &mut Command) -> Daemon {
+        let number = self.daemons_started.replace(self.daemons_started.get() + 1);
+        Daemon::spawn(command, self.path(&format!("barswapd-{number}.log")))
+    }
+
+    #[track_caller]
+    pub fn start(&self) -> Daemon {
+        let daemon = self.spawn(&mut self.barswapd());
+        assert!(daemon.is_ready(), "barswapd did not start");
+        daemon
+    }
+
+    /// `barswap` with these space-separated arguments, run in the sandbox.
+    pub fn barswap(&self, args: &str) -> Command {
+        let mut command = Command::new(binary("barswap"));
+        command.env_clear().env("BARSWAP_SOCKET", self.socket()).current_dir(&self.dir);
+        command.args(args.split_whitespace());
+        command
+    }
+
+    /// What a command that must succeed prints.
+    #[track_caller]
+    pub fn text(&self, args: &str) -> String {
+        String::from_utf8(succeeded(self.barswap(args).output().unwrap())).unwrap()
+    }
+
+    #[track_caller]
+    pub fn json(&self, args: &str) -> Value {
+        serde_json::from_str(&self.text(&format!("{args} --json"))).unwrap()
+    }
+
+    #[track_caller]
+    pub fn assert_fails(&self, args: &str, status: i32, words: &str) {
+        let output = self.barswap(args).output().unwrap();
+        let errors = String::from_utf8_lossy(&output.stderr);
+        assert_eq!(output.status.code(), Some(status), "barswap {args}: {errors}");
+        assert!(errors.contains(words), "barswap {args}: {errors}");
+    }
+
+    pub fn client(&self) -> Client {
+        Client::connect(&self.socket()).unwrap()
+    }
+
+    pub fn status(&self) -> Status {
+        self.client().status().unwrap()
+    }
+
+    pub fn lease_numbers(&self) -> Vec<u64> {
+        self.status().leases.iter().map(|lease| lease.lease.0).collect()
+    }
+
+    fn machine(&self) -> Machine {
+        Rig::load(&self.rig, &Config::default().board_table()).unwrap()
+    }
+
+    pub fn registers_file(&self) -> PathBuf {
+        self.path("state/sim/registers")
+    }
+
+    fn registers(&self) -> Registers {
+        let bytes = fs::read(self.registers_file()).unwrap();
+        let headers = bytes.as_chunks().0.iter().map(Header::from_bytes);
+        self.machine().devices.iter().map(|device| device.address).zip(headers).collect()
+    }
+
+    pub fn registers_are_as_at_boot(&self) -> bool {
+        self.registers() == Fabric::new(self.machine()).registers
+    }
+
+    /// Each slot reaches the die that `status` shows in it, or nothing, by the registers' account.
+    #[track_caller]
+    pub fn assert_status_is_true(&self) {
+        let status = self.status();
+        let mut fabric = Fabric::new(self.machine());
+        fabric.registers = self.registers();
+        let dies: Vec<_> = status.cards.iter().flat_map(|card| &card.dies).collect();
+        for slot in &status.slots {
+            let reached = fabric.decode(Range::sized(slot.base, slot.size).unwrap());
+            let shown = slot.die.map(|die| dies[die.0].address);
+            assert_eq!(reached.ok().map(|(bar, _)| bar.device), shown, "slot {}", slot.index);
+        }
+    }
+}
+
+/// The standard output of a program that must have succeeded.
+#[track_caller]
+pub fn succeeded(output: Output) -> Vec<u8> {
+    let errors = String::from_utf8_lossy(&output.stderr);
+    assert!(output.status.success(), "{}: {errors}", output.status);
+    output.stdout
+}
+
+/// A request for a lease that ends with its connection.
+pub fn card(index: usize) -> Acquire {
+    let mut acquire = Acquire::default();
+    acquire.card = Some(CardIndex(index));
+    acquire
+}
+
+pub fn die(index: usize) -> Acquire {
+    let mut acquire = Acquire::default();
+    acquire.dies = Some(vec![DieIndex(index)]);
+    acquire
+}
