@@ -56,6 +56,17 @@ pub(crate) fn each_seating(
     layout: &Layout,
     want: &Want,
     taken: &[Seat],
+    visit: impl FnMut(&[Seat]) -> ControlFlow<Stop>,
+) -> ControlFlow<Stop> {
+    each_seating_without(layout, want, taken, &[], visit)
+}
+
+/// As [`each_seating`], but with none of the `shunned` dies.
+pub(crate) fn each_seating_without(
+    layout: &Layout,
+    want: &Want,
+    taken: &[Seat],
+    shunned: &[DieIndex],
     mut visit: impl FnMut(&[Seat]) -> ControlFlow<Stop>,
 ) -> ControlFlow<Stop> {
     let named = want.named_dies(layout);
@@ -71,7 +82,7 @@ pub(crate) fn each_seating(
     sizes.sort_unstable_by(|a, b| b.cmp(a));
     let offers: Vec<Vec<_>> = (cards.map(usable))
         .map(|mut dies| {
-            dies.retain(|die| !taken.iter().any(|seat| seat.die == *die));
+            dies.retain(|die| !shunned.contains(die) && !taken.iter().any(|seat| seat.die == *die));
             dies.retain(|die| named.is_empty() || named.contains(die));
             dies
         })

@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::ops::ControlFlow;
 
 use crate::layout::{Layout, Seat};
-use crate::search::{Stop, Want, any_seating, each_seating};
+use crate::search::{Stop, Want, any_seating, each_seating, each_seating_without};
 use crate::{DieIndex, Range};
 
 /// How many ways to seat a request are compared.
@@ -97,10 +97,37 @@ impl Seating {
         &self,
         layout: &Layout,
         want: &Want,
+        acceptable: impl FnMut(&[Seat]) -> bool,
+    ) -> Option<Vec<Seat>> {
+        self.choose_without(layout, want, &[], acceptable)
+    }
+
+    /// As [`Seating::choose`], but with none of the `kept` dies, and suspects as a last resort.
+    ///
+    /// Ranking the choices would not do: with many slots, all that are compared share a card.
+    pub(crate) fn choose_without(
+        &self,
+        layout: &Layout,
+        want: &Want,
+        kept: &[DieIndex],
+        mut acceptable: impl FnMut(&[Seat]) -> bool,
+    ) -> Option<Vec<Seat>> {
+        let shunned: Vec<_> = kept.iter().chain(&self.suspects).copied().collect();
+        match self.best(layout, want, &shunned, &mut acceptable) {
+            None if !self.suspects.is_empty() => self.best(layout, want, kept, acceptable),
+            seats => seats,
+        }
+    }
+
+    fn best(
+        &self,
+        layout: &Layout,
+        want: &Want,
+        shunned: &[DieIndex],
         mut acceptable: impl FnMut(&[Seat]) -> bool,
     ) -> Option<Vec<Seat>> {
         let mut choices = Vec::new();
-        let _ = each_seating(layout, want, &self.routed, |seats| {
+        let _ = each_seating_without(layout, want, &self.routed, shunned, |seats| {
             choices.push(seats.to_vec());
             match choices.len() {
                 MAX_CHOICES => ControlFlow::Break(Stop::Visitor),
@@ -109,8 +136,7 @@ impl Seating {
         });
         choices.sort_by_cached_key(|seats| {
             let room = Reverse(self.room_after(layout, seats));
-            let suspect = seats.iter().any(|seat| self.suspects.contains(&seat.die));
-            (suspect, room, self.cards_split(layout, seats), self.disturbance(layout, seats))
+            (room, self.cards_split(layout, seats), self.disturbance(layout, seats))
         });
         let mut best = choices.into_iter().find(|seats| acceptable(seats))?;
         best.sort_by_key(|seat| seat.die);

@@ -4,7 +4,8 @@
 //! freely would let a stream of single dies starve the pair. So a request passes only if the waiter
 //! starts no later for it, in whatever order the present leases end.
 
-use std::collections::BTreeSet;
+use std::cell::OnceCell;
+use std::collections::BTreeMap;
 use std::ops::ControlFlow;
 
 use super::Scheduler;
@@ -13,29 +14,68 @@ use crate::search::{Stop, Want, any_seating, each_seating};
 
 /// Bounds the sets of leases that are tried for one way to seat a waiter.
 const MAX_SETS: usize = 256;
+/// Bounds the failed searches for other seats for the waiters that one request would pass.
+pub(super) const MAX_SEARCHES: usize = 64;
 
-/// Whether granting `seats` could make `waiter` wait longer. In doubt, it could.
-pub(super) fn delays(scheduler: &Scheduler, seats: &[Seat], waiter: &Want) -> bool {
-    let layout = scheduler.layout();
-    let leases: Vec<_> = scheduler.leases().map(|lease| lease.seats.as_slice()).collect();
-    let mut tried = BTreeSet::new();
-    let outcome = each_seating(layout, waiter, &[], |chance| {
-        // The waiter could take `chance` as soon as all but the `staying` seats are free.
-        each_largest_set(layout, chance.to_vec(), &leases, &mut 0, &mut |mut with_waiter| {
-            let mut staying = with_waiter[chance.len()..].to_vec();
-            if add(layout, &mut with_waiter, seats)
-                || !tried.insert(staying.iter().map(|seat| seat.die).collect::<Vec<_>>())
-            {
-                return ControlFlow::Continue(());
+/// What a waiter can hope for from the present leases.
+pub(super) struct Prospects<'a> {
+    scheduler: &'a Scheduler,
+    pub want: &'a Want,
+    /// `None` if there are too many to list.
+    chances: OnceCell<Option<Vec<Chance>>>,
+}
+
+/// The waiter could take `seats` as soon as all but the `staying` ones are free.
+struct Chance {
+    seats: Vec<Seat>,
+    staying: Vec<Seat>,
+}
+
+impl<'a> Prospects<'a> {
+    pub fn new(scheduler: &'a Scheduler, want: &'a Want) -> Self {
+        Self { scheduler, want, chances: OnceCell::new() }
+    }
+
+    /// Whether granting `seats` could make the waiter wait longer. In doubt, it could.
+    pub fn are_hurt_by(&self, seats: &[Seat], searches_left: &mut usize) -> bool {
+        let layout = self.scheduler.layout();
+        let Some(chances) = self.chances.get_or_init(|| self.list_chances()) else { return true };
+        chances.iter().any(|chance| {
+            let taken = [chance.staying.as_slice(), seats].concat();
+            if add(layout, &mut taken.clone(), &chance.seats) {
+                return false;
             }
-            staying.extend(seats);
-            match any_seating(layout, waiter, &staying) {
-                Some(_) => ControlFlow::Continue(()),
-                None => ControlFlow::Break(Stop::Visitor),
+            let Some(left) = searches_left.checked_sub(1) else { return true };
+            let is_hurt = any_seating(layout, self.want, &taken).is_none();
+            // Only a search that finds nothing is slow.
+            if is_hurt {
+                *searches_left = left;
             }
+            is_hurt
         })
-    });
-    outcome.is_break()
+    }
+
+    /// One chance for each largest set of leases that the waiter fits beside.
+    fn list_chances(&self) -> Option<Vec<Chance>> {
+        let layout = self.scheduler.layout();
+        let named = self.want.named_dies(layout);
+        let leases = self.scheduler.leases().filter(|l| !l.dies().any(|die| named.contains(&die)));
+        let leases: Vec<_> = leases.map(|lease| lease.seats.as_slice()).collect();
+        // With slots to spare it waits only for its dies, and its seatings are too many to list.
+        let staying = leases.concat();
+        if let Some(seats) = any_seating(layout, self.want, &staying) {
+            return Some(vec![Chance { seats, staying }]);
+        }
+        let mut chances = BTreeMap::new();
+        let outcome = each_seating(layout, self.want, &[], |seats| {
+            each_largest_set(layout, seats.to_vec(), &leases, &mut 0, &mut |mut seats_first| {
+                let staying = seats_first.split_off(seats.len());
+                let dies: Vec<_> = staying.iter().map(|seat| seat.die).collect();
+                chances.entry(dies).or_insert(Chance { seats: seats_first, staying });
+            })
+        });
+        outcome.is_continue().then(|| chances.into_values().collect())
+    }
 }
 
 /// Calls `visit` with `taken` followed by each largest set of `leases` that fits beside it.
@@ -47,7 +87,7 @@ fn each_largest_set(
     mut taken: Vec<Seat>,
     leases: &[&[Seat]],
     steps: &mut usize,
-    visit: &mut impl FnMut(Vec<Seat>) -> ControlFlow<Stop>,
+    visit: &mut impl FnMut(Vec<Seat>),
 ) -> ControlFlow<Stop> {
     *steps += 1;
     if *steps > MAX_SETS {
@@ -57,7 +97,8 @@ fn each_largest_set(
     leases.retain(|seats| add(layout, &mut taken.clone(), seats));
     let mut all = taken.clone();
     let Some(clash) = leases.iter().position(|seats| !add(layout, &mut all, seats)) else {
-        return visit(all);
+        visit(all);
+        return ControlFlow::Continue(());
     };
     let clash = leases.remove(clash);
     each_largest_set(layout, taken.clone(), &leases, steps, visit)?;

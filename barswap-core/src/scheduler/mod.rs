@@ -20,8 +20,8 @@ use std::time::Duration;
 pub use lease::{Holder, Lease, Patience, Request, Tenure};
 pub use refusal::Refusal;
 
+use self::fairness::Prospects;
 use crate::layout::Layout;
-use crate::search::Want;
 use crate::seating::Seating;
 use crate::{ClientId, LeaseId};
 
@@ -170,15 +170,18 @@ impl Scheduler {
 
     /// Grants the first request in line that fits and delays none before it.
     fn grant(&mut self, now: Duration) -> Option<Action> {
-        let mut ahead: Vec<&Want> = Vec::new();
+        let mut ahead: Vec<Prospects> = Vec::new();
         let (position, seats) = self.queue().enumerate().find_map(|(position, request)| {
-            if ahead.contains(&&request.want) {
+            if ahead.iter().any(|waiter| *waiter.want == request.want) {
                 return None;
             }
-            let seats = self.seating.choose(&self.layout, &request.want, |seats| {
-                !ahead.iter().any(|want| fairness::delays(self, seats, want))
+            let mut searches_left = fairness::MAX_SEARCHES;
+            let kept = ahead.iter().flat_map(|waiter| waiter.want.named_dies(&self.layout));
+            let kept: Vec<_> = kept.copied().collect();
+            let seats = self.seating.choose_without(&self.layout, &request.want, &kept, |seats| {
+                !ahead.iter().any(|waiter| waiter.are_hurt_by(seats, &mut searches_left))
             });
-            ahead.push(&request.want);
+            ahead.push(Prospects::new(self, &request.want));
             Some((position, seats?))
         })?;
         let Request { client, holder, reserved, limit, .. } = self.queue.remove(position)?.request;

@@ -54,6 +54,25 @@ fn a_single_die_may_use_the_third_slot_while_a_pair_waits() {
 }
 
 #[test]
+fn with_slots_to_spare_a_waiter_holds_up_only_those_who_want_its_dies() {
+    let mut host = Host::started(layout(&format!("address_bits = 46\nram = '8G'\n{K80}count = 8")));
+    host.acquire(request(0, card(0)));
+    assert_eq!(host.submit(waiting(1, dies(&[0, 2, 4, 6]))), []);
+    assert_eq!(host.submit(request(2, Want::Count(4))), [grant(2, 2)]);
+    assert_eq!(release(&mut host, 1), [grant(1, 3)]);
+}
+
+#[test]
+fn a_count_avoids_dies_that_could_not_be_routed_while_there_are_others() {
+    let mut host = Host::started(layout(&format!("address_bits = 46\nram = '8G'\n{K80}count = 8")));
+    let faulty = host.acquire(request(0, card(0))).id;
+    host.scheduler.report_health(faulty, false);
+    host.release(faulty).unwrap();
+    assert!(host.acquire(request(1, Want::Count(14))).dies().all(|die| die.0 >= 2));
+    assert_eq!(host.acquire(request(2, Want::Count(2))).seats.len(), 2);
+}
+
+#[test]
 fn a_die_that_a_waiter_needs_is_kept_for_it() {
     let mut host = Host::started(k80x8());
     host.acquire(request(0, card(0)));
