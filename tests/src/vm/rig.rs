@@ -14,9 +14,12 @@ use super::{Card, GIB, Kernel, Vm, systemd};
 /// Where barswapd finds its config. The guest's lists the emulated card, and nothing else.
 pub const CONFIG: &str = barswap_core::config::DEFAULT_CONFIG;
 
+/// The last two let QEMU keep its translated code and pages from one process to the next.
+const COMMAND_LINE: &str = "console=ttyS0 quiet panic=-1 no_timer_check mitigations=off norandmaps";
+
 const BOOT_DEADLINE: Duration = Duration::from_secs(300);
 
-/// A machine to boot. It begins with Linux 6.1, two CPUs, 2 GiB of RAM, a root window above 4 GiB,
+/// A machine to boot. It begins with Linux 6.1, one CPU, 2 GiB of RAM, a root window above 4 GiB,
 /// no IOMMU, and no cards.
 #[derive(Clone, Debug)]
 #[must_use]
@@ -53,7 +56,7 @@ impl Rig {
         Self {
             kernel: Kernel::V6_1,
             kernel_args: Vec::new(),
-            cpus: 2,
+            cpus: 1,
             ram: 2 * GIB,
             high_window: true,
             iommu: false,
@@ -194,7 +197,7 @@ impl Rig {
     }
 
     fn board_args(&self, dir: &Path) -> Vec<String> {
-        let mut command_line = "console=ttyS0 quiet panic=-1 no_timer_check".to_owned();
+        let mut command_line = COMMAND_LINE.to_owned();
         let mut options = vec![
             ("-kernel", self.kernel.image().display().to_string()),
             ("-initrd", dir.join("initramfs").display().to_string()),

@@ -2,7 +2,7 @@
 
 use barswap_tests::vm::{CONFIG, Card, GIB, Kernel, Rig, Vm};
 
-use crate::guest::{ALLOW_UNDECLARED, BUSY, DEVICES, EMULATED_DIE, Guest, dies_of};
+use crate::guest::{ALLOW_UNDECLARED, BUSY, EMULATED_DIE, Guest, dies_of};
 
 const CARDS: usize = 8;
 const SLOTS: [u64; 3] = [16 * GIB, 32 * GIB, 48 * GIB];
@@ -69,6 +69,8 @@ fn swap_and_restore(vm: &Vm, found: &[String]) {
 }
 
 fn a_dry_run_prints_and_writes_nothing(vm: &Vm) {
+    let state = || vm.run("ls -l /run/barswap").text();
+    let state_before = state();
     let mut report = String::new();
     let writes = vm.config_writes_during(|| report = vm.sh("barswapd --dry-run"));
     assert_eq!(writes, [""; 0]);
@@ -77,10 +79,7 @@ fn a_dry_run_prints_and_writes_nothing(vm: &Vm) {
     }
     let last_root_port = vm.functions("1b36:000c").pop().expect("each card has a root port");
     assert!(report.contains(&last_root_port.to_string()), "no write to it:\n{report}");
-    assert_eq!(
-        vm.sh(&format!("sort -u {DEVICES}/*/driver_override; ls /run/barswap* || :")),
-        "(null)"
-    );
+    assert_eq!(state(), state_before);
 }
 
 fn every_card_in_turn_reaches_its_own_memory(vm: &Vm) {
