@@ -40,6 +40,10 @@ fn bound_to_the_gpu_driver(vm: &Vm) -> Vec<String> {
     vm.sh("cd /sys/bus/pci/drivers/pci-stub; ls -d 0000:*").lines().map(str::to_owned).collect()
 }
 
+fn daemon_log(vm: &Vm) -> String {
+    vm.sh("journalctl --sync; journalctl --unit barswapd --output cat")
+}
+
 fn property(vm: &Vm, name: &str) -> String {
     vm.sh(&format!("systemctl show --value --property {name} barswapd"))
 }
@@ -55,10 +59,13 @@ fn the_rule_keeps_the_driver_off_every_die_and_starts_the_daemon() {
     assert_eq!(bound_to_the_gpu_driver(&vm), [DISPLAY]);
     assert_eq!(vm.sh(&format!("grep -lx barswap {DEVICES}/*/driver_override | wc -l")), "32");
 
+    let wants_daemon = vm.sh("cd /run/udev/data; grep -l barswapd.service +pci:* | wc -l");
+    assert_eq!(wants_daemon, "32", "only a die's functions start the daemon");
+
     // A unit of this type is active only after sd-notify has said so.
     assert_eq!(property(&vm, "Type"), "notify");
     await_property(&vm, "ActiveState", "active");
-    let log = vm.sh("journalctl --sync; journalctl --unit barswapd --output cat");
+    let log = daemon_log(&vm);
     assert_eq!(log.matches("laid out").count(), 1, "{log}");
 
     let grant = vm.reserve("--card 3");
@@ -70,6 +77,14 @@ fn the_rule_keeps_the_driver_off_every_die_and_starts_the_daemon() {
     // It exits with 0 after most complaints, so they have to be read.
     let verify = format!("systemd-analyze verify --man=no {} 2>&1", UNITS.join(" "));
     assert_eq!(vm.sh(&verify), "");
+}
+
+#[test]
+fn a_config_that_breaks_the_hook_is_reported_in_the_journal() {
+    let vm = boot(&with_rule(rig_with_units(1)).setting("typo = true"));
+    await_property(&vm, "ActiveState", "failed");
+    let log = daemon_log(&vm);
+    assert!(log.contains("unknown field `typo`"), "{log}");
 }
 
 #[test]
@@ -113,6 +128,6 @@ fn the_units_outrun_modules_load_and_restart_only_what_can_recover() {
     vm.run("systemctl start barswapd").assert_exit(1, "failed");
     await_property(&vm, "ActiveState", "failed");
     assert_eq!([property(&vm, "ExecMainStatus"), property(&vm, "NRestarts")], ["1", "0"]);
-    let log = vm.sh("journalctl --sync; journalctl --unit barswapd --output cat");
+    let log = daemon_log(&vm);
     assert_eq!(log.matches("unknown field `typo`").count(), 1, "{log}");
 }
