@@ -1,0 +1,43 @@
+/* SPDX-License-Identifier: GPL-2.0 WITH Linux-syscall-note */
+/*
+ * The ioctls of /dev/barswap. All need CAP_SYS_ADMIN. None touches config space:
+ * barswapd programs the hardware, and then tells the kernel what it did.
+ */
+#ifndef BARSWAP_H
+#define BARSWAP_H
+
+#include <linux/ioctl.h>
+#include <linux/types.h>
+
+struct barswap_range {
+	__u64 start;
+	__u64 size;
+};
+
+/* Places in barswap_device.ranges. 0 to 5 are the BARs. */
+#define BARSWAP_MEMORY_WINDOW	6
+#define BARSWAP_PREFETCH_WINDOW	7
+#define BARSWAP_RANGES		8
+
+struct barswap_device {
+	__u32 domain;
+	__u8 bus;
+	__u8 devfn;
+	__u16 mask;	/* bit N: set ranges[N]; a size of 0 means unassigned */
+	struct barswap_range ranges[BARSWAP_RANGES];
+};
+
+#define BARSWAP_IOCTL_TYPE 0xb5
+
+/* Sets where the kernel believes a function's BARs and windows are. Devices may share addresses. */
+#define BARSWAP_DESCRIBE	_IOW(BARSWAP_IOCTL_TYPE, 0x40, struct barswap_device)
+/* Keeps the kernel from placing anything new in a range. Repeating it does nothing. */
+#define BARSWAP_RESERVE		_IOW(BARSWAP_IOCTL_TYPE, 0x41, struct barswap_range)
+/* Undoes every DESCRIBE and RESERVE. */
+#define BARSWAP_FORGET		_IO(BARSWAP_IOCTL_TYPE, 0x42)
+/* Returns a descriptor that any holder can map, write-combined, with offset 0 at range.start. */
+#define BARSWAP_OPEN_WINDOW	_IOW(BARSWAP_IOCTL_TYPE, 0x43, struct barswap_range)
+/* Cuts off every window that overlaps a range: from its return, each access gets SIGBUS. */
+#define BARSWAP_REVOKE		_IOW(BARSWAP_IOCTL_TYPE, 0x44, struct barswap_range)
+
+#endif
