@@ -1,6 +1,6 @@
 /* SPDX-License-Identifier: GPL-2.0 WITH Linux-syscall-note */
 /*
- * The ioctls of /dev/barswap. All need CAP_SYS_ADMIN. None touches config space:
+ * The ioctls of /dev/barswap. All need CAP_SYS_ADMIN. None writes config space:
  * barswapd programs the hardware, and then tells the kernel what it did.
  */
 #ifndef BARSWAP_H
