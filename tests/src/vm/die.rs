@@ -4,6 +4,11 @@ use std::fs::File;
 use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 
+/// As in tests/driver/testgpu.c.
+const CLEANUP_OFFSET: u64 = 0x40;
+/// As in tests/guest/engine.c.
+const ENGINE_WORDS: u64 = 0x1000;
+
 /// The sparse file behind a die's big BAR.
 pub struct DieMemory {
     path: PathBuf,
@@ -34,6 +39,21 @@ impl DieMemory {
     /// What its first 32-bit word and its last eight hold at boot, and no other die's do.
     pub fn signature(&self) -> u32 {
         self.signature
+    }
+
+    /// The die that `testgpu` meant to clean up when it last wrote here.
+    pub fn cleaned_up_as(&self) -> Option<usize> {
+        let mark = self.word(CLEANUP_OFFSET);
+        (mark >> 16 == 0xc1ea).then_some(mark as usize & 0xffff)
+    }
+
+    /// The dies whose `engine` has written here.
+    pub fn written_by_engines_of(&self) -> Vec<usize> {
+        (0..256).filter(|die| self.word(ENGINE_WORDS + 4 * *die as u64) != 0).collect()
+    }
+
+    pub fn word(&self, offset: u64) -> u32 {
+        u32::from_le_bytes(self.read(offset, 4).try_into().expect("four bytes were read"))
     }
 
     pub fn read(&self, offset: u64, length: usize) -> Vec<u8> {

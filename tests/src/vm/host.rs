@@ -1,11 +1,18 @@
 //! The host's tools and files.
 
+use std::env;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
 /// A file of this repository, by its path from the top.
 pub fn repository_file(path: &str) -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join("..").join(path)
+}
+
+/// Where kernels and what is built for them are kept.
+pub(super) fn cache() -> PathBuf {
+    let cache = env::var_os("XDG_CACHE_HOME").filter(|dir| !dir.is_empty()).map(PathBuf::from);
+    cache.or_else(|| Some(env::home_dir()?.join(".cache"))).expect("HOME is set").join("barswap")
 }
 
 pub(super) fn missing(what: impl std::fmt::Display) -> ! {

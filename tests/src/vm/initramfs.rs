@@ -5,8 +5,8 @@ use std::os::unix::fs::{PermissionsExt, symlink};
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
-use super::Kernel;
 use super::host::{missing, repository_file, stdout_of, tool};
+use super::{Kernel, compile};
 use crate::release_binary;
 
 pub(super) struct Initramfs {
@@ -28,7 +28,13 @@ impl Initramfs {
         }
         files.program("/usr/sbin/barswapd", &release_binary("barswapd"));
         files.program("/usr/bin/barswap", &release_binary("barswap"));
-        for path in ["/init", "/usr/bin/agent", "/usr/bin/daemon", "/etc/passwd", "/etc/group"] {
+        for name in ["client", "engine"] {
+            files.program(&format!("/usr/bin/{name}"), &compile::program(name));
+        }
+        // The kernel, too, looks for it here.
+        files.link("/usr/sbin/modprobe", "../bin/busybox");
+        let scripts = ["/init", "/usr/bin/agent", "/usr/bin/daemon", "/usr/bin/lease-engine"];
+        for path in scripts.into_iter().chain(["/etc/passwd", "/etc/group"]) {
             let name = Path::new(path).file_name().expect("each has a name");
             files.copy(path, &repository_file("tests/guest").join(name));
         }
@@ -78,7 +84,7 @@ impl Initramfs {
         }
     }
 
-    /// Makes the kernel's modules of these names, and any in `extra/`, known to `modprobe`.
+    /// Makes the modules of these names known to `modprobe`.
     pub fn modules(&self, kernel: Kernel, names: &[String]) {
         let dir = format!("/lib/modules/{}", kernel.release());
         for file in names.iter().flat_map(|name| kernel.module_files(name)) {

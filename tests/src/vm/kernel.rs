@@ -1,10 +1,11 @@
 //! The Debian kernels that tests/run unpacks.
 
+use std::fs;
 use std::path::{Path, PathBuf};
 use std::process::Command;
-use std::{env, fs};
 
-use super::host::{missing, stdout_of, tool};
+use super::compile;
+use super::host::{cache, missing, stdout_of, tool};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Kernel {
@@ -22,9 +23,13 @@ impl Kernel {
 
     /// The folder that its packages were unpacked into.
     pub fn tree(self) -> PathBuf {
-        let cache = env::var_os("XDG_CACHE_HOME").filter(|dir| !dir.is_empty()).map(PathBuf::from);
-        let cache = cache.or_else(|| Some(env::home_dir()?.join(".cache"))).expect("HOME is set");
-        cache.join("barswap/kernels").join(self.series())
+        cache().join("kernels").join(self.series())
+    }
+
+    /// What modules are built against.
+    pub fn headers(self) -> PathBuf {
+        let headers = self.tree().join(format!("usr/src/linux-headers-{}", self.release()));
+        if headers.exists() { headers } else { missing(headers.display()) }
     }
 
     /// What `uname -r` prints.
@@ -41,6 +46,9 @@ impl Kernel {
 
     /// The files of a module and of all that it needs. One that is built in has none.
     pub(super) fn module_files(self, name: &str) -> Vec<PathBuf> {
+        if let Some(ours) = compile::module(name, self) {
+            return vec![ours];
+        }
         let steps = stdout_of(
             Command::new(tool("modprobe"))
                 .args(["--config=/dev/null", "--show-depends", "--set-version", &self.release()])

@@ -9,11 +9,13 @@
 //! assert_eq!(grant["dies"][0]["index"], 2);
 //! ```
 //!
-//! The guest has busybox, pciutils, release builds of barswap, the scripts in `tests/guest`, and
+//! The guest has busybox, pciutils, release builds of barswap, the programs in `tests/guest`, and
 //! the users `root`, `member` (of the group `barswap`) and `outsider`. Everything here panics on
 //! failure, and a failing test prints the guest's console.
 
 mod cards;
+mod client;
+mod compile;
 mod die;
 mod host;
 mod initramfs;
@@ -30,6 +32,7 @@ use std::time::Duration;
 use tempfile::TempDir;
 
 pub use cards::Card;
+pub use client::Steps;
 pub use die::DieMemory;
 pub use host::repository_file;
 pub use kernel::Kernel;
@@ -97,6 +100,13 @@ impl Vm {
         let trace = trace();
         let writes = trace[before..].lines().filter(|line| line.contains("pci_cfg_write"));
         writes.map(str::to_owned).collect()
+    }
+
+    /// Asserts that the kernel has logged no oops, warning or complaint about memory types.
+    #[track_caller]
+    pub fn assert_kernel_is_sound(&self) {
+        let signs = "WARNING:|BUG:|Oops|Call Trace|sanity check|x86/PAT: .*:[0-9]+ |no longer free";
+        assert_eq!(self.sh(&format!("dmesg | grep -E -A 25 '{signs}' || true")), "");
     }
 
     pub fn console(&self) -> String {

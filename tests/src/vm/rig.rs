@@ -124,10 +124,15 @@ impl Rig {
         self
     }
 
-    /// Lets the guest `modprobe` one of the kernel's modules.
+    /// Lets the guest `modprobe` one of the kernel's modules, `barswap` or `testgpu`.
     pub fn module(mut self, name: &str) -> Self {
         self.modules.push(name.to_owned());
         self
+    }
+
+    /// Has barswapd bind the driver in `tests/driver`, with the `barswap` module at hand.
+    pub fn test_driver(self) -> Self {
+        self.module("barswap").module("testgpu").setting("driver = \"testgpu\"")
     }
 
     /// Boots with systemd, udevd and journald.

@@ -1,0 +1,56 @@
+//! Scripts for `tests/guest/client.c`, with the outcome that each step should have.
+
+use super::Vm;
+
+/// Steps of the guest's `client`, which lists them.
+#[derive(Clone, Debug, Default)]
+#[must_use]
+pub struct Steps {
+    steps: Vec<(String, String)>,
+}
+
+impl Steps {
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// Adds a step that should succeed.
+    pub fn ok(self, step: impl Into<String>) -> Self {
+        self.gives(step, "ok")
+    }
+
+    /// Adds a step whose outcome, a value, an errno's name or `SIGBUS`, should contain `outcome`.
+    pub fn gives(mut self, step: impl Into<String>, outcome: impl Into<String>) -> Self {
+        self.steps.push((step.into(), outcome.into()));
+        self
+    }
+
+    /// Adds a read of the mapping's first word.
+    pub fn reads(self, word: u32) -> Self {
+        self.gives("read 0", format!("{word:#010x}"))
+    }
+
+    /// Adds a script, without single quotes, that should succeed.
+    pub fn sh(self, script: &str) -> Self {
+        self.gives(format!("sh '{script}'"), "exit 0.")
+    }
+
+    pub fn command(&self) -> String {
+        self.steps.iter().fold("client".to_owned(), |command, (step, _)| command + " " + step)
+    }
+
+    #[track_caller]
+    pub fn check(&self, vm: &Vm) {
+        self.check_output(&vm.sh(&self.command()));
+    }
+
+    /// For a [`Steps::command`] that was started in some other way.
+    #[track_caller]
+    pub fn check_output(&self, output: &str) {
+        assert_eq!(output.lines().count(), self.steps.len(), "{}\n{output}", self.command());
+        for ((step, outcome), line) in self.steps.iter().zip(output.lines()) {
+            let (_, found) = line.split_once(' ').expect("a line begins with its step's name");
+            assert!(found.contains(outcome), "`{step}` should give {outcome}:\n{output}");
+        }
+    }
+}

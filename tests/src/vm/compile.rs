@@ -1,0 +1,69 @@
+//! Builds this repository's C for the guest, in a cache that is keyed by the sources.
+
+use std::fs;
+use std::hash::{DefaultHasher, Hash, Hasher};
+use std::path::{Path, PathBuf};
+use std::process::Command;
+use std::sync::{Mutex, PoisonError};
+
+use super::Kernel;
+use super::host::{cache, repository_file, stdout_of, tool};
+
+/// Each of our kernel modules, and its folder.
+const MODULES: [(&str, &str); 2] = [("barswap", "kmod"), ("testgpu", "tests/driver")];
+
+/// The file of one of our modules, or `None` for any other name. A warning fails the build.
+pub(super) fn module(name: &str, kernel: Kernel) -> Option<PathBuf> {
+    let (_, folder) = MODULES.iter().find(|(ours, _)| *ours == name)?;
+    let files = fs::read_dir(repository_file(folder)).expect("the folder is in the repository");
+    let mut sources: Vec<_> = files.map(|file| file.expect("it is readable").path()).collect();
+    sources.retain(|path| is_module_source(path));
+    sources.sort();
+    Some(cached(&format!("{name}.ko"), &kernel.release(), &sources, |dir| {
+        stdout_of(
+            Command::new(tool("make"))
+                .args(["-j2", "W=1", "KCFLAGS=-Werror", "modules", "-C"])
+                .arg(kernel.headers())
+                .arg(format!("M={}", dir.display())),
+        );
+    }))
+}
+
+/// Leaves out what a `make` in the source tree left there.
+fn is_module_source(path: &Path) -> bool {
+    let name = path.to_string_lossy();
+    ["Kbuild", ".c", ".h"].iter().any(|end| name.ends_with(end)) && !name.ends_with(".mod.c")
+}
+
+/// The program that is built from `tests/guest/NAME.c`.
+pub(super) fn program(name: &str) -> PathBuf {
+    let sources = [&format!("tests/guest/{name}.c"), "kmod/barswap.h"].map(repository_file);
+    cached(name, "guest", &sources, |dir| {
+        let flags = ["-O2", "-Wall", "-Werror", "-o", name, &format!("{name}.c")];
+        stdout_of(Command::new(tool("gcc")).args(flags).current_dir(dir));
+    })
+}
+
+/// `build` gets a folder with copies of the sources, and leaves `product` in it.
+fn cached(product: &str, target: &str, sources: &[PathBuf], build: impl FnOnce(&Path)) -> PathBuf {
+    static ONE_AT_A_TIME: Mutex<()> = Mutex::new(());
+    let _turn = ONE_AT_A_TIME.lock().unwrap_or_else(PoisonError::into_inner);
+
+    let mut hasher = DefaultHasher::new();
+    for source in sources {
+        fs::read(source).expect("the source is readable").hash(&mut hasher);
+    }
+    let home = cache().join(format!("built/{target}/{:016x}", hasher.finish()));
+    let place = home.join(product);
+    if !place.exists() {
+        fs::create_dir_all(&home).expect("the cache is writable");
+        let dir = tempfile::tempdir_in(&home).expect("the cache is writable");
+        for source in sources {
+            let copy = dir.path().join(source.file_name().expect("a source has a name"));
+            fs::copy(source, copy).expect("the cache has room");
+        }
+        build(dir.path());
+        fs::rename(dir.path().join(product), &place).expect("the build made it");
+    }
+    place
+}
