@@ -16,7 +16,7 @@
 
 struct described {
 	struct list_head link;
-	struct pci_dev *dev;	/* not counted: the notifier drops this entry before the device goes */
+	struct pci_dev *dev;	/* not counted: the notifier drops this entry first */
 	unsigned long mask;
 	bool driven;		/* an endpoint with a driver, which pins the module */
 	struct resource originals[BARSWAP_RANGES];
@@ -126,11 +126,11 @@ static void detach(struct described *entry, int place)
 {
 	struct resource *res = resource_at(entry->dev, place), *root = &entry->roots[place];
 
-	/* Unlike release_resource(), this leaves the children, a neighbour's perhaps, in the tree. */
+	/* Unlike release_resource(), this leaves a neighbour's children in the tree. */
 	if (res->parent)
 		remove_resource(res);
 	res->child = res->sibling = NULL;
-	/* A rescan may have put devices into a described window. They must not point at its root. */
+	/* What a rescan put into a described window must not be left pointing at its root. */
 	while (root->child)
 		release_resource(root->child);
 }
@@ -219,7 +219,7 @@ static void restore(struct described *entry, int place)
 	res->flags = was->flags;
 	if (!was->parent)
 		return;
-	/* Looked up again, because the old parent may be gone. Insertion takes back the children. */
+	/* The old parent may be gone. Insertion takes back the children. */
 	parent = pci_find_parent_resource(entry->dev, res);
 	if (!parent || insert_resource(parent, res)) {
 		pci_warn(entry->dev, "barswap: %pR is no longer free\n", res);

@@ -59,7 +59,7 @@ int barswap_reserve(const struct barswap_range *range)
 	int i, error = 0;
 	LIST_HEAD(made);
 
-	/* The allocator looks only inside root windows, so an entry around one would not stop it. */
+	/* The allocator looks only inside root windows, so the entries go inside them. */
 	while ((bus = pci_find_next_bus(bus))) {
 		pci_bus_for_each_resource(bus, window, i) {
 			if (error || !window || resource_type(window) != IORESOURCE_MEM ||
@@ -71,7 +71,8 @@ int barswap_reserve(const struct barswap_range *range)
 		}
 	}
 	/* A range across the edge of a root window cannot have one entry, and needs no more. */
-	if (!error && !inside && insert(&iomem_resource, NULL, wanted.start, wanted.end, &made) == -ENOMEM)
+	if (!error && !inside &&
+	    insert(&iomem_resource, NULL, wanted.start, wanted.end, &made) == -ENOMEM)
 		error = -ENOMEM;
 	if (error)
 		drop(&made);

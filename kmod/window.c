@@ -14,12 +14,12 @@ struct window {
 	struct list_head link;
 	struct barswap_range range;
 	struct address_space mapping;	/* its own, so that revoking unmaps no other window */
-	struct rw_semaphore faults;	/* held for reading from the check to the new page's insertion */
+	struct rw_semaphore faults;	/* read-held from the check until the page is in */
 	bool revoked;
 	struct list_head pieces;
 };
 
-/* A part of a window that PAT has on record as write-combined. Faults take their type from there. */
+/* A part of a window that PAT, where faults look up their type, knows as write-combined. */
 struct piece {
 	struct list_head link;
 	u64 start, size;

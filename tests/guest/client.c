@@ -25,9 +25,12 @@
 
 #include "barswap.h"
 
+#define PAGE 4096
+
 static int held = -1;
 static volatile uint32_t *words;
 static size_t mapped;
+static volatile size_t swept;
 static sigjmp_buf on_bus_error;
 static char value[4096];
 
@@ -117,7 +120,7 @@ static int unmap(char **args) { return munmap((void *)words, mapped); }
 
 static int grow(char **args)
 {
-	return mremap((void *)words, mapped, number(args[0]), MREMAP_MAYMOVE) == MAP_FAILED ? -1 : 0;
+	return -(mremap((void *)words, mapped, number(args[0]), MREMAP_MAYMOVE) == MAP_FAILED);
 }
 
 static int read_word(char **args)
@@ -131,14 +134,23 @@ static int write_word(char **args)
 	return 0;
 }
 
-/* Ends only by SIGBUS, or on a word that differs. Dropping the page makes every read a fault. */
-static int hammer(char **args)
+/* Keeps the fault handler busy with one new page after another. */
+static int sweep(char **args)
 {
-	uint32_t found;
+	for (swept = 0; swept < mapped; swept += PAGE)
+		words[swept / 4];
+	return 0;
+}
 
-	while ((found = words[0]) == number(args[0]))
-		mmap((void *)words, 4096, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_FIXED, held, 0);
-	return sprintf(value, "%#010x", found);
+/* Succeeds if the last pages that a sweep reached are all out of reach now. */
+static int swept_away(char **args)
+{
+	static volatile size_t back;
+
+	for (back = 0; back <= swept && back < 64 * PAGE; back += PAGE)
+		if (!sigsetjmp(on_bus_error, 1))
+			return sprintf(value, "read %#x", words[(swept - back) / 4]);
+	return 0;
 }
 
 static int vfio_region(int index, struct vfio_region_info *region)
@@ -158,7 +170,8 @@ static int vfio_map(char **args)
 {
 	struct vfio_region_info bar;
 
-	return vfio_region(number(args[0]), &bar) ?: map_as(MAP_SHARED, bar.offset, number(args[1]));
+	return vfio_region(number(args[0]), &bar) ?:
+		map_as(MAP_SHARED, bar.offset, number(args[1]));
 }
 
 static int vfio_decode(char **args)
@@ -214,7 +227,8 @@ static const struct step {
 	{ "unmap", 0, unmap },
 	{ "read", 1, read_word },	/* OFFSET */
 	{ "write", 2, write_word },	/* OFFSET WORD */
-	{ "hammer", 1, hammer },	/* WORD */
+	{ "sweep", 0, sweep },
+	{ "swept-away", 0, swept_away },
 	{ "vfio-size", 1, vfio_size },	/* BAR */
 	{ "vfio-map", 2, vfio_map },	/* BAR SIZE */
 	{ "vfio-decode", 1, vfio_decode }, /* 0 or 1 */

@@ -1,5 +1,7 @@
 //! Scripts for `tests/guest/client.c`, with the outcome that each step should have.
 
+use std::fmt::Display;
+
 use super::Vm;
 
 /// Steps of the guest's `client`, which lists them.
@@ -7,6 +9,25 @@ use super::Vm;
 #[must_use]
 pub struct Steps {
     steps: Vec<(String, String)>,
+}
+
+/// A `client` in the background.
+#[must_use]
+pub struct Started<'a> {
+    vm: &'a Vm,
+    steps: Steps,
+    log: String,
+    pub pid: String,
+}
+
+impl Started<'_> {
+    /// Waits until it has ended, and checks every outcome.
+    #[track_caller]
+    pub fn finish(self) {
+        let Self { vm, steps, log, pid } = self;
+        vm.wait_until(&format!("! test -e /proc/{pid}/exe"));
+        steps.check_output(&vm.sh(&format!("cat {log}")));
+    }
 }
 
 impl Steps {
@@ -30,6 +51,21 @@ impl Steps {
         self.gives("read 0", format!("{word:#010x}"))
     }
 
+    /// Adds a call of barswapd that should send a descriptor for a leased die.
+    pub fn opens(self, method: &str, lease: impl Display, die: usize) -> Self {
+        self.asks(method, lease, die, r#"{"parameters":{}}"#)
+    }
+
+    /// Like [`Steps::opens`], for a reply that should contain `words`.
+    pub fn asks(self, method: &str, lease: impl Display, die: usize, words: &str) -> Self {
+        self.gives(format!(r#"call {method} '{{"lease":{lease},"die":{die}}}'"#), words)
+    }
+
+    /// Adds a pause: it makes `/tmp/NAME.reached`, and waits for `/tmp/NAME`.
+    pub fn pause(self, name: &str) -> Self {
+        self.ok(format!("touch /tmp/{name}.reached")).ok(format!("await /tmp/{name}"))
+    }
+
     /// Adds a script, without single quotes, that should succeed.
     pub fn sh(self, script: &str) -> Self {
         self.gives(format!("sh '{script}'"), "exit 0.")
@@ -42,6 +78,14 @@ impl Steps {
     #[track_caller]
     pub fn check(&self, vm: &Vm) {
         self.check_output(&vm.sh(&self.command()));
+    }
+
+    /// Starts the steps in the background, as `user`.
+    pub fn start(self, vm: &Vm, user: &str) -> Started<'_> {
+        let log = vm.sh("mktemp");
+        let command = self.command().replace('\'', r"'\''");
+        let pid = vm.sh(&format!("su {user} -c 'exec {command}' >{log} 2>&1 & echo $!"));
+        Started { vm, steps: self, log, pid }
     }
 
     /// For a [`Steps::command`] that was started in some other way.

@@ -27,12 +27,12 @@ mod systemd;
 
 use std::fs;
 use std::sync::Mutex;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use tempfile::TempDir;
 
 pub use cards::Card;
-pub use client::Steps;
+pub use client::{Started, Steps};
 pub use die::DieMemory;
 pub use host::repository_file;
 pub use kernel::Kernel;
@@ -43,6 +43,8 @@ pub const GIB: u64 = 1 << 30;
 
 /// Generous, because the CPU is emulated and may be shared.
 const COMMAND_DEADLINE: Duration = Duration::from_secs(120);
+
+const PATIENCE: Duration = Duration::from_secs(45);
 
 /// A running guest. It ends when this is dropped, or when the thread that booted it does.
 pub struct Vm {
@@ -84,6 +86,16 @@ impl Vm {
         match result {
             Ok(output) => output,
             Err(error) => panic!("no reply to `{script}`: {error}"),
+        }
+    }
+
+    /// Repeats a script until it succeeds.
+    #[track_caller]
+    pub fn wait_until(&self, script: &str) {
+        let deadline = Instant::now() + PATIENCE;
+        while self.run(script).status != 0 {
+            assert!(Instant::now() < deadline, "`{script}` never succeeded");
+            std::thread::sleep(Duration::from_millis(50));
         }
     }
 

@@ -3,6 +3,7 @@
 mod access;
 mod boot;
 mod guest;
+mod module;
 mod recovery;
 mod swapping;
 mod topologies;
