@@ -81,7 +81,7 @@ impl Steps {
     }
 
     /// Starts the steps in the background, as `user`.
-    pub fn start(self, vm: &Vm, user: &str) -> Started<'_> {
+    pub fn start<'a>(self, vm: &'a Vm, user: &str) -> Started<'a> {
         let log = vm.sh("mktemp");
         let command = self.command().replace('\'', r"'\''");
         let pid = vm.sh(&format!("su {user} -c 'exec {command}' >{log} 2>&1 & echo $!"));
