@@ -121,6 +121,17 @@ impl Vm {
         assert_eq!(self.sh(&format!("dmesg | grep -E -A 25 '{signs}' || true")), "");
     }
 
+    /// Asserts that no `engine` and no clean-up of `testgpu` missed its die.
+    #[track_caller]
+    pub fn assert_each_die_was_used_only_as_itself(&self) {
+        let misses = self.sh("cd /sys/module/testgpu/parameters; cat stray_cleanups lost_cleanups");
+        assert_eq!(misses, "0\n0", "clean-ups reached another die, or none");
+        for (index, die) in self.dies.iter().enumerate() {
+            let users = [die.written_by_engines_of(), die.cleaned_up_as().into_iter().collect()];
+            assert!(users.concat().iter().all(|user| *user == index), "die {index}: {users:?}");
+        }
+    }
+
     pub fn console(&self) -> String {
         self.qemu.console()
     }
