@@ -1,8 +1,10 @@
 //! The command line.
 
+use std::ffi::OsString;
 use std::path::PathBuf;
 use std::time::Duration;
 
+use barswap_core::need::Access;
 use barswap_core::protocol::{Acquire, DEFAULT_SOCKET};
 use barswap_core::size::Size;
 use barswap_core::{CardIndex, DieIndex, LeaseId};
@@ -38,6 +40,15 @@ pub enum Command {
     Status,
     /// Route dies, and keep them routed until `release`
     Reserve(Reserve),
+    /// Run a command with dies of its own, for as long as it lasts
+    Run(Run),
+    /// The half of `run` that becomes the command
+    #[command(hide = true)]
+    Enter {
+        lease: LeaseId,
+        #[arg(last = true, required = true)]
+        command: Vec<OsString>,
+    },
     /// End a lease
     Release { lease: LeaseId },
     /// Copy bytes out of a leased die's window
@@ -63,9 +74,10 @@ pub struct Which {
 }
 
 impl Which {
-    pub fn acquire(&self) -> Acquire {
+    pub fn acquire(&self, raw: bool) -> Acquire {
         let mut acquire = Acquire::default();
         (acquire.card, acquire.dies, acquire.count) = (self.card, self.die.clone(), self.dies);
+        acquire.access = raw.then_some(Access::Raw);
         acquire
     }
 }
@@ -82,6 +94,31 @@ pub struct Reserve {
     /// If the dies are busy, wait for them: for as long as it takes, or up to TIME
     #[arg(long, value_name = "TIME", value_parser = parse_duration)]
     pub wait: Option<Option<Duration>>,
+
+    /// Bind no driver, so that `read` and `write` work
+    #[arg(long)]
+    pub raw: bool,
+}
+
+#[derive(Debug, clap::Args)]
+pub struct Run {
+    #[command(flatten)]
+    pub which: Which,
+
+    /// Take turns on the slots with other shared commands, frozen in between
+    #[arg(long)]
+    pub share: bool,
+
+    /// Give up if the dies are still busy after this long [default: never]
+    #[arg(long, value_name = "TIME", value_parser = parse_duration)]
+    pub wait: Option<Option<Duration>>,
+
+    /// Bind no driver
+    #[arg(long)]
+    pub raw: bool,
+
+    #[arg(required = true, trailing_var_arg = true)]
+    pub command: Vec<OsString>,
 }
 
 /// A place in a leased window.

@@ -4,13 +4,14 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
 use barswap_core::bus::read_headers;
+use barswap_core::capacity::Capacity;
 use barswap_core::check::Checked;
 use barswap_core::config::Config;
 use barswap_core::layout::{Layout, Seat};
+use barswap_core::need::Want;
 use barswap_core::plan::Plan;
 use barswap_core::protocol::{Grant, Window};
 use barswap_core::scheduler::{Action, Holder, Request, Scheduler};
-use barswap_core::search::Want;
 use barswap_core::sim::{Fabric, Rig, SparseMemory};
 use barswap_core::size::Size;
 use barswap_core::status::{Counters, Status};
@@ -56,7 +57,9 @@ pub fn run(output: Output) -> Result<()> {
 
     let (card, _) = rig.acquire(Want::Card(CardIndex(3)))?;
     rig.acquire(Want::Count(1))?;
-    let status = Status::of(&rig.scheduler, rig.counters, true, Duration::ZERO);
+    let mut status =
+        Status::of(&rig.scheduler, Capacity::of(&layout), rig.counters, Duration::ZERO);
+    status.simulated = true;
     let mut result = json!(status);
     result["verified_dies"] = verified.into();
     result["writes_per_card_swap"] = swap.writes.len().into();

@@ -6,6 +6,7 @@ mod args;
 mod demo;
 mod lease;
 mod output;
+mod run;
 mod status;
 mod window;
 
@@ -26,7 +27,11 @@ const BUSY: u8 = 75;
 fn main() -> ExitCode {
     let args = Args::parse();
     let output = Output { json: args.json };
-    let Err(error) = run(args, output) else { return ExitCode::SUCCESS };
+    let may_wait = matches!(&args.command, Command::Reserve(reserve) if reserve.wait.is_none());
+    let error = match execute(args, output) {
+        Ok(code) => return code,
+        Err(error) => error,
+    };
     // The reader of a pipe, such as `head`, has all that it wants.
     if error.downcast_ref::<std::io::Error>().is_some_and(|e| e.kind() == ErrorKind::BrokenPipe) {
         return ExitCode::FAILURE;
@@ -35,16 +40,18 @@ fn main() -> ExitCode {
         Some(Error::Refused(fault)) => Some(fault),
         _ => None,
     };
-    output.error(&error, fault);
+    output.error(&error, fault, may_wait);
     match fault {
         Some(fault) if fault.is(FaultKind::Busy) => BUSY.into(),
         _ => ExitCode::FAILURE,
     }
 }
 
-fn run(args: Args, output: Output) -> Result<()> {
+fn execute(args: Args, output: Output) -> Result<ExitCode> {
     let connect = || Client::connect(&args.socket);
     match args.command {
+        Command::Run(run) => return run::run(&args.socket, &run),
+        Command::Enter { lease, command } => return run::enter(connect()?, lease, &command),
         Command::Demo => demo::run(output),
         Command::Status => {
             let status = connect()?.status()?;
@@ -55,4 +62,5 @@ fn run(args: Args, output: Output) -> Result<()> {
         Command::Read(read) => window::read(&mut connect()?, &read, output),
         Command::Write(write) => window::write(&mut connect()?, &write, output),
     }
+    .map(|()| ExitCode::SUCCESS)
 }

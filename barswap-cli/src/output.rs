@@ -21,9 +21,9 @@ impl Output {
     }
 
     /// The words go to standard error either way.
-    pub fn error(self, error: &anyhow::Error, fault: Option<&Fault>) {
+    pub fn error(self, error: &anyhow::Error, fault: Option<&Fault>, may_wait: bool) {
         let is_busy = fault.is_some_and(|fault| fault.is(FaultKind::Busy));
-        let hint = if is_busy { ". Try again later, or queue with --wait" } else { "" };
+        let hint = if is_busy && may_wait { ". Try again later, or queue with --wait" } else { "" };
         eprintln!("barswap: {error:#}{hint}");
         if self.json {
             let fault = fault.cloned().unwrap_or(FaultKind::Failed.saying(format!("{error:#}")));

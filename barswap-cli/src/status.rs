@@ -4,6 +4,9 @@ use std::time::Duration;
 
 use anstyle::{AnsiColor, Style};
 use barswap_core::DieIndex;
+use barswap_core::config::Backend;
+use barswap_core::need::Access;
+use barswap_core::scheduler::Stage;
 use barswap_core::size::Size;
 use barswap_core::status::{CardStatus, DieStatus, LeaseStatus, SlotStatus, Status};
 use barswap_core::text::{counted, joined, printable};
@@ -22,7 +25,7 @@ pub fn render(status: &Status) -> String {
     parts.push(slot_map(status));
     parts.push(table(&["CARD", "BOARD", "LINK", "DIES"], status.cards.iter().map(card_row)));
     if !status.leases.is_empty() {
-        let heading = ["LEASE", "DIES", "HOLDER", "ENDS"];
+        let heading = ["LEASE", "DIES", "MODE", "HOLDER", "ENDS"];
         parts.push(table(&heading, status.leases.iter().map(lease_row)));
     }
     if !status.queue.is_empty() {
@@ -44,8 +47,23 @@ pub fn render(status: &Status) -> String {
     });
     let counters = status.counters;
     let totals = format!("Swaps: {}. Config writes: {}.", counters.swaps, counters.config_writes);
-    parts.push(joined(unavailable.chain(quarantined).chain([totals]), "\n"));
+    parts.push(joined(unavailable.chain(quarantined).chain(limits(status)).chain([totals]), "\n"));
     parts.join("\n\n")
+}
+
+fn limits(status: &Status) -> Vec<String> {
+    let capacity = &status.capacity;
+    let (live, shared) =
+        (counted(capacity.live_dies, "die"), counted(capacity.shared_cards, "card"));
+    let mut lines = vec![
+        format!("{live} can be live at once: {}.", capacity.live_limit),
+        format!("{shared} can be shared: {}.", capacity.shared_limit),
+    ];
+    let has_driver = status.cards.iter().flat_map(|card| &card.dies).any(|d| d.driver.is_some());
+    if has_driver && status.backend == Backend::Direct && !status.module && !status.simulated {
+        lines.push("The barswap kernel module is not loaded, so only raw leases work.".to_owned());
+    }
+    lines
 }
 
 pub fn slot_map(status: &Status) -> String {
@@ -69,7 +87,9 @@ fn slot_box(status: &Status, slot: &SlotStatus) -> (Style, [String; 4]) {
     let title = format!("slot {}, {}", slot.index, Size(slot.size));
     let base = format!("{:#x}", slot.base);
     let Some(die) = slot.die else {
-        return (Style::new().dimmed(), [title, base, "free".to_owned(), String::new()]);
+        let state =
+            slot.companion_of.map_or("free".to_owned(), |die| format!("flank of die {die}"));
+        return (Style::new().dimmed(), [title, base, state, String::new()]);
     };
     let card = status.cards.iter().find(|card| card.dies.iter().any(|d| d.index == die));
     let occupant = format!("die {die}{}", joined(card.map(|c| format!(", card {}", c.index)), ""));
@@ -109,9 +129,21 @@ fn lease_row(lease: &LeaseStatus) -> Vec<String> {
         Some(ms) => {
             format!("in {}", humantime::format_duration(Duration::from_secs(ms.div_ceil(1000))))
         }
+        None if lease.stage == Stage::Ending => "now".to_owned(),
+        None if lease.job => "with its job".to_owned(),
         None if lease.reserved => "on release".to_owned(),
         None => "with its connection".to_owned(),
     };
     let dies = joined(lease.dies.iter().map(|window| window.index), ", ");
-    vec![lease.lease.to_string(), dies, lease.holder.to_string(), ends]
+    let access = match lease.access {
+        Access::Raw => "raw",
+        Access::Driver => "driver",
+        Access::Vfio => "VFIO",
+    };
+    let turn = match (lease.shared, lease.parked) {
+        (false, _) => "",
+        (true, false) => ", shared: running",
+        (true, true) => ", shared: frozen",
+    };
+    vec![lease.lease.to_string(), dies, format!("{access}{turn}"), lease.holder.to_string(), ends]
 }

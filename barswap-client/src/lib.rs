@@ -12,6 +12,8 @@
 //! # Ok::<(), barswap_client::Error>(())
 //! ```
 
+#![forbid(unsafe_code)]
+
 mod receive;
 
 use std::fs::File;
@@ -21,7 +23,7 @@ use std::os::unix::fs::FileExt;
 use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};
 
-use barswap_core::protocol::{Acquire, Fault, Grant, INTERFACE, Release, Transfer};
+use barswap_core::protocol::{Acquire, Fault, Grant, INTERFACE, LeasedDie, NamedLease, Transfer};
 use barswap_core::status::Status;
 use barswap_core::{DieIndex, LeaseId};
 use serde::de::{DeserializeOwned, IgnoredAny};
@@ -98,7 +100,23 @@ impl Client {
     }
 
     pub fn release(&mut self, lease: LeaseId) -> Result<(), Error> {
-        self.call::<IgnoredAny>("Release", &Release { lease }).map(drop)
+        self.call::<IgnoredAny>("Release", &NamedLease { lease }).map(drop)
+    }
+
+    /// Puts this process into the lease's job. The lease then lasts until the job's last process
+    /// has gone, and the job can open no other GPU.
+    pub fn join(&mut self, lease: LeaseId) -> Result<(), Error> {
+        self.call::<IgnoredAny>("Join", &NamedLease { lease }).map(drop)
+    }
+
+    /// A file that maps a raw die's window. Each access gets SIGBUS once the lease has ended.
+    pub fn open_window(&mut self, lease: LeaseId, die: DieIndex) -> Result<File, Error> {
+        only_file(self.call::<IgnoredAny>("OpenWindow", &LeasedDie { lease, die })?.1)
+    }
+
+    /// The device descriptor of a die in a VFIO lease.
+    pub fn open_device(&mut self, lease: LeaseId, die: DieIndex) -> Result<File, Error> {
+        only_file(self.call::<IgnoredAny>("OpenDevice", &LeasedDie { lease, die })?.1)
     }
 
     /// Fills `data` from a die's window.
@@ -143,9 +161,8 @@ impl Client {
         let buffer = match self.buffer.take() {
             Some(buffer) => buffer,
             None => {
-                let (Opened { size }, mut descriptors) = self.call("OpenBuffer", &json!({}))?;
-                let memfd = descriptors.pop().ok_or_else(|| io::Error::other("no buffer came"))?;
-                (File::from(memfd), size.get())
+                let (Opened { size }, descriptors) = self.call("OpenBuffer", &json!({}))?;
+                (only_file(descriptors)?, size.get())
             }
         };
         Ok(self.buffer.insert(buffer))
@@ -170,4 +187,8 @@ impl Client {
         let parameters = reply.get_mut("parameters").map(Value::take).unwrap_or_default();
         Ok((serde_json::from_value(parameters)?, descriptors))
     }
+}
+
+fn only_file(mut descriptors: Vec<OwnedFd>) -> Result<File, Error> {
+    Ok(descriptors.pop().ok_or_else(|| io::Error::other("the reply has no descriptor"))?.into())
 }

@@ -19,6 +19,8 @@ pub struct Board {
     pub name: Option<String>,
     /// The size to assume where it cannot be read.
     pub big_bar: Option<Size>,
+    /// The kernel driver to bind for a lease, if not the config's.
+    pub driver: Option<String>,
 }
 
 impl Board {

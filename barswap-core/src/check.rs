@@ -51,7 +51,7 @@ impl<B: Bus> Checked<B> {
     pub fn new(bus: B, machine: Machine, original: &Registers) -> Result<Self, BusError> {
         let managed: BTreeSet<_> = original.keys().copied().collect();
         let neighbours = (machine.devices.iter())
-            .filter(|device| device.bridge.is_some() || !managed.contains(&device.address))
+            .filter(|device| !machine.may_move(device, |other| managed.contains(&other)))
             .flat_map(|device| {
                 device.bars.iter().filter_map(|bar| {
                     Some((

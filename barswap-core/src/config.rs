@@ -1,6 +1,7 @@
 //! The config file.
 
 use std::path::Path;
+use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
@@ -8,6 +9,8 @@ use crate::boards::{Board, Boards, MAX_DIES_PER_BOARD};
 use crate::file::{self, FileError};
 
 pub const DEFAULT_CONFIG: &str = "/etc/barswap/config.toml";
+
+const DEFAULT_SLICE_MS: u64 = 25;
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default, deny_unknown_fields)]
@@ -20,6 +23,10 @@ pub struct Config {
     pub allow_undeclared_space: bool,
     /// Lets programs take turns on a slot while their dies stay bound.
     pub allow_shared: bool,
+    /// The length of a turn in shared mode.
+    slice_ms: Option<u64>,
+    /// The kernel driver to bind for a lease, on boards that name none of their own.
+    pub driver: Option<String>,
     #[serde(rename = "board")]
     pub boards: Vec<Board>,
 }
@@ -31,6 +38,8 @@ pub enum Backend {
     /// barswap writes the BARs and bridge windows.
     #[default]
     Direct,
+    /// barswap removes the cards, and has the kernel find and place one at a time.
+    Rescan,
 }
 
 impl Config {
@@ -38,6 +47,20 @@ impl Config {
     /// If the text is not TOML, or has an unknown key or an impossible value.
     pub fn parse(text: &str) -> Result<Self, String> {
         let config = Self { version: None, ..file::parse_toml(text)? };
+        if config.slice_ms.is_some_and(|ms| !(1..=60_000).contains(&ms)) {
+            return Err("slice_ms must be 1 to 60000".to_owned());
+        }
+        // The name goes into sysfs paths, and to modprobe.
+        let is_name = |name: &str| {
+            name.starts_with(|c: char| c.is_ascii_lowercase())
+                && name.chars().all(|c| matches!(c, 'a'..='z' | '0'..='9' | '-' | '_'))
+        };
+        let drivers = config.boards.iter().map(|board| &board.driver).chain([&config.driver]);
+        if let Some(name) = drivers.flatten().find(|name| !is_name(name)) {
+            return Err(format!(
+                "driver {name:?} is not a module's name in lower case, such as \"nvidia\""
+            ));
+        }
         for (position, board) in config.boards.iter().enumerate() {
             let id = board.id;
             if config.boards[..position].iter().any(|earlier| earlier.id == id) {
@@ -66,6 +89,10 @@ impl Config {
             }
             result => result,
         }
+    }
+
+    pub fn slice(&self) -> Duration {
+        Duration::from_millis(self.slice_ms.unwrap_or(DEFAULT_SLICE_MS))
     }
 
     pub fn board_table(&self) -> Boards {
@@ -99,6 +126,8 @@ mod tests {
         for (text, words) in [
             ("allow_undeclard_space = true", "unknown field `allow_undeclard_space`"),
             ("backend = 'Direct'", "unknown variant `Direct`"),
+            ("driver = '../nvidia'", "not a module's name"),
+            ("slice_ms = 0", "slice_ms must be"),
             ("version = 2\nnew_key = 1", "reads only version 1"),
             ("[[board]]\nid = '10de102d'", "not a PCI id"),
             ("[[board]]\nid = '10de:102d'\ndies = 0", "dies must be 1 to 4"),

@@ -13,7 +13,7 @@
 //! use barswap_core::scheduler::{Action, Holder, Request, Scheduler};
 //! use barswap_core::sim::{Fabric, Rig};
 //! use barswap_core::{CardIndex, ClientId, LeaseId, config::Config, layout::Layout, route};
-//! use barswap_core::search::Want;
+//! use barswap_core::need::Want;
 //!
 //! let config = Config::default();
 //! let machine = Rig::load("k80x8".as_ref(), &config.board_table())?;
@@ -35,6 +35,7 @@
 
 pub mod boards;
 pub mod bus;
+pub mod capacity;
 pub mod check;
 pub mod config;
 mod decode;
@@ -44,13 +45,14 @@ pub mod inventory;
 pub mod layout;
 pub mod live;
 pub mod machine;
+pub mod need;
 pub mod pci;
 pub mod plan;
 pub mod protocol;
 mod range;
 pub mod route;
 pub mod scheduler;
-pub mod search;
+mod search;
 pub mod seating;
 pub mod sim;
 pub mod size;

@@ -45,6 +45,8 @@ pub struct Device {
     pub link: Option<Link>,
     pub driver: Option<String>,
     pub boot_display: bool,
+    /// Whether this port sends peer-to-peer traffic upstream.
+    pub acs_redirect: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -107,6 +109,7 @@ impl Device {
             link: None,
             driver: None,
             boot_display: false,
+            acs_redirect: false,
         }
     }
 
@@ -157,6 +160,23 @@ impl Machine {
     /// The functions directly below a bridge, or on the root buses for `None`.
     pub fn children(&self, parent: Option<PciAddress>) -> impl Iterator<Item = &Device> {
         self.devices.iter().filter(move |device| device.parent == parent)
+    }
+
+    /// Whether barswap may move a function's BARs, given which functions it may write to.
+    /// A bridge's own registers move only with all that is below its root port.
+    pub(crate) fn may_move(
+        &self,
+        device: &Device,
+        is_managed: impl Fn(PciAddress) -> bool,
+    ) -> bool {
+        let is_ours = |other: &Device| other.bridge.is_some() || is_managed(other.address);
+        let port = || self.ancestors(device.address).last().map(|port| port.address);
+        is_managed(device.address)
+            && (device.bridge.is_none()
+                || !device.bars.iter().any(Bar::goes_high)
+                    && port().is_some_and(|port| {
+                        self.devices.iter().all(|d| is_ours(d) || !self.is_below(d.address, port))
+                    }))
     }
 
     pub fn root_bus(&self, address: PciAddress) -> RootBus {

@@ -2,13 +2,16 @@
 //!
 //! Fields are only ever added, so replies may hold more than a client knows.
 
+use std::path::PathBuf;
+
 use serde::{Deserialize, Serialize};
 
 use crate::layout::{Layout, Seat};
+use crate::need::Access;
 use crate::pci::PciAddress;
 use crate::scheduler::{Lease, Refusal};
 use crate::size::{KIB, MIB};
-use crate::{CardIndex, DieIndex, LeaseId};
+use crate::{CardIndex, DieIndex, LeaseId, SlotIndex};
 
 pub const DEFAULT_SOCKET: &str = "/run/barswap/barswap.sock";
 pub const INTERFACE: &str = "io.barswap.Manager";
@@ -38,6 +41,14 @@ pub struct Acquire {
     /// How long to wait in the queue. Negative means for as long as it takes.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub wait_ms: Option<i64>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub access: Option<Access>,
+    /// Whether to take turns on the slots. Such a lease must be joined.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub share: Option<bool>,
+    /// The slot at which the dies must start.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub slot: Option<SlotIndex>,
 }
 
 /// The reply to `Acquire`.
@@ -45,6 +56,8 @@ pub struct Acquire {
 #[non_exhaustive]
 pub struct Grant {
     pub lease: LeaseId,
+    /// Raw if a driver was asked for, but the dies have none.
+    pub access: Access,
     /// In die order.
     pub dies: Vec<Window>,
 }
@@ -57,6 +70,10 @@ pub struct Window {
     pub address: PciAddress,
     pub base: u64,
     pub size: u64,
+    /// Its driver's device nodes.
+    pub nodes: Vec<PathBuf>,
+    /// Its name for CUDA_VISIBLE_DEVICES, if the driver gives one.
+    pub uuid: Option<String>,
 }
 
 impl Window {
@@ -74,10 +91,18 @@ impl Window {
     }
 }
 
-/// The parameters of `Release`.
+/// The parameters of `OpenWindow` and `OpenDevice`.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
-pub struct Release {
+pub struct LeasedDie {
+    pub lease: LeaseId,
+    pub die: DieIndex,
+}
+
+/// The parameters of `Release` and `Join`.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct NamedLease {
     pub lease: LeaseId,
 }
 
@@ -168,8 +193,20 @@ impl Grant {
         let window = |seat: &Seat| {
             let (_, range) = layout.window(seat)?;
             let address = layout.inventory().die(seat.die).address;
-            Some(Window { index: seat.die, address, base: range.start(), size: range.size() })
+            let nodes = lease.nodes.iter().filter(|node| node.die == seat.die);
+            Some(Window {
+                index: seat.die,
+                address,
+                base: range.start(),
+                size: range.size(),
+                uuid: nodes.clone().find_map(|node| node.uuid.clone()),
+                nodes: nodes.map(|node| node.path.clone()).collect(),
+            })
         };
-        Self { lease: lease.id, dies: lease.seats.iter().filter_map(window).collect() }
+        Self {
+            lease: lease.id,
+            access: lease.mode.access,
+            dies: lease.seats.iter().filter_map(window).collect(),
+        }
     }
 }

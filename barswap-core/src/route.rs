@@ -22,6 +22,8 @@ pub fn plan_all(bus: &mut dyn Bus, layout: &Layout, seating: &Seating) -> Result
 
 /// The writes that route or park the dies of `seats`, whichever `seating` says.
 ///
+/// Making the plan reads from each of them, and a read pushes out the writes posted before it.
+///
 /// # Errors
 /// As [`plan_all`], and if a function that the change depends on has gone.
 pub fn plan_change(
@@ -38,11 +40,10 @@ pub fn plan_change(
         needed.extend(path.filter(|n| routed || n.role != Role::Inner).map(|node| node.address));
         needed.extend(layout.inventory().die(seat.die).functions.iter().filter(|_| routed));
     }
-    let dies: BTreeSet<_> = (seats.iter().flat_map(|s| &layout.inventory().card_of(s.die).dies))
-        .copied()
-        .filter(|&die| layout.is_swapped(die))
-        .collect();
-    let nodes = dies.iter().flat_map(|&die| layout.path(die)).copied().collect();
+    // A sibling's bridges may change, but its own registers are left to whoever holds it.
+    let siblings = seats.iter().flat_map(|seat| &layout.inventory().card_of(seat.die).dies);
+    let nodes = siblings.flat_map(|&die| layout.path(die)).copied().collect();
+    let dies = seats.iter().map(|seat| seat.die).filter(|&die| layout.is_swapped(die)).collect();
     plan(bus, layout, seating, &dies, nodes, &needed)
 }
 
@@ -147,7 +148,7 @@ pub(crate) fn neighbours(
     is_managed: impl Fn(PciAddress) -> bool,
 ) -> impl Iterator<Item = (PciAddress, Range)> {
     (machine.devices.iter())
-        .filter(move |device| device.bridge.is_some() || !is_managed(device.address))
+        .filter(move |device| !device.bars.is_empty() && !machine.may_move(device, &is_managed))
         .flat_map(|device| device.assigned_ranges().map(|range| (device.address, range)))
 }
 

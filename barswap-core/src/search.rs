@@ -1,48 +1,14 @@
 //! Enumerating the ways in which a request can be seated.
 
-use std::fmt;
 use std::ops::ControlFlow;
 
-use serde::{Deserialize, Serialize};
-
+use crate::DieIndex;
 use crate::inventory::Card;
 use crate::layout::{Layout, Seat};
-use crate::text::{counted, named};
-use crate::{CardIndex, DieIndex};
+use crate::need::{Mode, Need, Want};
 
 /// Bounds one search, so that a request on a large rig cannot hold up the daemon.
 const MAX_STEPS: usize = 20_000;
-
-/// Which dies a client asks for.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub enum Want {
-    /// Every die of a card.
-    Card(CardIndex),
-    Dies(Vec<DieIndex>),
-    /// This many dies, on as few cards as the rig allows.
-    Count(usize),
-}
-
-impl Want {
-    /// The dies that it names. Empty for a count.
-    pub fn named_dies<'a>(&'a self, layout: &'a Layout) -> &'a [DieIndex] {
-        match self {
-            Self::Card(card) => layout.inventory().cards.get(card.0).map_or(&[], |card| &card.dies),
-            Self::Dies(dies) => dies,
-            Self::Count(_) => &[],
-        }
-    }
-}
-
-impl fmt::Display for Want {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self {
-            Self::Card(card) => write!(f, "card {card}"),
-            Self::Dies(dies) => f.write_str(&named("die", dies)),
-            Self::Count(count) => write!(f, "any {}", counted(*count, "die")),
-        }
-    }
-}
 
 /// Why a search stopped before it had tried everything.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -51,26 +17,33 @@ pub(crate) enum Stop {
     TooLong,
 }
 
-/// Calls `visit` with each way to seat `want` beside `taken`, low cards and low slots first.
+/// Calls `visit` with each way to seat `need` beside `taken`, low cards and low slots first.
 pub(crate) fn each_seating(
     layout: &Layout,
-    want: &Want,
+    need: &Need,
     taken: &[Seat],
     visit: impl FnMut(&[Seat]) -> ControlFlow<Stop>,
 ) -> ControlFlow<Stop> {
-    each_seating_without(layout, want, taken, &[], visit)
+    each_seating_without(layout, need, taken, &[], visit)
 }
 
 /// As [`each_seating`], but with none of the `shunned` dies.
 pub(crate) fn each_seating_without(
     layout: &Layout,
-    want: &Want,
+    need: &Need,
     taken: &[Seat],
     shunned: &[DieIndex],
     mut visit: impl FnMut(&[Seat]) -> ControlFlow<Stop>,
 ) -> ControlFlow<Stop> {
-    let named = want.named_dies(layout);
-    let count = if let Want::Count(count) = want { *count } else { named.len() };
+    let (named, count) = (need.want.named_dies(layout), need.want.count(layout));
+    let mut visit = |seats: &[Seat]| {
+        let first = seats.iter().map(|seat| layout.slot_of(seat)).min();
+        if need.slot.is_none_or(|slot| first == Some(slot)) {
+            visit(seats)
+        } else {
+            ControlFlow::Continue(())
+        }
+    };
     if count == 0 || taken.len() + count > layout.slots().len() {
         return ControlFlow::Continue(());
     }
@@ -92,6 +65,7 @@ pub(crate) fn each_seating_without(
     let cards = if named.is_empty() { fewest_cards.unwrap_or(0) } else { offers.len() };
     let mut search = Search {
         layout,
+        mode: need.mode,
         widest: sizes.first().copied().unwrap_or(0),
         seats: taken.to_vec(),
         first_new: taken.len(),
@@ -101,10 +75,10 @@ pub(crate) fn each_seating_without(
     search.pick_dies(&offers, count, cards)
 }
 
-/// The first way to seat `want` beside `taken`.
-pub(crate) fn any_seating(layout: &Layout, want: &Want, taken: &[Seat]) -> Option<Vec<Seat>> {
+/// The first way to seat `need` beside `taken`.
+pub(crate) fn any_seating(layout: &Layout, need: &Need, taken: &[Seat]) -> Option<Vec<Seat>> {
     let mut found = None;
-    let _ = each_seating(layout, want, taken, |seats| {
+    let _ = each_seating(layout, need, taken, |seats| {
         found = Some(seats.to_vec());
         ControlFlow::Break(Stop::Visitor)
     });
@@ -112,14 +86,15 @@ pub(crate) fn any_seating(layout: &Layout, want: &Want, taken: &[Seat]) -> Optio
 }
 
 /// The most dies that can be routed at once.
-pub fn max_routed(layout: &Layout) -> usize {
-    let fits = |count: &usize| any_seating(layout, &Want::Count(*count), &[]).is_some();
+pub(crate) fn max_routed(layout: &Layout, mode: Mode) -> usize {
+    let fits =
+        |count: &usize| any_seating(layout, &Need::new(Want::Count(*count), mode), &[]).is_some();
     let by_card = (1..=layout.inventory().dies.len()).rev().find(fits).unwrap_or(0);
     // A count insists on the fewest cards, which rules out a die from each of many.
     let mut singles = Vec::new();
     let mut seats: Vec<_> =
-        layout.inventory().dies.iter().flat_map(|die| layout.seats(die.index)).collect();
-    seats.sort_by_key(|seat| seat.span().last());
+        layout.inventory().dies.iter().flat_map(|die| layout.seats_for(die.index, mode)).collect();
+    seats.sort_by_key(|seat| (seat.span().last(), seat.span().start()));
     for seat in seats {
         if layout.fits(&singles, seat) {
             singles.push(*seat);
@@ -130,6 +105,7 @@ pub fn max_routed(layout: &Layout) -> usize {
 
 struct Search<'a> {
     layout: &'a Layout,
+    mode: Mode,
     /// The most usable dies on one card.
     widest: usize,
     /// Those taken, then those chosen so far.
@@ -155,6 +131,9 @@ impl Search<'_> {
             later -= dies.len();
             let least = count.saturating_sub(later.min(cards.saturating_sub(1) * self.widest));
             for mut group in subsets(dies).filter(|g| (least..=count).contains(&g.len())) {
+                if self.mode.shared && self.layout.sharing_obstacle(&group).is_some() {
+                    continue;
+                }
                 let rest = (&offers[position + 1..], count - group.len(), cards - 1);
                 self.seat_row(&group, None, rest)?;
                 if group.len() > 1 {
@@ -183,7 +162,7 @@ impl Search<'_> {
             Some(previous) => (seat.span().start().checked_sub(previous.span().end()))
                 .is_some_and(|gap| gap < seat.slots.size()),
         };
-        for seat in layout.seats(die).iter().filter(follows) {
+        for seat in layout.seats_for(die, self.mode).iter().filter(follows) {
             self.steps += 1;
             if self.steps > MAX_STEPS {
                 return ControlFlow::Break(Stop::TooLong);

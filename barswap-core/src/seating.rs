@@ -5,7 +5,8 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::ops::ControlFlow;
 
 use crate::layout::{Layout, Seat};
-use crate::search::{Stop, Want, any_seating, each_seating, each_seating_without};
+use crate::need::{Mode, Need, Want};
+use crate::search::{Stop, any_seating, each_seating, each_seating_without};
 use crate::{DieIndex, Range};
 
 /// How many ways to seat a request are compared.
@@ -35,7 +36,7 @@ impl Seating {
                 card.dies.iter().copied().filter(|&die| layout.is_swapped(die)).collect();
             // These stand if the card cannot be routed whole.
             homes.extend(dies.iter().map(|&die| (die, layout.seats(die)[0])));
-            let whole = Want::Dies(dies);
+            let whole = Need::new(Want::Dies(dies), Mode::RAW);
             let seats = any_seating(layout, &whole, &round).or_else(|| {
                 round.clear();
                 any_seating(layout, &whole, &[])
@@ -72,15 +73,22 @@ impl Seating {
     pub fn route(&mut self, layout: &Layout, seats: &[Seat]) -> bool {
         let mut routed = self.routed.clone();
         for seat in seats {
-            if !layout.seats(seat.die).contains(seat) || !layout.fits(&routed, seat) {
+            if !layout.allows(seat) || !layout.fits(&routed, seat) {
                 return false;
             }
             routed.push(*seat);
         }
         self.routed = routed;
-        let moved = seats.iter().filter(|seat| layout.is_swapped(seat.die));
-        self.homes.extend(moved.map(|seat| (seat.die, *seat)));
-        true
+        self.move_homes(layout, seats)
+    }
+
+    /// Moves parked dies, or returns false and changes nothing if the layout does not allow it.
+    #[must_use]
+    pub(crate) fn move_homes(&mut self, layout: &Layout, seats: &[Seat]) -> bool {
+        let allowed = seats.iter().all(|seat| layout.allows(seat));
+        let moved = seats.iter().filter(|seat| allowed && layout.is_swapped(seat.die));
+        self.homes.extend(moved.map(|seat| (seat.die, Seat { flank: None, ..*seat })));
+        allowed
     }
 
     pub fn park(&mut self, seats: &[Seat]) {
@@ -92,61 +100,68 @@ impl Seating {
         self.suspects.extend(suspect.then_some(die));
     }
 
-    /// The best seats for `want` among those that `acceptable` allows, in die order.
+    /// The best seats for `need` among those that `acceptable` allows, in die order.
     pub fn choose(
         &self,
         layout: &Layout,
-        want: &Want,
+        need: &Need,
         acceptable: impl FnMut(&[Seat]) -> bool,
     ) -> Option<Vec<Seat>> {
-        self.choose_without(layout, want, &[], acceptable)
+        self.choose_among(layout, need, &[], &[], acceptable)
     }
 
     /// As [`Seating::choose`], but with none of the `kept` dies, and suspects as a last resort.
+    /// The `shared` seats, routed or not, are open to a request that is shared too.
     ///
     /// Ranking the choices would not do: with many slots, all that are compared share a card.
-    pub(crate) fn choose_without(
+    pub(crate) fn choose_among(
         &self,
         layout: &Layout,
-        want: &Want,
+        need: &Need,
         kept: &[DieIndex],
+        shared: &[Seat],
         mut acceptable: impl FnMut(&[Seat]) -> bool,
     ) -> Option<Vec<Seat>> {
-        let shunned: Vec<_> = kept.iter().chain(&self.suspects).copied().collect();
-        match self.best(layout, want, &shunned, &mut acceptable) {
-            None if !self.suspects.is_empty() => self.best(layout, want, kept, acceptable),
-            seats => seats,
-        }
+        let mut taken = self.routed.clone();
+        taken.retain(|seat| !(need.mode.shared && shared.contains(seat)));
+        let rivals = |seats: &[Seat]| {
+            let overlaps = |other: &&Seat| seats.iter().any(|s| s.span().overlaps(other.span()));
+            shared.iter().filter(overlaps).count()
+        };
+        let mut best = |shunned: &[DieIndex]| {
+            let mut choices = Vec::new();
+            let _ = each_seating_without(layout, need, &taken, shunned, |seats| {
+                choices.push(seats.to_vec());
+                match choices.len() {
+                    MAX_CHOICES => ControlFlow::Break(Stop::Visitor),
+                    _ => ControlFlow::Continue(()),
+                }
+            });
+            choices.sort_by_cached_key(|seats| {
+                let room = Reverse(self.room_after(layout, &[&taken, seats.as_slice()].concat()));
+                (
+                    rivals(seats),
+                    room,
+                    self.cards_split(layout, seats, shared),
+                    self.disturbance(layout, seats),
+                )
+            });
+            choices.into_iter().find(|seats| acceptable(seats))
+        };
+        let kept: Vec<_> = kept.iter().copied().chain(shared.iter().map(|seat| seat.die)).collect();
+        let mut seats = match best(&kept.iter().chain(&self.suspects).copied().collect::<Vec<_>>())
+        {
+            None if !self.suspects.is_empty() => best(&kept)?,
+            seats => seats?,
+        };
+        seats.sort_by_key(|seat| seat.die);
+        Some(seats)
     }
 
-    fn best(
-        &self,
-        layout: &Layout,
-        want: &Want,
-        shunned: &[DieIndex],
-        mut acceptable: impl FnMut(&[Seat]) -> bool,
-    ) -> Option<Vec<Seat>> {
-        let mut choices = Vec::new();
-        let _ = each_seating_without(layout, want, &self.routed, shunned, |seats| {
-            choices.push(seats.to_vec());
-            match choices.len() {
-                MAX_CHOICES => ControlFlow::Break(Stop::Visitor),
-                _ => ControlFlow::Continue(()),
-            }
-        });
-        choices.sort_by_cached_key(|seats| {
-            let room = Reverse(self.room_after(layout, seats));
-            (room, self.cards_split(layout, seats), self.disturbance(layout, seats))
-        });
-        let mut best = choices.into_iter().find(|seats| acceptable(seats))?;
-        best.sort_by_key(|seat| seat.die);
-        Some(best)
-    }
-
-    /// How many whole cards, and how many slots, would still be free.
+    /// How many whole cards, and how many slots, would be free beside `seats`.
     fn room_after(&self, layout: &Layout, seats: &[Seat]) -> (usize, usize) {
         let mut windows: BTreeMap<usize, Range> = BTreeMap::new();
-        for seat in self.routed.iter().chain(seats) {
+        for seat in seats {
             if let Some(&root_port) = layout.path(seat.die).first() {
                 let window = windows.entry(root_port).or_insert(seat.span());
                 *window = window.join(seat.span());
@@ -167,10 +182,10 @@ impl Seating {
     }
 
     /// How many idle cards would be left partly leased.
-    fn cards_split(&self, layout: &Layout, seats: &[Seat]) -> usize {
+    fn cards_split(&self, layout: &Layout, seats: &[Seat], shared: &[Seat]) -> usize {
         let splits = |seat: &&Seat| {
             let dies = &layout.inventory().card_of(seat.die).dies;
-            dies.iter().all(|&die| self.routed_seat(die).is_none())
+            !self.routed.iter().chain(shared).any(|held| dies.contains(&held.die))
                 && dies.iter().any(|&die| !seats.iter().any(|seat| seat.die == die))
         };
         seats.iter().filter(splits).count()

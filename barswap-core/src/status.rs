@@ -4,9 +4,12 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
+use crate::capacity::Capacity;
+use crate::config::Backend;
+use crate::need::Access;
 use crate::pci::{Link, PciAddress, PciId};
 use crate::protocol::{Grant, Window};
-use crate::scheduler::{Holder, Scheduler, Tenure};
+use crate::scheduler::{Holder, Scheduler, Stage, Tenure};
 use crate::{CardIndex, DieIndex, LeaseId, SlotIndex};
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -14,6 +17,10 @@ use crate::{CardIndex, DieIndex, LeaseId, SlotIndex};
 pub struct Status {
     /// Whether the machine is the simulator.
     pub simulated: bool,
+    pub backend: Backend,
+    /// Whether the kernel module is loaded.
+    pub module: bool,
+    pub capacity: Capacity,
     pub slots: Vec<SlotStatus>,
     pub cards: Vec<CardStatus>,
     pub leases: Vec<LeaseStatus>,
@@ -28,6 +35,8 @@ pub struct SlotStatus {
     pub base: u64,
     pub size: u64,
     pub die: Option<DieIndex>,
+    /// The die whose companions take part of it.
+    pub companion_of: Option<DieIndex>,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -48,6 +57,10 @@ pub struct DieStatus {
     pub address: PciAddress,
     /// The first of its slots, while it is routed.
     pub slot: Option<SlotIndex>,
+    /// The slots at which it can start.
+    pub slots: Vec<SlotIndex>,
+    /// The driver that a lease binds.
+    pub driver: Option<String>,
     /// Why it cannot be leased.
     pub unavailable: Option<String>,
 }
@@ -58,10 +71,17 @@ pub struct LeaseStatus {
     pub lease: LeaseId,
     pub holder: Holder,
     pub dies: Vec<Window>,
-    /// Whether it outlives its connection.
+    pub access: Access,
+    pub stage: Stage,
+    pub shared: bool,
+    /// Whether it is shared, and waiting for its turn.
+    pub parked: bool,
+    /// Whether it lasts as long as the processes that joined it.
+    pub job: bool,
+    /// Whether it lasts until it is released.
     pub reserved: bool,
     pub expires_in_ms: Option<u64>,
-    /// Why its slots are still held, though the lease is over.
+    /// Why it keeps its slots, though it or its turn is over.
     pub quarantine: Option<String>,
 }
 
@@ -82,7 +102,13 @@ pub struct Counters {
 }
 
 impl Status {
-    pub fn of(scheduler: &Scheduler, counters: Counters, simulated: bool, now: Duration) -> Self {
+    /// With `simulated` and `module` false: the scheduler knows of neither.
+    pub fn of(
+        scheduler: &Scheduler,
+        capacity: Capacity,
+        counters: Counters,
+        now: Duration,
+    ) -> Self {
         let (layout, seating) = (scheduler.layout(), scheduler.seating());
         // A die that stays where the kernel put it is routed whether or not it is leased.
         let seat = |die: DieIndex| match layout.is_swapped(die) {
@@ -94,12 +120,18 @@ impl Status {
             index: SlotIndex(index),
             base: slot.start(),
             size: slot.size(),
-            die: routed.iter().find(|seat| seat.slots.covers(slot)).map(|seat| seat.die),
+            die: routed.iter().find(|seat| seat.slots.overlaps(slot)).map(|seat| seat.die),
+            companion_of: (routed
+                .iter()
+                .find(|seat| seat.flank.is_some_and(|flank| flank.overlaps(slot))))
+            .map(|seat| seat.die),
         });
         let die = |&index: &DieIndex| DieStatus {
             index,
             address: layout.inventory().die(index).address,
             slot: seat(index).map(|seat| layout.slot_of(seat)),
+            slots: layout.seats(index).iter().map(|seat| layout.slot_of(seat)).collect(),
+            driver: layout.driver_for(index).map(str::to_owned),
             unavailable: layout.hindrance(index).map(ToString::to_string),
         };
         let cards = layout.inventory().cards.iter().map(|card| CardStatus {
@@ -113,6 +145,11 @@ impl Status {
             lease: lease.id,
             holder: lease.holder.clone(),
             dies: Grant::of(layout, lease).dies,
+            access: lease.mode.access,
+            stage: lease.stage,
+            shared: lease.mode.shared,
+            parked: scheduler.is_parked(lease.id),
+            job: lease.tenure == Tenure::Job,
             reserved: lease.tenure == Tenure::Reserved,
             expires_in_ms: (lease.expires)
                 .map(|time| time.saturating_sub(now).as_millis().try_into().unwrap_or(u64::MAX)),
@@ -120,10 +157,13 @@ impl Status {
         });
         let queue = scheduler.queue().map(|request| WaiterStatus {
             holder: request.holder.clone(),
-            wants: request.want.to_string(),
+            wants: request.need.want.to_string(),
         });
         Self {
-            simulated,
+            simulated: false,
+            backend: if layout.is_by_kernel() { Backend::Rescan } else { Backend::Direct },
+            module: false,
+            capacity,
             slots: slots.collect(),
             cards: cards.collect(),
             leases: leases.collect(),

@@ -1,7 +1,7 @@
 //! The register values that a seating calls for.
 
 use crate::layout::{Layout, Node, Role, Seat};
-use crate::pci::{Header, PciAddress, PrefetchWindow};
+use crate::pci::{BarId, Header, MemoryWindow, PciAddress, PrefetchWindow};
 use crate::seating::Seating;
 use crate::{DieIndex, Range};
 
@@ -22,6 +22,10 @@ pub(crate) fn set_bridge(layout: &Layout, seating: &Seating, node: &Node, header
         (None, Some(window)) => PrefetchWindow::ready_for(window),
         (None, None) => PrefetchWindow::UNUSED,
     });
+    if let Some(&window) = layout.low.windows.get(&node.address) {
+        header.set_memory_window(MemoryWindow::new(window));
+    }
+    set_low_bars(layout, node.address, header);
     if !node.dies.is_empty() {
         header.set_decodes(true);
     }
@@ -35,26 +39,26 @@ pub(crate) fn set_function(
     function: PciAddress,
     header: &mut Header,
 ) {
-    let Some((big_bar, window)) = seating.home(die).and_then(|home| layout.window(home)) else {
-        return;
-    };
-    let machine = layout.machine();
-    let bridge = machine.ancestors(function).next().and_then(|parent| parent.bridge);
-    let low_window = bridge.and_then(|bridge| bridge.memory);
+    let Some(seat) = seating.routed_seat(die).or(seating.home(die)) else { return };
+    let Some((big_bar, window)) = layout.window(seat) else { return };
     // Past the CPU's limit no window reaches a BAR. Each gets a place of its own there.
-    let mut parking = (1..).map(|place| machine.address_limit() + place * window.size());
-    for (id, bar) in layout.inventory().die(die).bars(machine).filter(|(_, bar)| bar.goes_high()) {
-        let is_low = bar.assigned && low_window.is_some_and(|low| low.has(bar.address));
-        let address = match parking.next() {
-            _ if id == big_bar => window.start(),
-            Some(parked) if !is_low => parked,
-            _ => bar.address,
-        };
+    let parking = (1..).map(|place| layout.machine().address_limit() + place * window.size());
+    let parked = layout.companions(die).into_iter().map(|(id, _)| id).zip(parking);
+    let placed = layout.companion_windows(seat).into_iter().chain([(big_bar, window)]);
+    for (id, address) in parked.chain(placed.map(|(id, range)| (id, range.start()))) {
         if id.device == function {
             header.set_bar_address(id.index, address);
         }
     }
+    set_low_bars(layout, function, header);
     header.set_decodes(true);
+}
+
+fn set_low_bars(layout: &Layout, device: PciAddress, header: &mut Header) {
+    let own = BarId { device, index: 0 }..=BarId { device, index: u8::MAX };
+    for (id, &address) in layout.low.bars.range(own) {
+        header.set_bar_address(id.index, address);
+    }
 }
 
 /// The dies behind the same gate as `die` whose inner windows are open.

@@ -5,17 +5,18 @@ use std::rc::Rc;
 
 use anyhow::Result;
 use barswap_core::bus::read_headers;
-use barswap_core::config::Config;
+use barswap_core::config::{Backend, Config};
 use barswap_core::layout::Layout;
+use barswap_core::need::Want;
 use barswap_core::plan::Plan;
 use barswap_core::route;
-use barswap_core::search::Want;
 use barswap_core::seating::Seating;
 use barswap_core::sim::{Fabric, Rig};
 use barswap_core::size::Size;
 use barswap_core::text::{counted, printable};
 use log::warn;
 
+use crate::drivers::rescan;
 use crate::host::{ConfigSpace, Host, Live};
 use crate::options::Options;
 
@@ -32,6 +33,13 @@ pub fn print(options: &Options, config: &Config) -> Result<()> {
     let subject = if options.sim.is_some() { "a simulated machine" } else { "this machine" };
     writeln!(out, "Dry run on {subject}: nothing is written.\n")?;
     print_layout(out, &layout, &seating)?;
+    if layout.is_by_kernel() {
+        rescan::check_neighbours(&layout)?;
+        return Ok(writeln!(
+            out,
+            "\nThe rescan backend makes no config writes: the kernel places each card."
+        )?);
+    }
     let mut show = |title: String, plan: Plan, fabric: &mut Fabric| -> Result<()> {
         write!(out, "\n{title}: {}\n{plan}", counted(plan.writes.len(), "config write"))?;
         Ok(plan.apply(fabric)?)
@@ -42,7 +50,7 @@ pub fn print(options: &Options, config: &Config) -> Result<()> {
     for card in &layout.inventory().cards {
         let mut next = seating.clone();
         next.park(seating.routed());
-        let chosen = next.choose(&layout, &Want::Card(card.index), |_| true);
+        let chosen = next.choose(&layout, &Want::Card(card.index).into(), |_| true);
         let Some(seats) = chosen.filter(|seats| next.route(&layout, seats)) else { continue };
         let changed = [seating.routed(), &seats].concat();
         let title = match previous.replace(card.index) {
@@ -57,7 +65,7 @@ pub fn print(options: &Options, config: &Config) -> Result<()> {
 
 fn copy_of_this_machine(config: &Config) -> Result<Fabric> {
     let live = Live::default();
-    if let Err(error) = live.check_writable() {
+    if let (Backend::Direct, Err(error)) = (config.backend, live.check_writable()) {
         warn!("{error:#}");
     }
     let mut machine = live.machine()?;

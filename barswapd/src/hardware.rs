@@ -5,6 +5,7 @@ use std::rc::Rc;
 use barswap_core::Range;
 use barswap_core::bus::{Bus, BusError};
 use barswap_core::check::Checked;
+use barswap_core::config::Backend;
 use barswap_core::pci::{BarId, Header, PciAddress};
 use barswap_core::plan::{Plan, PlanError};
 use log::{debug, error};
@@ -36,7 +37,7 @@ impl Hardware {
 
     /// Tells the checker what the writes from now on start from.
     pub fn start_from(&mut self, found: &Found) -> Result<(), BusError> {
-        if self.trials.check_writes {
+        if self.trials.check_writes && found.config.backend == Backend::Direct {
             let space = ConfigSpace(self.host.clone());
             self.checker = Some(Checked::new(space, found.machine.clone(), &found.registers)?);
         }

@@ -1,4 +1,5 @@
-//! One daemon at a time. The kernel drops a lock when its holder dies, however it dies.
+//! One daemon at a time, and one helper for a lease.
+//! The kernel drops a lock when its holder dies, however it dies.
 
 use std::fs::{self, File, OpenOptions};
 use std::os::unix::fs::OpenOptionsExt;
@@ -8,12 +9,21 @@ use anyhow::{Context, Result, bail};
 use nix::errno::Errno;
 use nix::fcntl::{Flock, FlockArg};
 
+fn open(path: &Path) -> std::io::Result<File> {
+    OpenOptions::new().create(true).append(true).mode(0o600).open(path)
+}
+
+/// Locks a file, waiting for whoever has it.
+pub fn wait_for(path: &Path) -> Result<Flock<File>> {
+    let locked = open(path)
+        .and_then(|file| Flock::lock(file, FlockArg::LockExclusive).map_err(|(_, e)| e.into()));
+    locked.with_context(|| format!("cannot lock {}", path.display()))
+}
+
 /// Locks the file `name` in `dir`, and creates both if need be.
 pub fn take(dir: &Path, name: &str) -> Result<Flock<File>> {
     let path = dir.join(name);
-    let mut options = OpenOptions::new();
-    options.create(true).append(true).mode(0o600);
-    let file = fs::create_dir_all(dir).and_then(|()| options.open(&path)).with_context(|| {
+    let file = fs::create_dir_all(dir).and_then(|()| open(&path)).with_context(|| {
         format!("cannot create {}; run as root, or give --state-dir and --socket", path.display())
     })?;
     match Flock::lock(file, FlockArg::LockExclusiveNonblock) {

@@ -1,14 +1,21 @@
 //! barswapd: the one owner of the hardware.
 
 mod clock;
+mod describe;
+mod drivers;
 mod dry_run;
 mod hardware;
+mod helper;
 mod hold;
 mod host;
+mod job;
 mod journal;
 mod lock;
 mod manager;
+mod module;
 mod options;
+mod processes;
+mod recovery;
 mod server;
 mod session;
 
@@ -38,15 +45,18 @@ fn main() -> ExitCode {
 }
 
 fn run(options: &Options) -> Result<()> {
-    start_logging(if options.verbose { LevelFilter::Debug } else { LevelFilter::Info })?;
-    let config = Config::load(options.config.as_deref())?;
-    if let Some(device) = options.hold_drivers {
-        hold::hold_drivers(&config, device)
-    } else if options.dry_run {
-        dry_run::print(options, &config)
-    } else {
-        server::serve(options, &config)
+    if let Some(role) = options.helper {
+        return helper::run(role);
     }
+    start_logging(if options.verbose { LevelFilter::Debug } else { LevelFilter::Info })?;
+    let config = Config::load(options.config.as_deref());
+    if let Some(device) = options.hold_drivers {
+        // A typo in the config must not let the drivers in until the next boot.
+        hold::hold_drivers(config.as_ref().unwrap_or(&Config::default()), device)?;
+        return Ok(config.map(drop)?);
+    }
+    let config = config?;
+    if options.dry_run { dry_run::print(options, &config) } else { server::serve(options, &config) }
 }
 
 fn start_logging(level: LevelFilter) -> Result<()> {

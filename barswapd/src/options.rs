@@ -40,6 +40,9 @@ pub struct Options {
     #[arg(long, value_name = "DEVICE", conflicts_with_all = ["sim", "dry_run"])]
     pub hold_drivers: Option<Option<PciAddress>>,
 
+    #[arg(long, hide = true)]
+    pub helper: Option<crate::helper::Role>,
+
     #[command(flatten)]
     pub trials: Trials,
 }

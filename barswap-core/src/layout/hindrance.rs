@@ -44,6 +44,11 @@ pub enum Hindrance {
     )]
     Undeclared(Size),
     #[error(
+        "firmware declares no window above 4 GiB that holds its {0} BAR, and the rescan backend \
+         needs one; boot with pci=nocrs, or use the direct backend"
+    )]
+    NoRootWindow(Size),
+    #[error(
         "bridge {bridge} above it must keep forwarding {pinned} to another device, and one window \
          cannot reach both that and a slot; move one of the two to another root port"
     )]

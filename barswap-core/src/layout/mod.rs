@@ -1,6 +1,8 @@
 //! Where each die can sit: the slot table, and the bridges that lead to it.
 
+mod companions;
 mod hindrance;
+mod low;
 mod tree;
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -8,11 +10,13 @@ use std::collections::{BTreeMap, BTreeSet};
 use serde::{Deserialize, Serialize};
 
 pub use hindrance::{Hindrance, LayoutError};
+pub(crate) use low::LowSpace;
 pub(crate) use tree::{Node, Role, Tree};
 
-use crate::config::Config;
+use crate::config::{Backend, Config};
 use crate::inventory::{Die, Inventory};
 use crate::machine::Machine;
+use crate::need::{Access, Mode};
 use crate::pci::{BarId, PciAddress};
 use crate::size::{GIB, Size};
 use crate::{DieIndex, Range, SlotIndex};
@@ -28,12 +32,14 @@ pub struct Seat {
     pub die: DieIndex,
     /// The slots that it takes. The big BAR is at their start.
     pub slots: Range,
+    /// Where its companions are, if they lie beside the slots.
+    pub flank: Option<Range>,
 }
 
 impl Seat {
     /// What the bridges above the die must forward.
     pub fn span(&self) -> Range {
-        self.slots
+        self.flank.map_or(self.slots, |flank| flank.join(self.slots))
     }
 }
 
@@ -46,6 +52,8 @@ pub(crate) struct Usable {
     pub path: Vec<usize>,
     /// Lowest first.
     pub seats: Vec<Seat>,
+    /// Its seats with room for its companions. `None` if they need none.
+    pub flanked: Option<Vec<Seat>>,
 }
 
 #[derive(Clone, Debug)]
@@ -56,13 +64,16 @@ pub struct Layout {
     dies: Vec<Result<Usable, Hindrance>>,
     pub(crate) tree: Tree,
     neighbours: Vec<(PciAddress, Range)>,
-    allow_undeclared_space: bool,
+    pub(crate) low: LowSpace,
+    config: Config,
 }
 
 impl Layout {
     /// Lays out whatever can be. [`Layout::check_usable`] tells whether that is anything.
     pub fn new(machine: Machine, config: &Config) -> Self {
         let inventory = Inventory::of(&machine, &config.board_table());
+        let by_kernel = config.backend == Backend::Rescan;
+        let undeclared = config.allow_undeclared_space && !by_kernel;
         let all_placed = inventory.dies.iter().all(|die| die.has_its_bars(&machine));
         let mut left_alone: BTreeMap<DieIndex, Hindrance> = (inventory.dies.iter())
             .filter_map(|die| Some((die.index, hindrance::of_die(&machine, die, all_placed)?)))
@@ -72,7 +83,7 @@ impl Layout {
         let (tree, mut swapped) = loop {
             let dies: Vec<&Die> =
                 inventory.dies.iter().filter(|die| !left_alone.contains_key(&die.index)).collect();
-            let tree = Tree::new(&machine, &inventory, &dies, config.allow_undeclared_space);
+            let tree = Tree::new(&machine, &inventory, &dies, undeclared);
             let swapped = seat_dies(&machine, &tree, &dies);
             let seatless: Vec<_> =
                 dies.iter().filter(|die| !swapped.contains_key(&die.index)).collect();
@@ -83,7 +94,10 @@ impl Layout {
             let possible = seat_dies(&machine, &widest, &dies);
             for die in seatless {
                 let fits_undeclared = possible.contains_key(&die.index);
-                let hindrance = hindrance::of_space(&machine, &tree, die, fits_undeclared);
+                let hindrance = match hindrance::of_space(&machine, &tree, die, fits_undeclared) {
+                    Hindrance::Undeclared(size) if by_kernel => Hindrance::NoRootWindow(size),
+                    other => other,
+                };
                 left_alone.insert(die.index, hindrance);
             }
         };
@@ -102,10 +116,12 @@ impl Layout {
             }
         }
         let slots = slots.into_iter().collect();
-        let allow_undeclared_space = config.allow_undeclared_space;
-        let neighbours = Vec::new();
+        let (neighbours, low) = (Vec::new(), LowSpace::default());
         let mut layout =
-            Self { machine, inventory, slots, dies, tree, neighbours, allow_undeclared_space };
+            Self { machine, inventory, slots, dies, tree, neighbours, low, config: config.clone() };
+        if !by_kernel {
+            layout.place_companions(config);
+        }
         let managed = layout.managed();
         layout.neighbours =
             crate::route::neighbours(&layout.machine, |device| managed.contains(&device)).collect();
@@ -139,7 +155,7 @@ impl Layout {
 
     /// The first slot of a seat.
     pub fn slot_of(&self, seat: &Seat) -> SlotIndex {
-        SlotIndex(self.slots.partition_point(|slot| slot.start() < seat.slots.start()))
+        SlotIndex(self.slots.partition_point(|slot| slot.last() < seat.slots.start()))
     }
 
     /// Why a die cannot be leased.
@@ -151,7 +167,59 @@ impl Layout {
         self.dies.get(die.0)?.as_ref().ok()
     }
 
-    /// Every place where a die could be routed, lowest first.
+    /// Whether the kernel does the placing. Seats then only say how many dies go together.
+    pub fn is_by_kernel(&self) -> bool {
+        self.config.backend == Backend::Rescan
+    }
+
+    /// The driver that barswap binds to a die for a lease.
+    pub fn driver_for(&self, die: DieIndex) -> Option<&str> {
+        let own = self.inventory.card_of(die).board.driver.as_deref();
+        own.or(self.config.driver.as_deref()).filter(|_| self.is_swapped(die))
+    }
+
+    /// Why some dies of one card cannot be leased in shared mode.
+    pub fn sharing_obstacle(&self, dies: &[DieIndex]) -> Option<&'static str> {
+        let mut bound = dies.iter().filter(|&&die| self.driver_for(die).is_some());
+        let is_redirected = |&die: &DieIndex| {
+            let port = self.machine.ancestors(self.inventory.die(die).address).next();
+            port.is_some_and(|port| port.acs_redirect)
+        };
+        if !self.config.allow_shared {
+            Some("shared mode is off; see `allow_shared` in the manual before you turn it on")
+        } else if self.is_by_kernel() {
+            Some("the rescan backend cannot park a die that is in use")
+        } else if bound.clone().any(|&die| !self.has_low_companions(die)) {
+            Some("there is no room below 4 GiB for the companion BARs, which must stay routed")
+        } else if dies.len() > 1 && bound.any(is_redirected) {
+            Some(
+                "ACS redirects traffic between the dies upstream, where it would reach another \
+                 card; see pci=disable_acs_redir",
+            )
+        } else {
+            None
+        }
+    }
+
+    /// The seats of a die that suit a lease.
+    pub fn seats_for(&self, die: DieIndex, mode: Mode) -> &[Seat] {
+        let needs_companions = match mode.access {
+            Access::Raw => false,
+            Access::Driver => self.driver_for(die).is_some(),
+            Access::Vfio => true,
+        };
+        let flanked = self.usable(die).and_then(|die| die.flanked.as_deref());
+        flanked.filter(|_| needs_companions).unwrap_or(self.seats(die))
+    }
+
+    /// Whether a die may be seated like this in some mode.
+    pub(crate) fn allows(&self, seat: &Seat) -> bool {
+        let flanked = self.usable(seat.die).and_then(|die| die.flanked.as_deref());
+        self.is_by_kernel() && self.is_swapped(seat.die)
+            || self.seats(seat.die).iter().chain(flanked.unwrap_or(&[])).any(|known| known == seat)
+    }
+
+    /// Every place where a die could be routed without its companions, lowest first.
     pub fn seats(&self, die: DieIndex) -> &[Seat] {
         self.usable(die).map_or(&[], |die| &die.seats)
     }
@@ -163,6 +231,16 @@ impl Layout {
     /// The bridge whose window parks a swapped die.
     pub(crate) fn gate(&self, die: DieIndex) -> Option<&Node> {
         self.path(die).iter().map(|&i| &self.tree.nodes[i]).find(|node| node.role == Role::Gate)
+    }
+
+    /// The address of that bridge.
+    pub fn gate_address(&self, die: DieIndex) -> Option<PciAddress> {
+        self.gate(die).map(|gate| gate.address)
+    }
+
+    /// Whether barswap has moved a bridge's non-prefetchable window, and all that is in it.
+    pub fn has_repacked(&self, bridge: PciAddress) -> bool {
+        self.low.windows.contains_key(&bridge)
     }
 
     /// Whether barswap moves and parks this die, rather than leaving it as the kernel has it.
@@ -196,6 +274,11 @@ impl Layout {
         if taken.iter().any(|other| other.die == seat.die || other.span().overlaps(seat.span())) {
             return false;
         }
+        if self.is_by_kernel() {
+            let card =
+                |seat: &Seat| self.is_swapped(seat.die).then(|| self.inventory.die(seat.die).card);
+            return card(seat).is_none_or(|own| taken.iter().filter_map(card).all(|c| c == own));
+        }
         let window = |depth: usize, node: usize, extra: Option<Range>| {
             let below = taken.iter().filter(|other| self.path(other.die).get(depth) == Some(&node));
             Range::hull(below.map(Seat::span).chain(extra).chain(self.tree.nodes[node].pinned))
@@ -225,7 +308,10 @@ impl Layout {
         let declared = || machine.root_windows.iter().map(|window| window.range);
         let mut blocks = (machine.high_space().into_iter().zip(self.slots.first()))
             .flat_map(|(space, slot)| space.aligned_blocks(slot.size().max(MIN_SLOT)).take(1024));
-        if !self.allow_undeclared_space && blocks.any(|b| !declared().any(|w| w.covers(b))) {
+        if !self.config.allow_undeclared_space
+            && !self.is_by_kernel()
+            && blocks.any(|b| !declared().any(|w| w.covers(b)))
+        {
             text +=
                 "; `allow_undeclared_space = true` would add space that firmware does not declare";
         }
@@ -247,9 +333,10 @@ fn seat_dies(machine: &Machine, tree: &Tree, dies: &[&Die]) -> BTreeMap<DieIndex
             .flat_map(|room| room.aligned_blocks(size).take(MAX_SEATS))
             .filter(|&slots| tree.reaches(&path, slots))
             .take(usize::try_from(ample / size).map_or(MAX_SEATS, |count| count.min(MAX_SEATS)))
-            .map(|slots| Seat { die: die.index, slots })
+            .map(|slots| Seat { die: die.index, slots, flank: None })
             .collect();
-        (!seats.is_empty()).then_some((die.index, Usable { big_bar, big_bar_size, path, seats }))
+        (!seats.is_empty())
+            .then_some((die.index, Usable { big_bar, big_bar_size, path, seats, flanked: None }))
     };
     dies.iter().filter_map(|die| seat(die)).collect()
 }
@@ -261,6 +348,6 @@ const MAX_SEATS: usize = 512;
 fn stay_in_place(machine: &Machine, die: &Die) -> Option<Usable> {
     let (big_bar, bar) = die.big_bar(machine).filter(|_| die.has_its_bars(machine))?;
     let slots = bar.assigned_range()?;
-    let seats = vec![Seat { die: die.index, slots }];
-    Some(Usable { big_bar, big_bar_size: slots.size(), path: Vec::new(), seats })
+    let seats = vec![Seat { die: die.index, slots, flank: None }];
+    Some(Usable { big_bar, big_bar_size: slots.size(), path: Vec::new(), seats, flanked: None })
 }

@@ -80,6 +80,7 @@ impl System {
                 prefetch: header.prefetch_window().range(),
                 wide_prefetch: header.prefetch_is_wide(),
             }),
+            acs_redirect: header.is_bridge() && self.acs_redirects(address),
             link: link(),
             driver: self.driver(address),
             boot_display: read(&dir.join("boot_vga")).is_ok_and(|flag| flag == "1"),

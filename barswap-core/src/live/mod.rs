@@ -1,5 +1,6 @@
 //! Reading the machine that this runs on. Nothing here writes.
 
+mod acs;
 mod devices;
 mod kernel_log;
 mod memory_map;

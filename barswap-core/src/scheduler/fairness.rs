@@ -10,7 +10,8 @@ use std::ops::ControlFlow;
 
 use super::Scheduler;
 use crate::layout::{Layout, Seat};
-use crate::search::{Stop, Want, any_seating, each_seating};
+use crate::need::Need;
+use crate::search::{Stop, any_seating, each_seating};
 
 /// Bounds the sets of leases that are tried for one way to seat a waiter.
 const MAX_SETS: usize = 256;
@@ -20,7 +21,7 @@ pub(super) const MAX_SEARCHES: usize = 64;
 /// What a waiter can hope for from the present leases.
 pub(super) struct Prospects<'a> {
     scheduler: &'a Scheduler,
-    pub want: &'a Want,
+    pub need: &'a Need,
     /// `None` if there are too many to list.
     chances: OnceCell<Option<Vec<Chance>>>,
 }
@@ -32,8 +33,8 @@ struct Chance {
 }
 
 impl<'a> Prospects<'a> {
-    pub fn new(scheduler: &'a Scheduler, want: &'a Want) -> Self {
-        Self { scheduler, want, chances: OnceCell::new() }
+    pub fn new(scheduler: &'a Scheduler, need: &'a Need) -> Self {
+        Self { scheduler, need, chances: OnceCell::new() }
     }
 
     /// Whether granting `seats` could make the waiter wait longer. In doubt, it could.
@@ -46,7 +47,7 @@ impl<'a> Prospects<'a> {
                 return false;
             }
             let Some(left) = searches_left.checked_sub(1) else { return true };
-            let is_hurt = any_seating(layout, self.want, &taken).is_none();
+            let is_hurt = any_seating(layout, self.need, &taken).is_none();
             // Only a search that finds nothing is slow.
             if is_hurt {
                 *searches_left = left;
@@ -58,16 +59,16 @@ impl<'a> Prospects<'a> {
     /// One chance for each largest set of leases that the waiter fits beside.
     fn list_chances(&self) -> Option<Vec<Chance>> {
         let layout = self.scheduler.layout();
-        let named = self.want.named_dies(layout);
+        let named = self.need.want.named_dies(layout);
         let leases = self.scheduler.leases().filter(|l| !l.dies().any(|die| named.contains(&die)));
         let leases: Vec<_> = leases.map(|lease| lease.seats.as_slice()).collect();
         // With slots to spare it waits only for its dies, and its seatings are too many to list.
         let staying = leases.concat();
-        if let Some(seats) = any_seating(layout, self.want, &staying) {
+        if let Some(seats) = any_seating(layout, self.need, &staying) {
             return Some(vec![Chance { seats, staying }]);
         }
         let mut chances = BTreeMap::new();
-        let outcome = each_seating(layout, self.want, &[], |seats| {
+        let outcome = each_seating(layout, self.need, &[], |seats| {
             each_largest_set(layout, seats.to_vec(), &leases, &mut 0, &mut |mut seats_first| {
                 let staying = seats_first.split_off(seats.len());
                 let dies: Vec<_> = staying.iter().map(|seat| seat.die).collect();
@@ -107,7 +108,7 @@ fn each_largest_set(
 }
 
 /// Adds all of `seats` to `taken` if they fit, and otherwise none.
-fn add(layout: &Layout, taken: &mut Vec<Seat>, seats: &[Seat]) -> bool {
+pub(super) fn add(layout: &Layout, taken: &mut Vec<Seat>, seats: &[Seat]) -> bool {
     let before = taken.len();
     for seat in seats {
         if !layout.fits(taken, seat) {

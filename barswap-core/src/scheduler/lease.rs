@@ -1,12 +1,13 @@
 //! Requests, and the leases that they become.
 
 use std::fmt;
+use std::path::PathBuf;
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
 use crate::layout::Seat;
-use crate::search::Want;
+use crate::need::{Mode, Need};
 use crate::text::named;
 use crate::{ClientId, DieIndex, LeaseId};
 
@@ -39,7 +40,7 @@ pub enum Patience {
 pub struct Request {
     pub client: ClientId,
     pub holder: Holder,
-    pub want: Want,
+    pub need: Need,
     pub patience: Patience,
     /// Whether the lease outlives the connection.
     pub reserved: bool,
@@ -49,9 +50,9 @@ pub struct Request {
 
 impl Request {
     /// A request that does not wait, for a lease that ends with its connection.
-    pub fn new(client: ClientId, holder: Holder, want: Want) -> Self {
+    pub fn new(client: ClientId, holder: Holder, need: impl Into<Need>) -> Self {
         let patience = Patience::For(Duration::ZERO);
-        Self { client, holder, want, patience, reserved: false, limit: None }
+        Self { client, holder, need: need.into(), patience, reserved: false, limit: None }
     }
 }
 
@@ -62,6 +63,31 @@ pub enum Tenure {
     Connection(ClientId),
     /// Nothing does.
     Reserved,
+    /// The end of the last process that joined it, or that descends from one.
+    Job,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Stage {
+    /// Nothing has been done for it yet.
+    Granted,
+    /// Its drivers are being bound.
+    Starting,
+    Active,
+    /// It is over, but its holder may still have a way to its dies.
+    Ending,
+}
+
+/// A device node through which a driver offers a die.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct DeviceNode {
+    pub die: DieIndex,
+    pub path: PathBuf,
+    pub major: u32,
+    pub minor: u32,
+    /// The die's name for CUDA_VISIBLE_DEVICES, if the driver gives one.
+    pub uuid: Option<String>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -71,9 +97,12 @@ pub struct Lease {
     pub holder: Holder,
     /// In die order.
     pub seats: Vec<Seat>,
+    pub mode: Mode,
+    pub stage: Stage,
+    pub nodes: Vec<DeviceNode>,
     pub tenure: Tenure,
     pub expires: Option<Duration>,
-    /// Why its slots are still held, though the lease is over.
+    /// Why it keeps its slots, though it or its turn is over.
     pub quarantine: Option<String>,
 }
 

@@ -13,23 +13,28 @@
 mod fairness;
 mod lease;
 mod refusal;
+mod turns;
 
 use std::collections::{BTreeMap, VecDeque};
 use std::time::Duration;
 
-pub use lease::{Holder, Lease, Patience, Request, Tenure};
+pub use lease::{DeviceNode, Holder, Lease, Patience, Request, Stage, Tenure};
 pub use refusal::Refusal;
 
 use self::fairness::Prospects;
-use crate::layout::Layout;
+use crate::layout::{Layout, Seat};
+use crate::need::Access;
 use crate::seating::Seating;
-use crate::{ClientId, LeaseId};
+use crate::{ClientId, DieIndex, LeaseId, Range};
 
 /// What the caller must do next.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Action {
     /// Route the lease's dies, then tell the client. If that fails, end the lease.
+    /// A shared lease is routed only when its first turn comes.
     Grant(ClientId, LeaseId),
+    /// A shared lease's turn has come: route its dies, then thaw its processes.
+    Turn(LeaseId),
     Refuse(ClientId, Refusal),
     /// The lease's time is up: end it.
     Expire(LeaseId),
@@ -47,6 +52,8 @@ pub struct Scheduler {
     seating: Seating,
     leases: BTreeMap<LeaseId, Lease>,
     queue: VecDeque<Waiter>,
+    /// The shared leases that are parked, in the order of their turns.
+    turns: VecDeque<LeaseId>,
     next_lease: LeaseId,
     /// Whether the queue has been tried since a slot, die or place in it last came free.
     settled: bool,
@@ -57,7 +64,7 @@ impl Scheduler {
     pub fn new(layout: Layout, next_lease: LeaseId) -> Self {
         let seating = Seating::new(&layout);
         let (leases, queue) = (BTreeMap::new(), VecDeque::new());
-        Self { layout, seating, leases, queue, next_lease, settled: true }
+        Self { layout, seating, leases, queue, turns: VecDeque::new(), next_lease, settled: true }
     }
 
     pub fn layout(&self) -> &Layout {
@@ -76,6 +83,33 @@ impl Scheduler {
         self.leases.get(&id)
     }
 
+    /// Changes a lease in any way but its seats and whether it is shared.
+    pub fn update(&mut self, id: LeaseId, change: impl FnOnce(&mut Lease)) {
+        if let Some(lease) = self.leases.get_mut(&id) {
+            let before = (lease.seats.clone(), lease.mode.shared);
+            change(lease);
+            assert_eq!(before, (lease.seats.clone(), lease.mode.shared));
+        }
+    }
+
+    /// Records where the kernel put the big BARs of a lease, under the rescan backend.
+    #[must_use]
+    pub fn reseat(&mut self, id: LeaseId, windows: &[(DieIndex, Range)]) -> bool {
+        let Some(lease) = self.leases.get_mut(&id) else { return false };
+        let seat = |seat: &Seat| {
+            let placed = windows.iter().find(|(die, _)| *die == seat.die);
+            Seat { slots: placed.map_or(seat.slots, |&(_, window)| window), ..*seat }
+        };
+        let seats: Vec<_> = lease.seats.iter().map(seat).collect();
+        let mut seating = self.seating.clone();
+        seating.park(&lease.seats);
+        let seated = seating.route(&self.layout, &seats);
+        if seated {
+            (self.seating, lease.seats) = (seating, seats);
+        }
+        seated
+    }
+
     /// Oldest first.
     pub fn leases(&self) -> impl Iterator<Item = &Lease> {
         self.leases.values()
@@ -91,7 +125,7 @@ impl Scheduler {
     /// # Errors
     /// If it could not be met even on an idle machine.
     pub fn request(&mut self, request: Request, now: Duration) -> Result<(), Refusal> {
-        refusal::check_possible(&self.layout, &request.want)?;
+        refusal::check_possible(&self.layout, &request.need)?;
         // Two clients that each hold dies and wait for more could wait for each other.
         let gives_up = match request.patience {
             _ if self.tied_to(request.client).next().is_some() => Some(now),
@@ -115,6 +149,7 @@ impl Scheduler {
     pub fn end(&mut self, id: LeaseId) -> Option<Lease> {
         let lease = self.leases.remove(&id)?;
         self.seating.park(&lease.seats);
+        self.turns.retain(|&waiting| waiting != id);
         self.settled = false;
         Some(lease)
     }
@@ -150,6 +185,9 @@ impl Scheduler {
             }
             self.settled = true;
         }
+        if let Some(lease) = self.next_turn() {
+            return Some(Action::Turn(lease));
+        }
         let position = self.queue.iter().position(|waiter| is_due(waiter.gives_up))?;
         let refusal = refusal::busy(self, position);
         let waiter = self.queue.remove(position)?;
@@ -170,32 +208,52 @@ impl Scheduler {
 
     /// Grants the first request in line that fits and delays none before it.
     fn grant(&mut self, now: Duration) -> Option<Action> {
+        let layout = &self.layout;
+        let shared: Vec<_> = self.shared().flat_map(|lease| &lease.seats).copied().collect();
+        // The kernel places a card whole, and takes it away whole.
+        let is_kernel_busy = layout.is_by_kernel()
+            && self.seating.routed().iter().any(|seat| layout.is_swapped(seat.die));
         let mut ahead: Vec<Prospects> = Vec::new();
         let (position, seats) = self.queue().enumerate().find_map(|(position, request)| {
-            if ahead.iter().any(|waiter| *waiter.want == request.want) {
+            let need = &request.need;
+            if ahead.iter().any(|waiter| waiter.need == need) {
                 return None;
             }
             let mut searches_left = fairness::MAX_SEARCHES;
-            let kept = ahead.iter().flat_map(|waiter| waiter.want.named_dies(&self.layout));
+            let kept = ahead.iter().flat_map(|waiter| waiter.need.want.named_dies(layout));
             let kept: Vec<_> = kept.copied().collect();
-            let seats = self.seating.choose_without(&self.layout, &request.want, &kept, |seats| {
-                !ahead.iter().any(|waiter| waiter.are_hurt_by(seats, &mut searches_left))
+            let seats = self.seating.choose_among(layout, need, &kept, &shared, |seats| {
+                let mut rivals = ahead.iter().filter(|w| !(w.need.mode.shared && need.mode.shared));
+                !(is_kernel_busy && seats.iter().any(|seat| layout.is_swapped(seat.die)))
+                    && (need.mode.shared || self.leaves_turns(seats))
+                    && !rivals.any(|waiter| waiter.are_hurt_by(seats, &mut searches_left))
             });
-            ahead.push(Prospects::new(self, &request.want));
+            ahead.push(Prospects::new(self, need));
             Some((position, seats?))
         })?;
-        let Request { client, holder, reserved, limit, .. } = self.queue.remove(position)?.request;
+
+        let Request { client, holder, need, reserved, limit, .. } =
+            self.queue.remove(position)?.request;
+        let mut mode = need.mode;
+        if mode.access == Access::Driver && seats.iter().all(|s| layout.driver_for(s.die).is_none())
+        {
+            mode.access = Access::Raw;
+        }
         let id = self.next_lease;
         self.next_lease.0 += 1;
         let lease = Lease {
             id,
             holder,
             seats,
+            mode,
+            stage: Stage::Granted,
+            nodes: Vec::new(),
             tenure: if reserved { Tenure::Reserved } else { Tenure::Connection(client) },
             expires: limit.map(|limit| now.saturating_add(limit)),
             quarantine: None,
         };
-        assert!(self.reinstate(lease), "the chosen seats are free");
+        let seated = if mode.shared { self.reinstate_parked(lease) } else { self.reinstate(lease) };
+        assert!(seated, "the chosen seats are free");
         Some(Action::Grant(client, id))
     }
 }

@@ -5,7 +5,8 @@ use std::collections::BTreeSet;
 use super::{Lease, Patience, Scheduler};
 use crate::LeaseId;
 use crate::layout::Layout;
-use crate::search::{Want, any_seating, max_routed};
+use crate::need::{Access, Mode, Need, Want};
+use crate::search::{any_seating, max_routed};
 use crate::size::Size;
 use crate::text::{counted, joined};
 
@@ -21,7 +22,8 @@ pub enum Refusal {
     Busy { message: String, holders: Vec<LeaseId> },
 }
 
-pub(super) fn check_possible(layout: &Layout, want: &Want) -> Result<(), Refusal> {
+pub(super) fn check_possible(layout: &Layout, need: &Need) -> Result<(), Refusal> {
+    let want = &need.want;
     let inventory = layout.inventory();
     let exists = |noun: &str, index: usize, count: usize| match count.checked_sub(1) {
         Some(last) if index <= last => Ok(()),
@@ -45,21 +47,43 @@ pub(super) fn check_possible(layout: &Layout, want: &Want) -> Result<(), Refusal
             return Err(Refusal::NeverFits(format!("die {die} cannot be leased: {hindrance}")));
         }
     }
-    let count = if let Want::Count(count) = want { *count } else { named.len() };
+    let count = want.count(layout);
     if count == 0 {
         return Err(Refusal::Invalid("a lease needs at least one die".to_owned()));
     }
-    if count <= inventory.dies.len() && any_seating(layout, want, &[]).is_some() {
+    if let Some(slot) = need.slot {
+        exists("slot", slot.0, layout.slots().len())?;
+    }
+    check_mode(layout, need).map_err(Refusal::NeverFits)?;
+    if count <= inventory.dies.len() && any_seating(layout, need, &[]).is_some() {
         return Ok(());
     }
     let usable = inventory.dies.iter().filter(|die| layout.hindrance(die.index).is_none()).count();
-    let most = max_routed(layout);
+    let most = max_routed(layout, Mode::RAW);
+    let would_fit = |change: &dyn Fn(&mut Need)| {
+        let mut other = need.clone();
+        change(&mut other);
+        any_seating(layout, &other, &[]).is_some()
+    };
     let slots = layout.slots();
     let sizes: BTreeSet<_> = slots.iter().map(|slot| Size(slot.size())).collect();
     let slots = format!("{} of {}", counted(slots.len(), "slot"), joined(sizes, " or "));
     let limit = layout.slot_limit();
     let reason = if count > usable {
         format!("this machine has {} that can be leased", counted(usable, "die"))
+    } else if let Some(slot) = need.slot.filter(|_| would_fit(&|need| need.slot = None)) {
+        format!(
+            "they do not fit from slot {slot} on; `barswap status --json` lists each die's slots"
+        )
+    } else if would_fit(&|need| need.mode.shared = false) {
+        "no such dies can be shared; `barswap status` says why".to_owned()
+    } else if would_fit(&|need| need.mode = Mode::RAW) {
+        "a driver needs their companion BARs too, which have no room below 4 GiB or beside the \
+         slots. Ask for fewer dies or for raw access, or enlarge the space below 4 GiB (TOLUD) in \
+         the firmware's settings"
+            .to_owned()
+    } else if layout.is_by_kernel() && count > most {
+        "the rescan backend maps one card at a time. Ask for fewer dies".to_owned()
     } else if count > most {
         let most = counted(most, "die");
         format!("with {slots}, at most {most} can be routed at once. {limit}. Ask for fewer dies")
@@ -72,10 +96,27 @@ pub(super) fn check_possible(layout: &Layout, want: &Want) -> Result<(), Refusal
     Err(Refusal::NeverFits(format!("{want} can never be routed: {reason}")))
 }
 
+fn check_mode(layout: &Layout, need: &Need) -> Result<(), String> {
+    let Need { want, mode, slot } = need;
+    let named = want.named_dies(layout);
+    if slot.is_some() && layout.is_by_kernel() {
+        return Err("under the rescan backend the kernel chooses the slots".to_owned());
+    }
+    if mode.shared && mode.access == Access::Vfio {
+        return Err("a VFIO lease cannot be shared: its client cannot be cut off".to_owned());
+    }
+    let cards = layout.inventory().cards.iter();
+    let mut groups = cards.map(|card| card.dies.iter().copied().filter(|die| named.contains(die)));
+    match groups.find_map(|dies| layout.sharing_obstacle(&dies.collect::<Vec<_>>())) {
+        Some(reason) if mode.shared => Err(format!("{want} cannot be shared: {reason}")),
+        _ => Ok(()),
+    }
+}
+
 /// Why the request at `position` in the queue has not been granted.
 pub(super) fn busy(scheduler: &Scheduler, position: usize) -> Refusal {
     let request = &scheduler.queue[position].request;
-    let want = &request.want;
+    let want = &request.need.want;
     let named = want.named_dies(scheduler.layout());
     let has_the_dies = |lease: &&Lease| lease.dies().any(|die| named.contains(&die));
     let mut holders: Vec<_> = scheduler.leases().filter(has_the_dies).collect();
@@ -83,14 +124,17 @@ pub(super) fn busy(scheduler: &Scheduler, position: usize) -> Refusal {
         format!("{want} is busy: it is held by ")
     } else {
         holders.extend(scheduler.leases());
-        if any_seating(scheduler.layout(), want, scheduler.seating().routed()).is_some() {
+        if position > 0
+            && any_seating(scheduler.layout(), &request.need, scheduler.seating().routed())
+                .is_some()
+        {
             let first = &scheduler.queue[0].request;
             format!(
                 "{want} is busy: the free slots are kept for {} ahead in the queue, first {} for \
                  {}, and the others are held by ",
                 counted(position, "request"),
                 first.holder,
-                first.want
+                first.need.want
             )
         } else {
             format!("no room for {want}: the slots are held by ")

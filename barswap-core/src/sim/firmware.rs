@@ -108,7 +108,11 @@ fn card(spec: &CardSpec) -> Part {
     match spec.dies {
         None | Some(1) => die(link),
         Some(dies) => {
-            let port = |_| bridge(CARD_SWITCH, Some(FULL_LINK), vec![die(Some(FULL_LINK))]);
+            let port = |_| {
+                let mut port = bridge(CARD_SWITCH, Some(FULL_LINK), vec![die(Some(FULL_LINK))]);
+                port.device.acs_redirect = spec.acs_redirect;
+                port
+            };
             let mut switch = bridge(CARD_SWITCH, link, (0..dies).map(port).collect());
             switch.device.bars.push(bar(0, 256 * KIB, false));
             switch

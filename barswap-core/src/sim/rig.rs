@@ -65,6 +65,9 @@ pub(super) struct CardSpec {
     pub driver: Option<String>,
     #[serde(default)]
     pub boot_display: bool,
+    /// Whether its switch sends traffic between its dies upstream.
+    #[serde(default)]
+    pub acs_redirect: bool,
 }
 
 /// A device that is no GPU, with one prefetchable BAR.

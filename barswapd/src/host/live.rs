@@ -1,26 +1,48 @@
 //! This machine, through sysfs and /dev/mem.
 
+use std::cell::RefCell;
+use std::collections::HashMap;
 use std::fs::{self, File, OpenOptions};
 use std::io::{self, ErrorKind};
 use std::os::unix::fs::{FileExt, OpenOptionsExt};
 use std::path::PathBuf;
 
 use anyhow::{Context, Result, bail};
-use barswap_core::Range;
 use barswap_core::live::System;
 use barswap_core::machine::Machine;
 use barswap_core::pci::{Header, PciAddress, reg};
+use barswap_core::{LeaseId, Range};
 
 use super::{Attribute, Host, Mapping, Setting};
+use crate::job::{Cgroup, Job};
+use crate::module::Module;
 
 #[derive(Default)]
 pub struct Live {
     pub system: System,
+    /// Opening a config file costs more than the access does.
+    configs: RefCell<HashMap<PciAddress, File>>,
 }
 
 impl Live {
     fn config(&self, device: PciAddress) -> PathBuf {
         self.system.device_dir(device).join("config")
+    }
+
+    /// The file of a function that has been removed fails, even if the function is back.
+    fn with_config(
+        &self,
+        device: PciAddress,
+        mut access: impl FnMut(&File) -> io::Result<()>,
+    ) -> io::Result<()> {
+        let mut configs = self.configs.borrow_mut();
+        match configs.get(&device).map(&mut access) {
+            Some(Err(error)) if error.raw_os_error() == Some(libc::ENODEV) => {}
+            Some(done) => return done,
+            None => {}
+        }
+        let file = OpenOptions::new().read(true).write(true).open(self.config(device))?;
+        access(configs.entry(device).insert_entry(file).get())
     }
 
     fn path(&self, device: PciAddress, attribute: Attribute) -> PathBuf {
@@ -33,17 +55,17 @@ impl Live {
     /// A function that the kernel has removed reads as all ones, like one that fell off the bus.
     fn read_config<const N: usize>(&self, device: PciAddress, offset: u8) -> io::Result<[u8; N]> {
         let mut bytes = [0xff; N];
-        match File::open(self.config(device)) {
+        match self.with_config(device, |config| config.read_exact_at(&mut bytes, offset.into())) {
             Err(error) if error.kind() == ErrorKind::NotFound => {}
-            file => file?.read_exact_at(&mut bytes, offset.into())?,
+            read => read?,
         }
         Ok(bytes)
     }
 
-    fn refuse_under_lockdown(&self, what: &str) -> Result<()> {
+    fn refuse_under_lockdown(&self, what: &str, remedy: &str) -> Result<()> {
         if let Some(mode) = self.system.lockdown() {
             bail!(
-                "the kernel is in lockdown ({mode}), which forbids {what}; turn off Secure Boot, or \
+                "the kernel is in lockdown ({mode}), which forbids {what}; {remedy}, turn off Secure Boot, or \
                  take lockdown= off the kernel's command line"
             );
         }
@@ -61,7 +83,10 @@ impl Host for Live {
     }
 
     fn check_writable(&self) -> Result<()> {
-        self.refuse_under_lockdown("writes to PCI config space")
+        self.refuse_under_lockdown(
+            "writes to PCI config space",
+            "set backend = \"rescan\" in the config",
+        )
     }
 
     fn header(&self, device: PciAddress) -> io::Result<Header> {
@@ -74,8 +99,9 @@ impl Host for Live {
 
     fn write(&self, device: PciAddress, offset: u8, value: u32) -> io::Result<()> {
         let width = if offset == reg::COMMAND { 2 } else { 4 };
-        let config = OpenOptions::new().write(true).open(self.config(device))?;
-        config.write_all_at(&value.to_le_bytes()[..width], offset.into())
+        self.with_config(device, |config| {
+            config.write_all_at(&value.to_le_bytes()[..width], offset.into())
+        })
     }
 
     fn get(&self, device: PciAddress, attribute: Attribute) -> Result<String> {
@@ -96,12 +122,24 @@ impl Host for Live {
         self.system.driver(device)
     }
 
+    fn has_iommu(&self) -> bool {
+        fs::read_dir("/sys/kernel/iommu_groups").is_ok_and(|mut groups| groups.next().is_some())
+    }
+
+    fn module(&self) -> Result<Option<Module>> {
+        Module::open()
+    }
+
+    fn job(&self, lease: LeaseId) -> Result<Box<dyn Job>> {
+        Ok(Box::new(Cgroup::open(lease)?))
+    }
+
     fn map(&self, addresses: Range) -> Result<Mapping> {
         // Without O_SYNC the mapping may be cached, and a cache line would outlive a swap.
         let mut options = OpenOptions::new();
         let memory = options.read(true).write(true).custom_flags(libc::O_SYNC).open("/dev/mem");
         memory.and_then(|memory| Mapping::new(&memory, addresses)).or_else(|error| {
-            self.refuse_under_lockdown("/dev/mem")?;
+            self.refuse_under_lockdown("/dev/mem", "use a driver")?;
             Err(error).with_context(|| format!("cannot map {addresses} through /dev/mem"))
         })
     }

@@ -8,14 +8,17 @@ use std::io;
 use std::rc::Rc;
 
 use anyhow::Result;
-use barswap_core::Range;
 use barswap_core::bus::{Bus, BusError};
 use barswap_core::machine::Machine;
 use barswap_core::pci::{Header, PciAddress};
+use barswap_core::{LeaseId, Range};
 pub use live::Live;
 pub use mapping::Mapping;
 use serde::{Deserialize, Serialize};
 pub use simulated::Simulated;
+
+use crate::job::Job;
+use crate::module::Module;
 
 /// The `driver_override` of a swapped die. No driver has this name, so none binds.
 pub const NO_DRIVER: &str = "barswap";
@@ -56,6 +59,14 @@ pub trait Host {
     fn set(&self, setting: &Setting) -> Result<()>;
 
     fn driver(&self, device: PciAddress) -> Option<String>;
+
+    fn has_iommu(&self) -> bool;
+
+    /// The kernel module, if it is loaded.
+    fn module(&self) -> Result<Option<Module>>;
+
+    /// The processes of a lease, which an earlier daemon may have gathered.
+    fn job(&self, lease: LeaseId) -> Result<Box<dyn Job>>;
 
     /// Maps whatever answers at these CPU addresses.
     fn map(&self, addresses: Range) -> Result<Mapping>;

@@ -7,13 +7,15 @@ use std::os::unix::fs::{DirBuilderExt, FileExt};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
-use barswap_core::Range;
 use barswap_core::bus::Bus;
 use barswap_core::machine::Machine;
 use barswap_core::pci::{Header, PciAddress};
 use barswap_core::sim::Fabric;
+use barswap_core::{LeaseId, Range};
 
 use super::{Attribute, Host, Mapping, Setting};
+use crate::job::{Job, Marked};
+use crate::module::Module;
 
 const HEADER_BYTES: usize = 64;
 
@@ -109,6 +111,18 @@ impl Host for Simulated {
 
     fn driver(&self, device: PciAddress) -> Option<String> {
         self.machine.device(device)?.driver.clone()
+    }
+
+    fn has_iommu(&self) -> bool {
+        false
+    }
+
+    fn module(&self) -> Result<Option<Module>> {
+        Ok(None)
+    }
+
+    fn job(&self, lease: LeaseId) -> Result<Box<dyn Job>> {
+        Ok(Box::new(Marked::open(&self.dir, lease)?))
     }
 
     fn map(&self, addresses: Range) -> Result<Mapping> {

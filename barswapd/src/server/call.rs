@@ -3,11 +3,11 @@
 use std::time::Duration;
 
 use barswap_core::ClientId;
+use barswap_core::need::{Access, Mode, Need, Want};
 use barswap_core::protocol::{
-    Acquire, Fault, FaultKind, INTERFACE, INTERFACE_DESCRIPTION, Release, Transfer,
+    Acquire, Fault, FaultKind, INTERFACE, INTERFACE_DESCRIPTION, LeasedDie, NamedLease, Transfer,
 };
 use barswap_core::scheduler::{Holder, Patience, Request};
-use barswap_core::search::Want;
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
 use serde_json::{Map, Value, json};
@@ -30,7 +30,10 @@ pub enum Method {
     Describe(Value),
     Status,
     Acquire(Acquire),
-    Release(Release),
+    Release(NamedLease),
+    Join(NamedLease),
+    OpenWindow(LeasedDie),
+    OpenDevice(LeasedDie),
     OpenBuffer,
     Read(Transfer),
     Write(Transfer),
@@ -56,6 +59,9 @@ impl Call {
             (INTERFACE, "Status") => Method::Status,
             (INTERFACE, "Acquire") => Method::Acquire(self.parameters()?),
             (INTERFACE, "Release") => Method::Release(self.parameters()?),
+            (INTERFACE, "Join") => Method::Join(self.parameters()?),
+            (INTERFACE, "OpenWindow") => Method::OpenWindow(self.parameters()?),
+            (INTERFACE, "OpenDevice") => Method::OpenDevice(self.parameters()?),
             (INTERFACE, "OpenBuffer") => Method::OpenBuffer,
             (INTERFACE, "Read") => Method::Read(self.parameters()?),
             (INTERFACE, "Write") => Method::Write(self.parameters()?),
@@ -113,7 +119,16 @@ pub fn request(client: ClientId, holder: Holder, call: Acquire) -> Result<Reques
     if call.limit_ms == Some(0) {
         return invalid("a time limit of zero leaves no time; leave it out for no limit");
     }
-    let mut request = Request::new(client, holder, want);
+    let mode =
+        Mode { access: call.access.unwrap_or(Access::Driver), shared: call.share == Some(true) };
+    if mode.shared && (call.reserve == Some(true) || call.limit_ms.is_some()) {
+        return invalid(
+            "a shared lease lasts as long as its job, so it takes no reserve or limit_ms",
+        );
+    }
+    let mut need = Need::new(want, mode);
+    need.slot = call.slot;
+    let mut request = Request::new(client, holder, need);
     request.reserved = call.reserve.unwrap_or(false);
     request.limit = call.limit_ms.map(Duration::from_millis);
     request.patience = u64::try_from(call.wait_ms.unwrap_or(0))

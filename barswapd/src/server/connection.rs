@@ -25,7 +25,7 @@ pub const STALL_LIMIT: Duration = Duration::from_secs(10);
 
 enum Task {
     Idle,
-    /// In the scheduler's queue.
+    /// For the manager's answer.
     Waiting,
     Copying(Copy),
 }
@@ -52,8 +52,9 @@ impl Connection {
     pub fn step(&mut self, manager: &mut Manager) -> io::Result<()> {
         self.wire.flush()?;
         let outcome = match (&mut self.task, &self.buffer) {
-            (Task::Copying(copy), Some(buffer)) => (copy.step(manager, &self.peer, buffer))
-                .map(|finished| finished.then(|| Reply::from(json!({})))),
+            (Task::Copying(copy), Some(buffer)) => {
+                (copy.step(manager, &self.peer, buffer)).map(|finished| finished.then(Reply::empty))
+            }
             (Task::Idle, _) if !self.wire.is_sending() => match self.wire.receive()? {
                 Some(incoming) => self.take(incoming, manager),
                 None => Ok(None),
@@ -101,7 +102,18 @@ impl Connection {
             Method::Describe(description) => return Ok(Some(description.into())),
             Method::Status => return Ok(Some(Reply::of(&manager.status()))),
             Method::Release(release) => {
-                return manager.release(&self.peer, release.lease).map(|()| Some(json!({}).into()));
+                manager.release(self.id, &self.peer, release.lease)?;
+                self.task = Task::Waiting;
+                return Ok(None);
+            }
+            Method::Join(join) => {
+                return manager.join(&self.peer, join.lease).map(|()| Some(Reply::empty()));
+            }
+            Method::OpenWindow(die) => {
+                return manager.open_window(&self.peer, die).map(|fd| Some(fd.into()));
+            }
+            Method::OpenDevice(die) => {
+                return manager.open_device(&self.peer, die).map(|fd| Some(fd.into()));
             }
             Method::Acquire(acquire) => {
                 manager.acquire(call::request(self.id, self.peer.clone(), acquire)?)?;
@@ -135,6 +147,11 @@ impl Connection {
         matches!(self.task, Task::Copying(_)) || self.is_listening() && self.wire.has_message()
     }
 
+    /// Whether that work must wait for a shared lease's turn.
+    pub fn is_paused(&self, manager: &Manager) -> bool {
+        matches!(&self.task, Task::Copying(copy) if copy.is_paused(manager))
+    }
+
     pub fn is_waiting(&self) -> bool {
         matches!(self.task, Task::Waiting)
     }
@@ -164,8 +181,18 @@ pub struct Reply {
 }
 
 impl Reply {
+    pub fn empty() -> Self {
+        json!({}).into()
+    }
+
     pub fn of(parameters: &impl Serialize) -> Self {
         json!(parameters).into()
+    }
+}
+
+impl From<OwnedFd> for Reply {
+    fn from(descriptor: OwnedFd) -> Self {
+        Self { descriptors: vec![descriptor], ..Self::empty() }
     }
 }
 

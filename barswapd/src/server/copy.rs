@@ -54,6 +54,11 @@ impl Copy {
         Ok(Self { direction, transfer, done: 0 })
     }
 
+    /// Whether it must wait for its shared lease's turn.
+    pub fn is_paused(&self, manager: &Manager) -> bool {
+        manager.is_parked(self.transfer.lease)
+    }
+
     /// Copies the next part, and returns whether that was the last. The lease is checked each
     /// time, since it may have ended and its slot gone to another die.
     pub fn step(
@@ -62,6 +67,9 @@ impl Copy {
         peer: &Holder,
         buffer: &File,
     ) -> Result<bool, Fault> {
+        if self.is_paused(manager) {
+            return Ok(false);
+        }
         let length = STEP_BYTES.min(self.transfer.length - self.done);
         let part = Transfer { offset: self.transfer.offset + self.done, length, ..self.transfer };
         if let Some(addresses) = manager.addresses(peer, &part)? {

@@ -10,7 +10,6 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 use barswap_core::scheduler::Holder;
-use barswap_core::text::printable;
 use log::warn;
 use nix::sys::socket::{getsockopt, sockopt::PeerCredentials};
 use nix::sys::stat::{Mode, umask};
@@ -67,8 +66,7 @@ impl Listener {
         let user = self.user_names.entry(uid).or_insert_with(|| {
             User::from_uid(uid.into()).ok().flatten().map_or(format!("uid {uid}"), |user| user.name)
         });
-        let command = fs::read_to_string(format!("/proc/{pid}/comm")).unwrap_or_default();
-        let command = printable(command.trim_end());
+        let command = crate::processes::command(pid);
         Ok((stream, Holder { uid, pid, user: user.clone(), command }))
     }
 }

@@ -20,6 +20,8 @@ use nix::sys::epoll::{Epoll, EpollCreateFlags, EpollEvent, EpollFlags, EpollTime
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use nix::sys::signal::{SigSet, Signal};
 use nix::sys::signalfd::{SfdFlags, SignalFd};
+use nix::sys::timerfd::{ClockId, Expiration, TimerFd, TimerFlags, TimerSetTimeFlags};
+use nix::sys::wait::{WaitPidFlag, WaitStatus, waitpid};
 use nix::unistd::Uid;
 use sd_notify::NotifyState;
 
@@ -27,19 +29,21 @@ use self::connection::{Connection, Reply, STALL_LIMIT};
 use self::listener::Listener;
 use crate::clock::now;
 use crate::lock;
-use crate::manager::Manager;
+use crate::manager::{Answer, Manager};
 use crate::options::{Options, RUN_DIR};
 use crate::session::Session;
 
 const MAX_CONNECTIONS: u64 = 4096;
 /// A connection can hold its socket, its buffer, and a descriptor on its way out.
 const DESCRIPTORS_PER_CONNECTION: u64 = 3;
-/// Kept back for sysfs and the journal, so that no number of clients can make a swap fail.
-const OWN_DESCRIPTORS: u64 = 128;
+/// Kept back for sysfs, helpers and the journal, so that no number of clients can make a swap fail.
+const OWN_DESCRIPTORS: u64 = 768;
 
 // Epoll's tokens. A client's is its id.
 const LISTENER: u64 = u64::MAX;
 const SIGNALS: u64 = u64::MAX - 1;
+const MANAGER: u64 = u64::MAX - 2;
+const TIMER: u64 = u64::MAX - 3;
 
 pub fn serve(options: &Options, config: &Config) -> Result<()> {
     ensure!(
@@ -52,9 +56,10 @@ pub fn serve(options: &Options, config: &Config) -> Result<()> {
     let _state_lock = lock::take(&options.state_dir, "state.lock")?;
 
     // From here a request to stop waits for the loop, and so never cuts a plan short.
-    let stop_signals = SigSet::from_iter([Signal::SIGTERM, Signal::SIGINT, Signal::SIGHUP]);
-    stop_signals.thread_block()?;
-    let signals = SignalFd::with_flags(&stop_signals, SfdFlags::SFD_CLOEXEC)?;
+    let handled =
+        SigSet::from_iter([Signal::SIGTERM, Signal::SIGINT, Signal::SIGHUP, Signal::SIGCHLD]);
+    handled.thread_block()?;
+    let signals = SignalFd::with_flags(&handled, SfdFlags::SFD_CLOEXEC)?;
     let listener = Listener::bind(&options.socket)?;
     let epoll = Epoll::new(EpollCreateFlags::EPOLL_CLOEXEC)?;
     epoll.add(&listener, EpollEvent::new(EpollFlags::EPOLLIN, LISTENER))?;
@@ -62,8 +67,17 @@ pub fn serve(options: &Options, config: &Config) -> Result<()> {
     let max_connections = raise_connection_limit()?;
 
     let (session, scheduler) = Session::start(options, config)?;
+    let manager = Manager::new(session, scheduler)?;
+    epoll.add(&manager, EpollEvent::new(EpollFlags::EPOLLIN, MANAGER))?;
+    // Epoll's own timeout counts whole milliseconds, which is coarse for a time slice.
+    let timer = TimerFd::new(ClockId::CLOCK_BOOTTIME, TimerFlags::TFD_CLOEXEC)?;
+    epoll.add(&timer, EpollEvent::new(EpollFlags::EPOLLIN, TIMER))?;
     let mut server = Server {
-        manager: Manager::new(session, scheduler),
+        manager,
+        signals,
+        timer,
+        alarm: None,
+        paused: BTreeSet::new(),
         listener,
         epoll,
         max_connections,
@@ -96,11 +110,17 @@ struct Server {
     manager: Manager,
     listener: Listener,
     epoll: Epoll,
+    signals: SignalFd,
+    timer: TimerFd,
+    /// What the timer is set to.
+    alarm: Option<Duration>,
     max_connections: u64,
     next_client: ClientId,
     clients: BTreeMap<ClientId, Client>,
     /// Those with work in hand, who each get one step a turn.
     runnable: BTreeSet<ClientId>,
+    /// Those whose copy is waiting for a shared lease's turn.
+    paused: BTreeSet<ClientId>,
     /// When each stalled client is cut off.
     stalled: BTreeMap<ClientId, Duration>,
 }
@@ -112,12 +132,17 @@ impl Server {
         info!("ready on {}", options.socket.display());
         let mut events = [EpollEvent::empty(); 64];
         loop {
-            let count = match self.epoll.wait(&mut events, self.timeout()) {
+            self.deliver_answers();
+            let timeout = self.set_alarm()?;
+            let count = match self.epoll.wait(&mut events, timeout) {
                 Err(Errno::EINTR) => 0,
                 count => count?,
             };
             for event in &events[..count] {
                 match event.data() {
+                    MANAGER => self.manager.collect_events()?,
+                    TIMER => self.alarm = Some(Duration::ZERO),
+                    SIGNALS if self.is_only_a_child()? => {}
                     SIGNALS => {
                         let notified = sd_notify::notify(&[NotifyState::Stopping]);
                         return notified.context("cannot notify systemd");
@@ -133,20 +158,33 @@ impl Server {
                 self.deliver_answers();
             }
             self.cut_off_stalled();
-            self.deliver_answers();
         }
     }
 
-    fn timeout(&self) -> EpollTimeout {
+    /// Sets the timer for the next deadline, and returns how long epoll may wait.
+    fn set_alarm(&mut self) -> Result<EpollTimeout> {
         let deadline = self.stalled.values().copied().chain(self.manager.next_deadline()).min();
-        match deadline {
-            _ if !self.runnable.is_empty() => EpollTimeout::ZERO,
-            None => EpollTimeout::NONE,
-            // Epoll counts whole milliseconds, and waking early would mean spinning.
-            Some(time) => (time.saturating_sub(now()).saturating_add(Duration::from_millis(1)))
-                .try_into()
-                .unwrap_or(EpollTimeout::MAX),
+        if !self.runnable.is_empty() || deadline.is_some_and(|time| time <= now()) {
+            return Ok(EpollTimeout::ZERO);
         }
+        if std::mem::replace(&mut self.alarm, deadline) != deadline {
+            match deadline.map(|time| time.min(Duration::from_secs(u32::MAX.into()))) {
+                Some(time) => {
+                    let at = Expiration::OneShot(time.into());
+                    self.timer.set(at, TimerSetTimeFlags::TFD_TIMER_ABSTIME)?;
+                }
+                None => self.timer.unset()?,
+            }
+        }
+        Ok(EpollTimeout::NONE)
+    }
+
+    /// Takes a signal. If it says that helpers have exited, reaps them.
+    fn is_only_a_child(&self) -> Result<bool> {
+        let signal = self.signals.read_signal()?.map(|info| info.ssi_signo);
+        let reap = || waitpid(None, Some(WaitPidFlag::WNOHANG));
+        while reap().is_ok_and(|status| status != WaitStatus::StillAlive) {}
+        Ok(signal == Some(Signal::SIGCHLD as u32))
     }
 
     fn accept(&mut self) {
@@ -172,7 +210,8 @@ impl Server {
 
     fn wake(&mut self, client: ClientId, events: EpollFlags) {
         // Other clients find out that the peer has gone when they next read or write.
-        let is_waiting = self.clients.get(&client).is_some_and(|c| c.connection.is_waiting());
+        let is_waiting = self.clients.get(&client).is_some_and(|c| c.connection.is_waiting())
+            || self.paused.contains(&client);
         if is_waiting && events.intersects(EpollFlags::EPOLLHUP | EpollFlags::EPOLLERR) {
             self.close(client);
         } else {
@@ -181,14 +220,21 @@ impl Server {
     }
 
     fn deliver_answers(&mut self) {
+        let swaps_before = self.manager.swaps();
         while let Some((client, answer)) = self.manager.next_answer() {
-            let lease = answer.as_ref().ok().map(|grant| grant.lease);
-            let reply = answer.map(|grant| Reply::of(&grant));
+            let (lease, reply) = match answer {
+                Ok(Answer::Granted(grant)) => (Some(grant.lease), Ok(Reply::of(&grant))),
+                Ok(Answer::Released) => (None, Ok(Reply::empty())),
+                Err(fault) => (None, Err(fault)),
+            };
             let delivered = self.work_on(client, |connection, _| connection.reply(reply));
             // Nobody knows the number of such a lease, so nobody would release it.
             if let Some(lease) = lease.filter(|_| !delivered) {
-                self.manager.end_unasked(lease);
+                self.manager.end(lease);
             }
+        }
+        if self.manager.swaps() != swaps_before {
+            self.runnable.append(&mut self.paused);
         }
     }
 
@@ -212,7 +258,11 @@ impl Server {
         if connection.is_stalled() {
             self.stalled.entry(id).or_insert_with(|| now() + STALL_LIMIT);
         }
-        self.runnable.extend(connection.has_work().then_some(id));
+        if connection.is_paused(&self.manager) {
+            self.paused.insert(id);
+        } else if connection.has_work() {
+            self.runnable.insert(id);
+        }
         if let Err(error) = &worked {
             debug!("lost {}: {error}", connection.peer);
         }
@@ -241,6 +291,7 @@ impl Server {
     /// The one way out for a client, whatever the cause.
     fn close(&mut self, id: ClientId) {
         self.runnable.remove(&id);
+        self.paused.remove(&id);
         self.stalled.remove(&id);
         if self.clients.remove(&id).is_some() {
             self.manager.disconnect(id);

@@ -1,0 +1,96 @@
+//! Where a die's other prefetchable BARs go when a driver needs them.
+//!
+//! They go below 4 GiB where there is room. Otherwise they flank the big BAR inside its window,
+//! which costs the neighbouring slot unless the free addresses there belong to none.
+
+use std::cmp::Reverse;
+
+use super::{Layout, LowSpace, Seat};
+use crate::config::Config;
+use crate::pci::BarId;
+use crate::size::MIB;
+use crate::{DieIndex, Range};
+
+impl Layout {
+    pub(super) fn place_companions(&mut self, config: &Config) {
+        // With no driver there is no module either, and the kernel would not know of the move.
+        let mut wishes: Vec<_> = (self.swapped_dies())
+            .filter(|die| self.driver_for(die.index).is_some())
+            .map(|die| {
+                // One low companion lets a pair be live in two slots, but sharing takes them all.
+                let siblings = &self.inventory.card_of(die.index).dies;
+                let round = siblings.iter().filter(|&&other| other > die.index).count();
+                let bars = self.companions(die.index).into_iter().map(|(bar, _)| bar);
+                (if config.allow_shared { 0 } else { round }, bars.collect::<Vec<_>>())
+            })
+            .filter(|(_, bars)| !bars.is_empty())
+            .collect();
+        wishes.sort_by_key(|(round, _)| *round);
+        let wishes: Vec<_> = wishes.into_iter().map(|(_, bars)| bars).collect();
+        self.low = LowSpace::plan(&self.machine, &self.managed(), &wishes);
+
+        for die in (0..self.dies.len()).map(DieIndex) {
+            let flanked = self.flank_size(die).map(|size| self.flanked_seats(die, size));
+            if let Ok(usable) = &mut self.dies[die.0] {
+                usable.flanked = flanked;
+            }
+        }
+    }
+
+    /// A swapped die's companions and their sizes, largest first.
+    pub(crate) fn companions(&self, die: DieIndex) -> Vec<(BarId, u64)> {
+        let Some(usable) = self.usable(die).filter(|_| self.is_swapped(die)) else {
+            return Vec::new();
+        };
+        let mut companions: Vec<_> = (self.inventory.die(die).bars(&self.machine))
+            .filter(|(id, bar)| bar.goes_high() && *id != usable.big_bar)
+            .map(|(id, bar)| (id, bar.size.unwrap_or(MIB)))
+            .collect();
+        companions.sort_by_key(|&(_, size)| Reverse(size));
+        companions
+    }
+
+    /// Where a BAR is in the non-prefetchable window, if that is where it stays.
+    pub(crate) fn low_address(&self, id: BarId) -> Option<u64> {
+        let port = self.machine.ancestors(id.device).next()?;
+        if self.low.windows.contains_key(&port.address) {
+            return self.low.bars.get(&id).copied();
+        }
+        let found = self.machine.bar(id)?.assigned_range()?;
+        port.bridge?.memory?.covers(found).then_some(found.start())
+    }
+
+    /// Whether a die's companions answer even while its big BAR is parked.
+    pub fn has_low_companions(&self, die: DieIndex) -> bool {
+        self.flank_size(die).is_none()
+    }
+
+    /// Where each companion of a seated die answers.
+    pub fn companion_windows(&self, seat: &Seat) -> Vec<(BarId, Range)> {
+        let mut next = seat.flank.map(Range::start);
+        let place = |(id, size): (BarId, u64)| {
+            let beside = || next.and_then(|address| next.replace(address + size));
+            Some((id, Range::sized(self.low_address(id).or_else(beside)?, size)?))
+        };
+        self.companions(seat.die).into_iter().filter_map(place).collect()
+    }
+
+    /// The aligned room that the companions need beside the big BAR, unless they are all low.
+    fn flank_size(&self, die: DieIndex) -> Option<u64> {
+        let high =
+            self.companions(die).into_iter().filter(|(id, _)| self.low_address(*id).is_none());
+        let total = high.map(|(_, size)| size).reduce(u64::saturating_add)?;
+        total.max(MIB).checked_next_power_of_two()
+    }
+
+    fn flanked_seats(&self, die: DieIndex, size: u64) -> Vec<Seat> {
+        let both_sides = |seat: &Seat| {
+            let starts = [seat.slots.start().checked_sub(size), Some(seat.slots.end())];
+            let flanks = starts.map(|start| Range::sized(start.filter(|s| s % size == 0)?, size));
+            let seat = *seat;
+            flanks.into_iter().flatten().map(move |flank| Seat { flank: Some(flank), ..seat })
+        };
+        let seats = self.seats(die).iter().flat_map(both_sides);
+        seats.filter(|seat| self.tree.reaches(self.path(die), seat.span())).collect()
+    }
+}

@@ -1,0 +1,155 @@
+//! Making room below 4 GiB for companions.
+//!
+//! A driver needs all of a die's BARs. A companion that sits in the non-prefetchable window is
+//! always routed and takes nothing from the slots, but firmware sized that window for the register
+//! BARs alone. So everything below a root port that serves only swapped dies is packed afresh.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use crate::Range;
+use crate::machine::{Device, Machine};
+use crate::pci::{BarId, PciAddress};
+use crate::size::{GIB, MIB};
+
+/// No two BARs share a page, so that each can be mapped alone.
+const PAGE: u64 = 4096;
+
+/// New addresses below 4 GiB. What is not here stays as it was found.
+#[derive(Clone, Debug, Default)]
+pub(crate) struct LowSpace {
+    pub bars: BTreeMap<BarId, u64>,
+    pub windows: BTreeMap<PciAddress, Option<Range>>,
+}
+
+impl LowSpace {
+    /// Places as many of `wishes` as fit, earlier ones first. A wish is one die's companions.
+    pub fn plan(machine: &Machine, managed: &BTreeSet<PciAddress>, wishes: &[Vec<BarId>]) -> Self {
+        let is_ours = |device: &Device| {
+            managed.contains(&device.address)
+                || device.bridge.is_some() && device.claims().next().is_none()
+        };
+        let ports: Vec<_> = (machine.children(None))
+            .filter(|port| managed.contains(&port.address))
+            .filter(|port| {
+                let mut devices = machine.devices.iter();
+                devices.all(|d| is_ours(d) || !machine.is_below(d.address, port.address))
+            })
+            .collect();
+        let mut packer = Packer::new(machine, ports);
+        let mut best = Self::default();
+        for wish in wishes {
+            packer.companions.extend(wish);
+            match packer.pack_all() {
+                Some(plan) if wish.iter().all(|bar| plan.bars.contains_key(bar)) => best = plan,
+                _ => packer.companions.retain(|bar| !wish.contains(bar)),
+            }
+        }
+        best.windows.retain(|bridge, _| managed.contains(bridge));
+        best
+    }
+
+    fn absorb(&mut self, other: Self) {
+        self.bars.extend(other.bars);
+        self.windows.extend(other.windows);
+    }
+}
+
+/// One thing to place on a bus.
+#[derive(Clone, Copy)]
+enum Item {
+    Bar(BarId, u64),
+    Window(PciAddress),
+}
+
+struct Packer<'a> {
+    machine: &'a Machine,
+    ports: Vec<&'a Device>,
+    on_bus: BTreeMap<PciAddress, Vec<&'a Device>>,
+    companions: BTreeSet<BarId>,
+}
+
+impl<'a> Packer<'a> {
+    fn new(machine: &'a Machine, ports: Vec<&'a Device>) -> Self {
+        let mut on_bus: BTreeMap<_, Vec<_>> = BTreeMap::new();
+        for device in &machine.devices {
+            if let Some(parent) = device.parent {
+                on_bus.entry(parent).or_default().push(device);
+            }
+        }
+        Self { machine, ports, on_bus, companions: BTreeSet::new() }
+    }
+
+    fn pack_all(&self) -> Option<LowSpace> {
+        let machine = self.machine;
+        let mut taken = [machine.ram.as_slice(), &machine.reserved].concat();
+        for device in machine.children(None) {
+            let is_repacked = self.ports.iter().any(|port| port.address == device.address);
+            let old_window = device.bridge.and_then(|bridge| bridge.memory).filter(|_| is_repacked);
+            taken.extend(device.claims().filter(|&range| Some(range) != old_window));
+        }
+        let mut plan = LowSpace::default();
+        for port in &self.ports {
+            let below_4_gib = Range::new(MIB, 4 * GIB - 1)?;
+            let windows = machine.root_windows.iter().filter(|w| w.bus == port.address.into());
+            let mut free = (windows.filter_map(|window| window.range.intersection(below_4_gib)))
+                .flat_map(|window| window.without(taken.iter().copied()));
+            let packed = free.find_map(|free| {
+                let (end, packed) = self.pack_window(port.address, free.start());
+                (end <= free.end()).then_some(packed)
+            })?;
+            taken.extend(packed.windows.get(&port.address).copied().flatten());
+            plan.absorb(packed);
+        }
+        Some(plan)
+    }
+
+    /// Packs all that is below a bridge upwards from `start`, and returns where it ends.
+    fn pack_window(&self, bridge: PciAddress, start: u64) -> (u64, LowSpace) {
+        let mut bars = Vec::new();
+        let mut windows = Vec::new();
+        for device in self.on_bus.get(&bridge).into_iter().flatten() {
+            windows.extend(device.bridge.map(|_| Item::Window(device.address)));
+            for bar in &device.bars {
+                let id = BarId { device: device.address, index: bar.index };
+                let goes_low = !bar.goes_high() || self.companions.contains(&id);
+                bars.extend(bar.size.filter(|_| goes_low).map(|size| (size.max(PAGE), id)));
+            }
+        }
+        bars.sort_unstable();
+        let mut items: Vec<_> = bars.into_iter().map(|(size, id)| Item::Bar(id, size)).collect();
+        let has_choice = !items.is_empty();
+        items.extend(windows);
+
+        // Small things go first where they fill the gap before an aligned large one, and else last.
+        let start = start.next_multiple_of(MIB);
+        let mut packed = self.pack_row(items.iter(), start);
+        if has_choice {
+            let reversed = self.pack_row(items.iter().rev(), start);
+            packed = std::cmp::min_by_key(packed, reversed, |(end, _)| *end);
+        }
+        let (end, mut plan) = packed;
+        let end = end.next_multiple_of(MIB);
+        let first = plan.bars.values().min().map(|address| address & !(MIB - 1));
+        plan.windows.insert(bridge, first.and_then(|first| Range::new(first, end - 1)));
+        (end, plan)
+    }
+
+    fn pack_row<'i>(&self, items: impl Iterator<Item = &'i Item>, start: u64) -> (u64, LowSpace) {
+        let (mut next, mut plan) = (start, LowSpace::default());
+        for &item in items {
+            match item {
+                Item::Bar(id, size) => {
+                    let address = next.next_multiple_of(size);
+                    plan.bars.insert(id, address);
+                    next = address + size;
+                }
+                Item::Window(bridge) => {
+                    let (end, below) = self.pack_window(bridge, next);
+                    plan.absorb(below);
+                    next = end;
+                }
+            }
+        }
+        (next, plan)
+    }
+}

@@ -1,0 +1,44 @@
+//! Access Control Services, which can send traffic between a card's dies up to the CPU.
+
+use super::System;
+use crate::pci::PciAddress;
+
+const FIRST_EXTENDED_CAPABILITY: u32 = 0x100;
+/// Each takes at least 4 of the 3840 bytes, so a longer list is a loop.
+const MAX_CAPABILITIES: usize = 960;
+const ACS: u32 = 0x000d;
+/// Request and completion redirect, in the control register.
+const REDIRECT: u32 = 0b1100 << 16;
+
+impl System {
+    /// Whether a port redirects peer-to-peer traffic upstream. Only root can tell.
+    pub(super) fn acs_redirects(&self, port: PciAddress) -> bool {
+        redirects(|offset| self.config(port, offset.into()).ok().map(u32::from_le_bytes))
+    }
+}
+
+fn redirects(read: impl Fn(u32) -> Option<u32>) -> bool {
+    let next = |&at: &u32| Some(read(at)? >> 20 & !3).filter(|&n| n >= FIRST_EXTENDED_CAPABILITY);
+    (std::iter::successors(Some(FIRST_EXTENDED_CAPABILITY), next).take(MAX_CAPABILITIES))
+        .find(|&at| read(at).is_some_and(|header| header & 0xffff == ACS))
+        .and_then(|at| read(at + 4))
+        .is_some_and(|register| register & REDIRECT != 0)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_control_bits_count_and_the_capability_bits_do_not() {
+        for (register, expected) in [(0x001d_005f, true), (0x0001_005f, false)] {
+            let space = [(0x100, 0x1482_0001), (0x148, 0x0001_000d), (0x14c, register)];
+            assert_eq!(redirects(|at| space.iter().find(|r| r.0 == at).map(|r| r.1)), expected);
+        }
+    }
+
+    #[test]
+    fn a_list_that_loops_ends() {
+        assert!(!redirects(|_| Some(0x1001_0001)));
+    }
+}

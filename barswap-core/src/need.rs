@@ -1,0 +1,88 @@
+//! What a client asks for: which dies, and how it will reach them.
+
+use std::fmt;
+
+use serde::{Deserialize, Serialize};
+
+use crate::layout::Layout;
+use crate::text::{counted, named};
+use crate::{CardIndex, DieIndex, SlotIndex};
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Want {
+    /// Every die of a card.
+    Card(CardIndex),
+    Dies(Vec<DieIndex>),
+    /// This many dies, on as few cards as the rig allows.
+    Count(usize),
+}
+
+/// How a lease's holder reaches its dies.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Access {
+    /// Through the big BAR alone, with no driver.
+    Raw,
+    /// Through the board's driver. A die whose board has none is raw.
+    #[default]
+    Driver,
+    /// Through a VFIO device descriptor.
+    Vfio,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Mode {
+    pub access: Access,
+    /// Whether the lease takes turns on its slots, its processes frozen while its dies are parked.
+    pub shared: bool,
+}
+
+impl Mode {
+    pub const RAW: Self = Self { access: Access::Raw, shared: false };
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Need {
+    pub want: Want,
+    pub mode: Mode,
+    /// The slot at which the dies must start.
+    pub slot: Option<SlotIndex>,
+}
+
+impl Need {
+    pub fn new(want: Want, mode: Mode) -> Self {
+        Self { want, mode, slot: None }
+    }
+}
+
+impl From<Want> for Need {
+    fn from(want: Want) -> Self {
+        Self::new(want, Mode::default())
+    }
+}
+
+impl Want {
+    /// The dies that it names. Empty for a count.
+    pub fn named_dies<'a>(&'a self, layout: &'a Layout) -> &'a [DieIndex] {
+        match self {
+            Self::Card(card) => layout.inventory().cards.get(card.0).map_or(&[], |card| &card.dies),
+            Self::Dies(dies) => dies,
+            Self::Count(_) => &[],
+        }
+    }
+
+    pub fn count(&self, layout: &Layout) -> usize {
+        if let Self::Count(count) = self { *count } else { self.named_dies(layout).len() }
+    }
+}
+
+impl fmt::Display for Want {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Card(card) => write!(f, "card {card}"),
+            Self::Dies(dies) => f.write_str(&named("die", dies)),
+            Self::Count(count) => write!(f, "any {}", counted(*count, "die")),
+        }
+    }
+}

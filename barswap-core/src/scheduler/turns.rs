@@ -1,0 +1,87 @@
+//! Shared leases, which keep their dies and seats but take turns at being routed.
+//!
+//! They wait for each other only a turn at a time. Towards an exclusive lease each is an ordinary
+//! holder: were it pushed aside, its program would stay frozen for as long as that lease lasts.
+
+use super::fairness::add;
+use super::{Lease, Scheduler};
+use crate::LeaseId;
+use crate::layout::Seat;
+
+impl Scheduler {
+    /// Whether a shared lease is waiting for its turn.
+    pub fn is_parked(&self, id: LeaseId) -> bool {
+        self.turns.contains(&id)
+    }
+
+    /// Whether a routed shared lease is in the way of a parked one.
+    pub fn has_rival(&self, id: LeaseId) -> bool {
+        let Some(own) = self.lease(id).filter(|lease| lease.mode.shared) else { return false };
+        let routed = self.shared().filter(|lease| !self.is_parked(lease.id));
+        self.waiting().any(|waiting| {
+            // A riser's window can shut a lease out through two others, and through neither alone.
+            self.clash(own, waiting)
+                || !routed.clone().any(|other| self.clash(other, waiting))
+                    && !add(&self.layout, &mut self.seating.routed().to_vec(), &waiting.seats)
+        })
+    }
+
+    /// Ends a shared lease's turn. The caller has frozen its processes, and parks its dies next.
+    pub fn end_turn(&mut self, id: LeaseId) {
+        if let Some(lease) = self.leases.get(&id).filter(|_| !self.is_parked(id)) {
+            self.seating.park(&lease.seats);
+            self.turns.push_back(id);
+            self.settled = false;
+        }
+    }
+
+    /// Routes a parked lease out of turn, as when its dies would not park. False if they are taken.
+    #[must_use]
+    pub fn begin_turn(&mut self, id: LeaseId) -> bool {
+        let lease = self.leases.get(&id);
+        let routed = lease.is_some_and(|lease| self.seating.route(&self.layout, &lease.seats));
+        self.turns.retain(|&waiting| !routed || waiting != id);
+        routed
+    }
+
+    /// Takes in a shared lease whose dies are parked. False if its seats are not in this layout.
+    #[must_use]
+    pub fn reinstate_parked(&mut self, lease: Lease) -> bool {
+        let seated = self.seating.move_homes(&self.layout, &lease.seats);
+        if seated {
+            self.turns.push_back(lease.id);
+            self.leases.insert(lease.id, lease);
+        }
+        seated
+    }
+
+    /// Begins the turn of the first parked lease that fits, and clashes with none before it.
+    pub(super) fn next_turn(&mut self) -> Option<LeaseId> {
+        let (_, next) = self.waiting().enumerate().find(|&(place, lease)| {
+            add(&self.layout, &mut self.seating.routed().to_vec(), &lease.seats)
+                && !self.waiting().take(place).any(|earlier| self.clash(earlier, lease))
+        })?;
+        let id = next.id;
+        self.begin_turn(id).then_some(id)
+    }
+
+    /// Whether every shared lease could still take its turn beside an exclusive one on `seats`.
+    pub(super) fn leaves_turns(&self, seats: &[Seat]) -> bool {
+        let exclusive = self.leases().filter(|lease| !lease.mode.shared);
+        let taken: Vec<_> =
+            exclusive.flat_map(|lease| &lease.seats).chain(seats).copied().collect();
+        self.shared().all(|lease| add(&self.layout, &mut taken.clone(), &lease.seats))
+    }
+
+    pub(super) fn shared(&self) -> impl Iterator<Item = &Lease> + Clone {
+        self.leases.values().filter(|lease| lease.mode.shared)
+    }
+
+    fn waiting(&self) -> impl Iterator<Item = &Lease> {
+        self.turns.iter().filter_map(|id| self.leases.get(id))
+    }
+
+    fn clash(&self, a: &Lease, b: &Lease) -> bool {
+        !add(&self.layout, &mut a.seats.clone(), &b.seats)
+    }
+}

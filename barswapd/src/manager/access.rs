@@ -1,0 +1,100 @@
+//! A holder's ways to a die's memory: the daemon's copies, window descriptors and VFIO devices.
+
+use std::os::fd::OwnedFd;
+
+use anyhow::{Context, Result};
+use barswap_core::bus::Bus;
+use barswap_core::need::Access;
+use barswap_core::protocol::{Fault, FaultKind, Grant, LeasedDie, Transfer};
+use barswap_core::scheduler::Holder;
+use barswap_core::text::named;
+use barswap_core::{LeaseId, Range};
+
+use super::{Manager, failed};
+use crate::host::Mapping;
+
+impl Manager {
+    /// Whether a shared lease must have its turn before its dies can be reached.
+    pub fn is_parked(&self, lease: LeaseId) -> bool {
+        self.scheduler.is_parked(lease)
+    }
+
+    /// The CPU addresses of a transfer, if `peer` may make it. `None` if it is empty.
+    pub fn addresses(&mut self, peer: &Holder, part: &Transfer) -> Result<Option<Range>, Fault> {
+        let Transfer { lease, die, offset, length } = *part;
+        let window = self.raw_window(peer, LeasedDie { lease, die })?;
+        let windows = Grant::of(self.scheduler.layout(), self.lease(lease)).dies;
+        windows
+            .iter()
+            .filter(|w| w.index == die)
+            .try_for_each(|w| w.check_bounds(offset, length))?;
+        Ok(Range::sized(window.start() + offset, length))
+    }
+
+    pub fn map(&self, addresses: Range) -> Result<Mapping> {
+        self.session.hardware.host.map(addresses)
+    }
+
+    pub fn open_window(&mut self, peer: &Holder, place: LeasedDie) -> Result<OwnedFd, Fault> {
+        let window = self.raw_window(peer, place)?;
+        let open = || {
+            let module = self.session.hardware.host.module()?.context(
+                "a window descriptor takes the barswap kernel module, which is not loaded; run \
+                 `sudo modprobe barswap`, or use Read and Write",
+            )?;
+            module.open_window(window)
+        };
+        open().map_err(|error| failed(&error))
+    }
+
+    pub fn open_device(&mut self, peer: &Holder, place: LeasedDie) -> Result<OwnedFd, Fault> {
+        let position = self.position(peer, place)?;
+        let id = place.lease;
+        if self.lease(id).mode.access != Access::Vfio {
+            let message = format!("lease {id} has no VFIO devices; acquire with access \"vfio\"");
+            return Err(FaultKind::InvalidRequest.saying(message));
+        }
+        let device = self.tenant(id).devices.get(position).with_context(|| {
+            format!("barswapd has restarted since lease {id} began; release it and acquire again")
+        });
+        device.and_then(|device| Ok(device.try_clone()?)).map_err(|error| failed(&error))
+    }
+
+    /// Which of an active lease's dies this is.
+    fn position(
+        &self,
+        peer: &Holder,
+        LeasedDie { lease: id, die }: LeasedDie,
+    ) -> Result<usize, Fault> {
+        let lease = self.active_lease_of(peer, id)?;
+        lease.dies().position(|own| own == die).ok_or_else(|| {
+            let held = named("die", lease.dies());
+            FaultKind::NotPermitted.saying(format!("lease {id} holds {held}, not die {die}"))
+        })
+    }
+
+    /// A die's window, if it is open to raw access by `peer`.
+    fn raw_window(&mut self, peer: &Holder, place: LeasedDie) -> Result<Range, Fault> {
+        let (position, die) = (self.position(peer, place)?, place.die);
+        let refused = |why: String| FaultKind::NotPermitted.saying(format!("die {die} {why}"));
+        let (lease, layout) = (self.lease(place.lease), self.scheduler.layout());
+        let (bar, window) = layout.window(&lease.seats[position]).expect("a leased die is usable");
+        // A driver puts the big BAR behind the GPU's page tables, and keeps its own state there.
+        let ours = layout.driver_for(die).filter(|_| lease.mode.access == Access::Driver);
+        if let Some(driver) = self.session.hardware.host.driver(bar.device).as_deref().or(ours) {
+            return Err(refused(format!(
+                "belongs to the {driver} driver; lease it with --raw instead"
+            )));
+        }
+        if layout.inventory().die(die).is_boot_display(layout.machine()) {
+            return Err(refused("is the boot display, which barswap never touches".to_owned()));
+        }
+        let header = self.session.hardware.header(bar.device).map_err(|e| failed(&e.into()))?;
+        if !header.decodes() || header.bar_address(bar.index) != window.start() {
+            return Err(FaultKind::Failed.saying(format!(
+                "die {die} does not answer at {window}: it is switched off, or was reset; see `dmesg`"
+            )));
+        }
+        Ok(window)
+    }
+}

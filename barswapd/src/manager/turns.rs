@@ -1,0 +1,183 @@
+//! Time slices for shared leases: freeze, confirm, keep, park; then route, thaw.
+
+use std::time::Duration;
+
+use anyhow::{Context, Result, bail};
+use barswap_core::LeaseId;
+use barswap_core::scheduler::Stage;
+use log::{error, warn};
+use nix::sys::epoll::{EpollEvent, EpollFlags};
+
+use super::{Manager, RETRY, Step};
+use crate::clock::now;
+use crate::helper::keeper::{self, Kept, Order};
+
+/// How long a shared lease may hold up the others before a process joins it.
+const JOIN_LIMIT: Duration = Duration::from_secs(10);
+/// How long a job may take to freeze, and its keeper to answer.
+const FREEZE_LIMIT: Duration = Duration::from_secs(1);
+/// The kernel reports a freeze at most every 10 ms, which is too late.
+const FREEZE_POLL: Duration = Duration::from_micros(300);
+/// How often a job whose slots are wanted is checked for having nothing to do.
+const IDLE_POLL: Duration = Duration::from_millis(2);
+/// When no job has worked for this long, they keep their whole slices, rather than swap flat out.
+const DOZE: Duration = Duration::from_secs(2);
+
+impl Manager {
+    /// The scheduler has routed a parked lease. Makes the hardware follow, and lets its job run.
+    pub(super) fn begin_turn(&mut self, id: LeaseId) {
+        if self.lease(id).stage == Stage::Granted {
+            return self.start(id);
+        }
+        let began = now();
+        if let Err(error) = self.route(id) {
+            // Its job stays frozen, and the others go on. It tries again at its next turn.
+            error!("lease {id} misses its turn: {error:#}");
+            self.tenant(id).enter(Step::Stuck);
+            return self.tenant(id).wake_by(began + RETRY);
+        }
+        if let Err(error) = self.thaw(id) {
+            return self.set_back(id, &error);
+        }
+        let tenant = self.tenant(id);
+        tenant.since = began;
+        tenant.wake_by(now() + IDLE_POLL);
+    }
+
+    /// Has every routed shared lease see whether a parked one wants its slots.
+    pub(super) fn look_for_rivals(&mut self) {
+        for (&id, tenant) in &mut self.tenants {
+            if matches!(tenant.step, Step::Running) && self.scheduler.has_rival(id) {
+                tenant.wake_by(now() + IDLE_POLL);
+            }
+        }
+    }
+
+    /// Begins to end a running lease's turn, if it is wanted and the time has come.
+    pub(super) fn watch_turn(&mut self, id: LeaseId) -> Result<()> {
+        if !self.lease(id).mode.shared {
+            return Ok(());
+        }
+        let (now, slice) = (now(), self.session.config().slice());
+        let (has_rival, is_dozing) = (self.scheduler.has_rival(id), now > self.last_busy + DOZE);
+        let tenant = self.tenants.entry(id).or_default();
+        let Some(job) = &mut tenant.job else {
+            // Nothing could be frozen, so it cannot be parked.
+            if now < tenant.since + JOIN_LIMIT {
+                tenant.wake_by(tenant.since + JOIN_LIMIT);
+            } else {
+                warn!("no process has joined shared lease {id}");
+                self.end(id);
+            }
+            return Ok(());
+        };
+        if !has_rival {
+            self.scheduler.update(id, |lease| lease.quarantine = None);
+            return Ok(());
+        }
+        let slice_end = (tenant.since + slice).max(tenant.not_before);
+        if now < slice_end {
+            let is_busy = job.is_busy()?;
+            if is_busy {
+                self.last_busy = now;
+            }
+            if is_busy || is_dozing || now < tenant.not_before {
+                tenant.wake_by(slice_end.min(now + IDLE_POLL));
+                return Ok(());
+            }
+        }
+        job.set_frozen(true)?;
+        tenant.enter(Step::Freezing);
+        self.go_on_parking(id)
+    }
+
+    /// Parks a lease once its job is frozen and its descriptors are kept.
+    pub(super) fn go_on_parking(&mut self, id: LeaseId) -> Result<()> {
+        let nodes: Vec<_> = self.lease(id).nodes.iter().map(|node| node.path.clone()).collect();
+        let socket = self.session.lease_file(id, "keeper");
+        let tenant = self.tenants.entry(id).or_default();
+        let job = tenant.job.as_mut().context("it has no job")?;
+        let is_late = now() >= tenant.since + FREEZE_LIMIT;
+
+        if let (Step::Keeping, Some(keeper)) = (&tenant.step, &tenant.keeper) {
+            match keeper.poll::<Kept>() {
+                Ok(None) if !is_late => {
+                    tenant.wake_by(tenant.since + FREEZE_LIMIT);
+                    return Ok(());
+                }
+                Ok(Some((Ok(()), _))) => {}
+                other => {
+                    tenant.keeper = None;
+                    let why = other?.and_then(|(kept, _)| kept.err());
+                    bail!(
+                        "its descriptors cannot be kept: {}",
+                        why.as_deref().unwrap_or("no answer")
+                    );
+                }
+            }
+        }
+        // This look comes after the keeper's too. A process that was killed before the keeper
+        // reached it counts as running until it has closed everything.
+        if !job.state()?.is_frozen {
+            if is_late {
+                bail!("its job will not freeze: a process is stuck in a system call");
+            }
+            tenant.step = Step::Freezing;
+            tenant.wake_by(now() + FREEZE_POLL);
+            return Ok(());
+        }
+        if matches!(tenant.step, Step::Freezing) && !nodes.is_empty() {
+            let keeper = match tenant.keeper.take() {
+                Some(keeper) => keeper,
+                None => {
+                    let keeper = keeper::reach(&socket)?;
+                    // Edge-triggered, since a keeper that dies between turns is not read till the next.
+                    let event = EpollEvent::new(EpollFlags::EPOLLIN | EpollFlags::EPOLLET, id.0);
+                    self.epoll.add(&keeper, event)?;
+                    keeper
+                }
+            };
+            keeper.send(&Order::Keep { processes: job.processes()?, nodes }, &[])?;
+            (tenant.keeper, tenant.step) = (Some(keeper), Step::Keeping);
+            tenant.wake_by(tenant.since + FREEZE_LIMIT);
+            return Ok(());
+        }
+
+        self.end_turn(id)
+    }
+
+    /// Waiting first keeps a die that cannot be routed from being tried without end.
+    pub(super) fn give_up_turn(&mut self, id: LeaseId) -> Result<()> {
+        let tenant = self.tenant(id);
+        if now() < tenant.since + RETRY {
+            tenant.wake_by(tenant.since + RETRY);
+            return Ok(());
+        }
+        self.end_turn(id)
+    }
+
+    fn end_turn(&mut self, id: LeaseId) -> Result<()> {
+        self.scheduler.end_turn(id);
+        if let Err(error) = self.park(&self.lease(id).seats.clone()) {
+            assert!(self.scheduler.begin_turn(id), "nothing has taken its seats since");
+            return Err(error);
+        }
+        self.scheduler.update(id, |lease| lease.quarantine = None);
+        self.tenant(id).enter(Step::Parked);
+        self.look_for_rivals();
+        Ok(())
+    }
+
+    /// Lets a job run. Its dies are routed, or the last writes for them failed, and are made again.
+    pub(super) fn thaw(&mut self, id: LeaseId) -> Result<()> {
+        if !matches!(self.tenant(id).step, Step::Parked) {
+            self.apply(&self.lease(id).seats.clone())?;
+        }
+        let tenant = self.tenant(id);
+        // A keeper that has died holds nothing, and is replaced when one is next needed.
+        tenant.keeper.take_if(|keeper| keeper.send(&Order::LetGo, &[]).is_err());
+        tenant.job.iter_mut().try_for_each(|job| job.set_frozen(false))?;
+        tenant.enter(Step::Running);
+        Ok(())
+    }
+}

@@ -1,0 +1,107 @@
+//! The ioctls of the kernel module. `kmod/barswap.h` describes them.
+
+#![allow(unsafe_code)]
+
+use std::fs::File;
+use std::io::ErrorKind;
+use std::os::fd::{AsRawFd, FromRawFd, OwnedFd};
+
+use anyhow::{Context, Result};
+use barswap_core::Range;
+use barswap_core::pci::PciAddress;
+
+pub const NAME: &str = "barswap";
+const DEVICE: &str = "/dev/barswap";
+
+// Places in a description, after the six BARs.
+pub const MEMORY_WINDOW: u8 = 6;
+pub const PREFETCH_WINDOW: u8 = 7;
+
+mod ioctl {
+    #[repr(C)]
+    #[derive(Clone, Copy, Default)]
+    pub struct Range {
+        pub start: u64,
+        pub size: u64,
+    }
+
+    #[repr(C)]
+    pub struct Device {
+        pub domain: u32,
+        pub bus: u8,
+        pub devfn: u8,
+        pub mask: u16,
+        pub ranges: [Range; 8],
+    }
+
+    const TYPE: u8 = 0xb5;
+    nix::ioctl_write_ptr!(describe, TYPE, 0x40, Device);
+    nix::ioctl_write_ptr!(reserve, TYPE, 0x41, Range);
+    nix::ioctl_none!(forget, TYPE, 0x42);
+    nix::ioctl_write_ptr!(open_window, TYPE, 0x43, Range);
+    nix::ioctl_write_ptr!(revoke, TYPE, 0x44, Range);
+}
+
+impl From<Range> for ioctl::Range {
+    fn from(range: Range) -> Self {
+        Self { start: range.start(), size: range.size() }
+    }
+}
+
+/// The module, open. It cannot be unloaded meanwhile, so nothing keeps one of these.
+pub struct Module(File);
+
+impl Module {
+    /// `None` if it is not loaded.
+    pub fn open() -> Result<Option<Self>> {
+        match File::open(DEVICE) {
+            Err(error) if error.kind() == ErrorKind::NotFound => Ok(None),
+            file => Ok(Some(Self(file.with_context(|| format!("cannot open {DEVICE}"))?))),
+        }
+    }
+
+    /// Tells the kernel where some of a function's BARs and windows are, or that they are nowhere.
+    pub fn describe(&self, function: PciAddress, places: &[(u8, Option<Range>)]) -> Result<()> {
+        let PciAddress { domain, bus, device, function: number } = function;
+        let ranges = Default::default();
+        let mut request =
+            ioctl::Device { domain, bus, devfn: device << 3 | number, mask: 0, ranges };
+        for &(index, range) in places {
+            request.mask |= 1 << index;
+            request.ranges[usize::from(index)] = range.map(Into::into).unwrap_or_default();
+        }
+        // SAFETY: the struct is laid out as in the header, and the kernel only reads it.
+        unsafe { ioctl::describe(self.0.as_raw_fd(), &request) }
+            .with_context(|| format!("the kernel module refused the addresses of {function}"))?;
+        Ok(())
+    }
+
+    pub fn reserve(&self, range: Range) -> Result<()> {
+        // SAFETY: as in `describe`.
+        unsafe { ioctl::reserve(self.0.as_raw_fd(), &range.into()) }
+            .with_context(|| format!("the kernel module cannot reserve {range}"))?;
+        Ok(())
+    }
+
+    pub fn forget(&self) -> Result<()> {
+        // SAFETY: this ioctl takes no argument.
+        unsafe { ioctl::forget(self.0.as_raw_fd()) }
+            .context("the kernel module cannot put the kernel's own addresses back")?;
+        Ok(())
+    }
+
+    pub fn open_window(&self, range: Range) -> Result<OwnedFd> {
+        // SAFETY: as in `describe`.
+        let descriptor = unsafe { ioctl::open_window(self.0.as_raw_fd(), &range.into()) }
+            .with_context(|| format!("the kernel module refused a window on {range}"))?;
+        // SAFETY: on success the ioctl returns a new descriptor, which nothing else owns.
+        Ok(unsafe { OwnedFd::from_raw_fd(descriptor) })
+    }
+
+    pub fn revoke(&self, range: Range) -> Result<()> {
+        // SAFETY: as in `describe`.
+        unsafe { ioctl::revoke(self.0.as_raw_fd(), &range.into()) }
+            .with_context(|| format!("the kernel module cannot revoke the windows on {range}"))?;
+        Ok(())
+    }
+}

@@ -1,0 +1,52 @@
+//! Questions about other processes. One that has just exited has nothing, and is not an error.
+
+use std::fs::{self, Metadata};
+use std::path::Path;
+
+use barswap_core::text::{joined, printable};
+
+fn numbered(dir: &str) -> impl Iterator<Item = i32> + use<> {
+    let entries = fs::read_dir(dir).into_iter().flatten().flatten();
+    entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok())
+}
+
+pub fn all() -> impl Iterator<Item = i32> {
+    numbered("/proc")
+}
+
+pub fn threads(pid: i32) -> impl Iterator<Item = i32> {
+    numbered(&format!("/proc/{pid}/task"))
+}
+
+pub fn command(pid: i32) -> String {
+    printable(fs::read_to_string(format!("/proc/{pid}/comm")).unwrap_or_default().trim_end())
+}
+
+/// "llama-server (pid 812), sh (pid 811)".
+pub fn names(pids: &[i32]) -> String {
+    joined(pids.iter().take(8).map(|&pid| format!("{} (pid {pid})", command(pid))), ", ")
+}
+
+/// The kernel's letter for a thread's state, such as R for runnable.
+pub fn state(thread: i32) -> Option<u8> {
+    let stat = fs::read(format!("/proc/{thread}/task/{thread}/stat")).ok()?;
+    // The name before it is in parentheses, and may hold any byte.
+    stat.get(stat.iter().rposition(|&byte| byte == b')')? + 2).copied()
+}
+
+/// The descriptors that are open on something in /dev, with what they are open on.
+pub fn open_files(pid: i32) -> impl Iterator<Item = (i32, Metadata)> {
+    numbered(&format!("/proc/{pid}/fd")).filter_map(move |number| {
+        // Asking about any other file could wait on a network file system.
+        let link = format!("/proc/{pid}/fd/{number}");
+        fs::read_link(&link).ok().filter(|target| target.starts_with("/dev"))?;
+        Some((number, fs::metadata(link).ok()?))
+    })
+}
+
+pub fn has_mapped(pid: i32, node: &Path) -> bool {
+    let maps = fs::read(format!("/proc/{pid}/maps")).unwrap_or_default();
+    let name = format!(" {}", node.display());
+    let mut lines = maps.split(|&byte| byte == b'\n');
+    lines.any(|line| line.strip_suffix(b" (deleted)").unwrap_or(line).ends_with(name.as_bytes()))
+}
