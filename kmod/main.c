@@ -11,7 +11,7 @@
 
 DEFINE_MUTEX(barswap_lock);
 
-int barswap_check_range(const struct barswap_range *range, u64 alignment)
+static int check_bounds(const struct barswap_range *range, u64 alignment)
 {
 	u64 reach = BIT_ULL(boot_cpu_data.x86_phys_bits);
 
@@ -19,15 +19,19 @@ int barswap_check_range(const struct barswap_range *range, u64 alignment)
 		return -EINVAL;
 	if (range->start >= reach || range->size > reach - range->start)
 		return -ERANGE;
+	return 0;
+}
+
+int barswap_check_range(const struct barswap_range *range, u64 alignment)
+{
+	int error = check_bounds(range, alignment);
+
+	if (error)
+		return error;
 	if (region_intersects(range->start, range->size, IORESOURCE_SYSTEM_RAM,
 			      IORES_DESC_NONE) != REGION_DISJOINT)
 		return -EADDRINUSE;
 	return 0;
-}
-
-static int with_range(int (*act)(const struct barswap_range *), const struct barswap_range *range)
-{
-	return barswap_check_range(range, PAGE_SIZE) ?: act(range);
 }
 
 static long barswap_ioctl(struct file *file, unsigned int command, unsigned long pointer)
@@ -36,6 +40,7 @@ static long barswap_ioctl(struct file *file, unsigned int command, unsigned long
 		struct barswap_device device;
 		struct barswap_range range;
 	} request;
+	const struct barswap_range *range = &request.range;
 	int result;
 
 	if (!capable(CAP_SYS_ADMIN))
@@ -51,16 +56,17 @@ static long barswap_ioctl(struct file *file, unsigned int command, unsigned long
 		result = barswap_describe(&request.device);
 		break;
 	case BARSWAP_RESERVE:
-		result = with_range(barswap_reserve, &request.range);
+		result = barswap_check_range(range, PAGE_SIZE) ?: barswap_reserve(range);
 		break;
 	case BARSWAP_FORGET:
 		result = barswap_forget();
 		break;
 	case BARSWAP_OPEN_WINDOW:
-		result = with_range(barswap_open_window, &request.range);
+		result = barswap_check_range(range, PAGE_SIZE) ?: barswap_open_window(range);
 		break;
 	case BARSWAP_REVOKE:
-		result = with_range(barswap_revoke, &request.range);
+		/* This only takes away, so it may sweep across RAM. */
+		result = check_bounds(range, PAGE_SIZE) ?: barswap_revoke(range);
 		break;
 	default:
 		result = -ENOTTY;

@@ -68,7 +68,7 @@ fn refuses_bad_requests(vm: &Vm, die: PciAddress) {
             (SLOT, 100, "EINVAL"),
             (3 * SLOT, SLOT + 4096, "ERANGE"),
             (SLOT, SLOT.wrapping_neg(), "ERANGE"),
-            (GIB, SLOT, "EADDRINUSE"),
+            (GIB, SLOT, if request == "revoke" { "ok" } else { "EADDRINUSE" }),
         ] {
             steps = steps.gives(format!("{request} {start} {size}"), error);
         }
