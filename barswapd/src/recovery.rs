@@ -24,6 +24,15 @@ pub fn outlives_the_daemon(lease: &Lease) -> bool {
     }
 }
 
+/// Of a lease that was ending there may be no record, so this takes every slot that none holds.
+pub fn revoke_lost_windows(session: &Session, survivors: &[Lease]) -> Result<()> {
+    let Some(module) = session.hardware.host.module()? else { return Ok(()) };
+    let seats = || survivors.iter().flat_map(|lease| &lease.seats);
+    let layout = session.layout();
+    let unheld = layout.slots().iter().filter(|slot| !seats().any(|s| s.slots.overlaps(**slot)));
+    unheld.copied().try_for_each(|slot| module.revoke(slot))
+}
+
 /// A scheduler with the surviving leases. Those that lost their holder are marked as ending.
 pub fn reinstate(session: &Session, layout: Layout, journalled: Leases) -> Result<Scheduler> {
     let mut scheduler = Scheduler::new(layout, journalled.next_lease);

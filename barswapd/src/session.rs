@@ -14,7 +14,7 @@ use barswap_core::pci::{PciAddress, Registers};
 use barswap_core::scheduler::Scheduler;
 use barswap_core::sim::Rig;
 use barswap_core::text::counted;
-use barswap_core::{LeaseId, Range, route};
+use barswap_core::{LeaseId, route};
 use log::{info, warn};
 
 use crate::drivers::rescan::{self, Card};
@@ -43,19 +43,12 @@ impl Session {
         let Leases { next_lease, mut leases } = journal.leases()?;
         let state_dir = options.state_dir.clone();
         leases.retain(recovery::outlives_the_daemon);
-        if let Some(module) = hardware.host.module()? {
-            // Of an ending lease there may be no record, so all goes that no lease holds now.
-            let held = leases.iter().flat_map(|lease| &lease.seats).map(|seat| seat.slots);
-            let space =
-                earlier.as_ref().and_then(|found| Range::sized(0, found.machine.address_limit()));
-            let unheld = space.map(|space| space.without(held)).unwrap_or_default();
-            unheld.into_iter().try_for_each(|range| module.revoke(range))?;
-        }
 
         let mut session = match earlier {
             Some(found) => {
                 hardware.start_from(&found)?;
                 let mut session = Self { hardware, journal, found, state_dir };
+                recovery::revoke_lost_windows(&session, &leases)?;
                 // Cards that were removed stay so: bringing them back would offer them to drivers.
                 let is_unchanged =
                     config.backend == Backend::Rescan && *config == session.found.config;
@@ -151,7 +144,7 @@ impl Session {
         Ok(scheduler)
     }
 
-    fn layout(&self) -> Layout {
+    pub fn layout(&self) -> Layout {
         Layout::new(self.found.machine.clone(), self.config())
     }
 

@@ -5,5 +5,7 @@ mod boot;
 mod guest;
 mod module;
 mod recovery;
+mod rescan;
+mod sharing;
 mod swapping;
 mod topologies;

@@ -1,0 +1,119 @@
+//! `barswap run --share`, with the test driver bound to every die at two shared addresses.
+
+use barswap_tests::vm::{Card, Engine, Kernel, Rig, Vm};
+
+use crate::guest::Guest;
+
+fn boot(kernel: Kernel, cards: usize) -> Vm {
+    let rig = Rig::new().kernel(kernel).cpus(2).cards(cards, Card::K80).test_driver();
+    let vm = rig.setting("allow_shared = true").boot();
+    vm.sh("daemon start");
+    vm
+}
+
+fn start<'a>(vm: &'a Vm, commands: &[&str]) -> Vec<Engine<'a>> {
+    let cards = commands.iter().enumerate();
+    let engines: Vec<_> =
+        cards.map(|(card, command)| vm.engine(card, "--share", command)).collect();
+    Engine::go(&engines);
+    engines.iter().for_each(Engine::wait_until_mapped);
+    engines
+}
+
+fn wait_for_swaps(vm: &Vm, count: u64) {
+    let goal = vm.status().counters.swaps + count;
+    vm.wait_until(&format!(
+        "[ $(barswap status --json | sed -n 's/.*\"swaps\": \\(.*\\),/\\1/p') -ge {goal} ]"
+    ));
+}
+
+fn assert_all_is_well(vm: &Vm) {
+    vm.wait_until("barswap status --json | grep -F '\"leases\": []'");
+    vm.assert_each_die_was_used_only_as_itself();
+    vm.assert_kernel_is_sound();
+    assert_eq!(
+        vm.sh("cd /sys/fs/cgroup/barswap; ls | grep lease || true; cat keepers/cgroup.procs"),
+        ""
+    );
+}
+
+#[test]
+fn eight_engines_use_their_own_cards_at_once_through_three_slots() {
+    let vm = boot(Kernel::V6_1, 8);
+    let commands = ["engine --for 8 --wait spin", "engine --for 8 --wait sleep"].repeat(4);
+    let engines = start(&vm, &commands);
+    let status = vm.status();
+    assert_eq!((status.leases.len(), status.capacity.shared_cards), (8, 8));
+    assert!(status.leases.iter().filter(|lease| lease.parked).count() >= 7);
+    assert_eq!(vm.sh("ls /proc/driver/testgpu/gpus | wc -l"), "16");
+    for engine in &engines {
+        let counts = engine.counts();
+        assert_eq!(counts["wrong_reads"], 0);
+        assert!(counts["steps"].as_u64().unwrap() > 1, "{counts}");
+    }
+    assert_all_is_well(&vm);
+    for (index, die) in vm.dies().iter().enumerate() {
+        assert_eq!((die.written_by_engines_of(), die.cleaned_up_as()), (vec![index], Some(index)));
+    }
+}
+
+#[test]
+fn shared_engines_stay_on_their_dies_through_kills_and_stalls() {
+    let vm = boot(Kernel::V6_12, 3);
+    let busy = "engine --wait none";
+    let kill = |engine: &Engine| {
+        vm.sh(&format!("kill -9 {}", engine.pid()));
+        assert_eq!(engine.status(), 137);
+    };
+
+    // An engine with no rival is never frozen.
+    let alone = start(&vm, &["engine --for 1 --wait none"]);
+    let swaps = vm.status().counters.swaps;
+    assert_eq!(alone[0].counts()["wrong_reads"], 0);
+    assert_eq!(vm.status().counters.swaps, swaps);
+
+    // With the daemon dead, two of three are parked for certain. One kept only its mappings.
+    for commands in [[busy; 3], ["engine --wait none --close"; 3]] {
+        let engines = start(&vm, &commands);
+        wait_for_swaps(&vm, 9);
+        vm.run("daemon signal KILL").assert_exit(137, "");
+        let pids: Vec<_> = engines.iter().map(Engine::pid).collect();
+        let cleanups =
+            || vm.sh("cat /sys/module/testgpu/parameters/cleanups").parse::<u32>().unwrap();
+        let before = cleanups();
+        vm.sh(&format!("kill -9 {}", pids.join(" ")));
+        engines.iter().for_each(|engine| assert_eq!(engine.status(), 137));
+        assert!(cleanups() - before <= 2, "a parked engine's clean-up was not put off");
+        vm.sh("daemon start");
+        assert_all_is_well(&vm);
+    }
+
+    // The daemon dies at a close, at an open, and in mid-slice; rotation resumes each time.
+    let engines = start(&vm, &[busy; 3]);
+    for writes in [6, 7] {
+        vm.run("daemon signal KILL").assert_exit(137, "");
+        vm.run(&format!("daemon start --kill-after-writes {writes} && daemon wait"))
+            .assert_exit(137, "");
+        vm.sh("daemon start --check-writes");
+        wait_for_swaps(&vm, 6);
+    }
+    engines.iter().for_each(kill);
+    assert_all_is_well(&vm);
+
+    // One that sleeps in its driver cannot be frozen, so it keeps its slots and is named.
+    let engines = [
+        vm.engine(0, "--share", "engine --stall 4000 --steps 2"),
+        vm.engine(1, "--share", "engine --steps 2"),
+    ];
+    Engine::go(&engines);
+    vm.wait_until("barswap status | grep 'will not freeze'");
+    engines.iter().for_each(|engine| assert_eq!(engine.counts()["wrong_reads"], 0));
+    assert_all_is_well(&vm);
+
+    // The control: an engine that leaves its cgroup is not frozen, and reads the wrong die.
+    vm.sh("printf '#!/bin/sh\\n(echo 0 >/sys/fs/cgroup/cgroup.procs; exec engine \"$@\") & wait\\n' >/bin/unfrozen
+           chmod +x /bin/unfrozen");
+    let engines = start(&vm, &["unfrozen --for 3 --wait none", "engine --for 3 --wait none"]);
+    assert!(engines[0].counts()["wrong_reads"].as_u64().unwrap() > 0);
+    assert!(vm.dies()[2].written_by_engines_of().contains(&0));
+}
