@@ -102,6 +102,9 @@ pub fn detach(task: &Detach, mut blocked: impl FnMut(String) -> Result<()>) -> R
     task.keeper.as_deref().map(keeper::dismiss).transpose()?;
     let mut nodes = task.nodes.clone();
     for die in &task.dies {
+        // A die that is unbound already may have lost its minor to another lease's.
+        let taken = nodes::of_other_devices(die);
+        nodes.retain(|node| node.die != die.index || !taken.contains(&(node.major, node.minor)));
         nodes.extend(nodes::find(die)?.into_iter().filter(|node| !task.nodes.contains(node)));
     }
     nodes.iter().try_for_each(nodes::withdraw)?;

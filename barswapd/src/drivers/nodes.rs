@@ -28,6 +28,18 @@ pub fn find(die: &Die) -> Result<Vec<DeviceNode>> {
     }
 }
 
+/// The major and minor of each node that a die's driver has for some other device.
+pub fn of_other_devices(die: &Die) -> Vec<(u32, u32)> {
+    let bound = fs::read_dir(Path::new("/sys/bus/pci/drivers").join(&die.driver));
+    (bound.into_iter().flatten().flatten())
+        .filter_map(|entry| entry.file_name().to_str()?.parse().ok())
+        .filter(|address| !die.functions.contains(address))
+        .filter_map(|address| find(&Die { address, functions: Vec::new(), ..die.clone() }).ok())
+        .flatten()
+        .map(|node| (node.major, node.minor))
+        .collect()
+}
+
 /// NVIDIA's driver lists its devices under /proc, and leaves the nodes to others.
 fn listed_node(die: &Die, information: &str, majors: &str) -> Option<DeviceNode> {
     let field = |name| information.lines().find_map(|line| line.strip_prefix(name)).map(str::trim);

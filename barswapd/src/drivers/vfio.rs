@@ -15,6 +15,7 @@ use barswap_core::pci::PciAddress;
 use nix::request_code_none;
 
 pub const DRIVER: &str = "vfio-pci";
+const IOMMU_MODULE: &str = "vfio_iommu_type1";
 
 // From linux/vfio.h.
 const TYPE1V2_IOMMU: i32 = 3;
@@ -60,15 +61,17 @@ fn open_group(number: &str) -> Result<File> {
         let file = OpenOptions::new().read(true).write(true).open(&path);
         file.with_context(|| format!("cannot open {}", path.display()))
     };
+    // It is only a soft dependency of vfio, and not every modprobe follows those.
+    if !Path::new("/sys/module").join(IOMMU_MODULE).exists() {
+        super::load_module(IOMMU_MODULE)?;
+    }
     let (container, group) = (open("vfio")?, open(number)?);
     // SAFETY: the kernel only reads the one integer.
     unsafe { set_container(group.as_raw_fd(), &container.as_raw_fd()) }.with_context(|| {
         format!("IOMMU group {number} is not free: another device in it has a driver")
     })?;
     // SAFETY: the argument is a plain number.
-    unsafe { set_iommu(container.as_raw_fd(), TYPE1V2_IOMMU) }.context(
-        "VFIO cannot use this IOMMU; `dmesg` says why (it needs the vfio_iommu_type1 module, and \
-         interrupt remapping)",
-    )?;
+    unsafe { set_iommu(container.as_raw_fd(), TYPE1V2_IOMMU) }
+        .context("VFIO cannot use this IOMMU; `dmesg` says why (it needs interrupt remapping)")?;
     Ok(group)
 }
