@@ -22,6 +22,12 @@ pub fn dies_of(grant: &Grant) -> Vec<usize> {
     grant.dies.iter().map(|die| die.index.0).collect()
 }
 
+/// The die of a whole card that is in the slot which every whole card needs.
+pub fn in_middle_slot(grant: &Grant) -> usize {
+    let die = grant.dies.iter().find(|die| die.base == 32 * GIB);
+    die.expect("two adjacent slots of three include the middle one").index.0
+}
+
 pub trait Guest {
     fn status(&self) -> Status;
 

@@ -2,10 +2,13 @@
 
 mod access;
 mod boot;
+mod exclusive;
 mod guest;
+mod jobs;
 mod module;
 mod recovery;
 mod rescan;
 mod sharing;
 mod swapping;
 mod topologies;
+mod vfio;
