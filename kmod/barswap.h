@@ -27,6 +27,12 @@ struct barswap_device {
 	struct barswap_range ranges[BARSWAP_RANGES];
 };
 
+struct barswap_mapping {
+	__s32 pid;
+	__u32 unused;
+	__u64 address;	/* where to start looking; set to the end of what was found */
+};
+
 #define BARSWAP_IOCTL_TYPE 0xb5
 
 /* Sets where the kernel believes a function's BARs and windows are. Devices may share addresses. */
@@ -39,5 +45,7 @@ struct barswap_device {
 #define BARSWAP_OPEN_WINDOW	_IOW(BARSWAP_IOCTL_TYPE, 0x43, struct barswap_range)
 /* Cuts off every window that overlaps a range: from its return, each access gets SIGBUS. */
 #define BARSWAP_REVOKE		_IOW(BARSWAP_IOCTL_TYPE, 0x44, struct barswap_range)
+/* Returns a descriptor for the next character device that a process has mapped, or ENOENT. */
+#define BARSWAP_DUP_MAPPING	_IOWR(BARSWAP_IOCTL_TYPE, 0x45, struct barswap_mapping)
 
 #endif

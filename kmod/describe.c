@@ -13,14 +13,17 @@
 #include "internal.h"
 
 #define LOCK_ATTEMPTS 10
+/* One more place than a request has. */
+#define ROM BARSWAP_RANGES
+#define PLACES (ROM + 1)
 
 struct described {
 	struct list_head link;
 	struct pci_dev *dev;	/* not counted: the notifier drops this entry first */
 	unsigned long mask;
 	bool driven;		/* an endpoint with a driver, which pins the module */
-	struct resource originals[BARSWAP_RANGES];
-	struct resource roots[BARSWAP_RANGES];
+	struct resource originals[PLACES];
+	struct resource roots[PLACES];
 };
 
 /* By bus number, so that a bridge comes before all that is behind it. */
@@ -52,6 +55,8 @@ static struct described *add(struct pci_dev *dev)
 
 static struct resource *resource_at(struct pci_dev *dev, int place)
 {
+	if (place == ROM)
+		return &dev->resource[PCI_ROM_RESOURCE];
 	if (place < BARSWAP_MEMORY_WINDOW)
 		return &dev->resource[place];
 	return &dev->resource[PCI_BRIDGE_MEM_WINDOW + place - BARSWAP_MEMORY_WINDOW];
@@ -173,6 +178,9 @@ static int describe_locked(struct pci_dev *dev, const struct barswap_device *req
 	entry = find(dev) ?: add(dev);
 	if (!entry)
 		return -ENOMEM;
+	/* A ROM decodes nothing, but left in the tree it could lie across a BAR's new place. */
+	if (dev->resource[PCI_ROM_RESOURCE].parent)
+		move(entry, ROM, &(struct barswap_range){}, 0);
 	for_each_set_bit(place, &mask, BARSWAP_RANGES)
 		move(entry, place, &request->ranges[place], flags[place]);
 	return 0;
@@ -237,10 +245,10 @@ int barswap_forget(void)
 			return -EBUSY;
 	barswap_drop_reservations();
 	list_for_each_entry(entry, &devices, link)
-		for_each_set_bit(place, &entry->mask, BARSWAP_RANGES)
+		for_each_set_bit(place, &entry->mask, PLACES)
 			detach(entry, place);
 	list_for_each_entry_safe(entry, next, &devices, link) {
-		for_each_set_bit(place, &entry->mask, BARSWAP_RANGES)
+		for_each_set_bit(place, &entry->mask, PLACES)
 			restore(entry, place);
 		list_del(&entry->link);
 		kfree(entry);
@@ -268,7 +276,7 @@ static void follow(struct described *entry, unsigned long event)
 		entry->driven = false;
 		break;
 	case BUS_NOTIFY_REMOVED_DEVICE:
-		for_each_set_bit(place, &entry->mask, BARSWAP_RANGES)
+		for_each_set_bit(place, &entry->mask, PLACES)
 			detach(entry, place);
 		list_del(&entry->link);
 		kfree(entry);

@@ -24,4 +24,7 @@ u64 barswap_next_edge(u64 from, u64 limit);
 int barswap_open_window(const struct barswap_range *range);
 int barswap_revoke(const struct barswap_range *range);
 
+/* This one needs no lock, and must have none: it waits for another process's memory map. */
+int barswap_dup_mapping(struct barswap_mapping *request, void __user *reply);
+
 #endif

@@ -39,6 +39,7 @@ static long barswap_ioctl(struct file *file, unsigned int command, unsigned long
 	union {
 		struct barswap_device device;
 		struct barswap_range range;
+		struct barswap_mapping mapping;
 	} request;
 	const struct barswap_range *range = &request.range;
 	int result;
@@ -49,6 +50,8 @@ static long barswap_ioctl(struct file *file, unsigned int command, unsigned long
 		return -ENOTTY;
 	if (copy_from_user(&request, (void __user *)pointer, _IOC_SIZE(command)))
 		return -EFAULT;
+	if (command == BARSWAP_DUP_MAPPING)
+		return barswap_dup_mapping(&request.mapping, (void __user *)pointer);
 
 	mutex_lock(&barswap_lock);
 	switch (command) {

@@ -126,7 +126,9 @@ impl Seating {
         taken.retain(|seat| !(need.mode.shared && shared.contains(seat)));
         let rivals = |seats: &[Seat]| {
             let overlaps = |other: &&Seat| seats.iter().any(|s| s.span().overlaps(other.span()));
-            shared.iter().filter(overlaps).count()
+            // By cards: to overlap half of a pair is to wait for all of it.
+            let cards = shared.iter().filter(overlaps).map(|s| layout.inventory().die(s.die).card);
+            cards.collect::<BTreeSet<_>>().len()
         };
         let mut best = |shunned: &[DieIndex]| {
             let mut choices = Vec::new();

@@ -9,6 +9,7 @@ use std::os::fd::{AsRawFd, FromRawFd, OwnedFd};
 use anyhow::{Context, Result};
 use barswap_core::Range;
 use barswap_core::pci::PciAddress;
+use nix::errno::Errno;
 
 pub const NAME: &str = "barswap";
 const DEVICE: &str = "/dev/barswap";
@@ -34,12 +35,20 @@ mod ioctl {
         pub ranges: [Range; 8],
     }
 
+    #[repr(C)]
+    pub struct Mapping {
+        pub pid: i32,
+        pub unused: u32,
+        pub address: u64,
+    }
+
     const TYPE: u8 = 0xb5;
     nix::ioctl_write_ptr!(describe, TYPE, 0x40, Device);
     nix::ioctl_write_ptr!(reserve, TYPE, 0x41, Range);
     nix::ioctl_none!(forget, TYPE, 0x42);
     nix::ioctl_write_ptr!(open_window, TYPE, 0x43, Range);
     nix::ioctl_write_ptr!(revoke, TYPE, 0x44, Range);
+    nix::ioctl_readwrite!(dup_mapping, TYPE, 0x45, Mapping);
 }
 
 impl From<Range> for ioctl::Range {
@@ -96,6 +105,21 @@ impl Module {
             .with_context(|| format!("the kernel module refused a window on {range}"))?;
         // SAFETY: on success the ioctl returns a new descriptor, which nothing else owns.
         Ok(unsafe { OwnedFd::from_raw_fd(descriptor) })
+    }
+
+    /// A descriptor for each device that a thread's process has mapped.
+    pub fn mapped_devices(&self, thread: i32) -> Result<Vec<OwnedFd>> {
+        let mut request = ioctl::Mapping { pid: thread, unused: 0, address: 0 };
+        let mut devices = Vec::new();
+        loop {
+            // SAFETY: the struct is laid out as in the header, and any bytes are valid in it.
+            match unsafe { ioctl::dup_mapping(self.0.as_raw_fd(), &mut request) } {
+                Err(Errno::ENOENT | Errno::ESRCH) => return Ok(devices),
+                Err(error) => return Err(error).context("cannot duplicate a mapped device"),
+                // SAFETY: on success the ioctl returns a new descriptor, which nothing else owns.
+                Ok(descriptor) => devices.push(unsafe { OwnedFd::from_raw_fd(descriptor) }),
+            }
+        }
     }
 
     pub fn revoke(&self, range: Range) -> Result<()> {

@@ -72,8 +72,8 @@ fn is_safe_to_park(session: &Session, lease: &Lease) -> Result<bool> {
     // The last daemon may have died between the freeze and the keeper's answer.
     if !lease.nodes.is_empty() {
         let keeper = keeper::reach(&session.lease_file(lease.id, "keeper"))?;
-        let nodes = lease.nodes.iter().map(|node| node.path.clone()).collect();
-        keeper.send(&Order::Keep { processes: job.processes()?, nodes }, &[])?;
+
+        keeper.send(&Order::Keep { processes: job.processes()? }, &[])?;
         if let (Err(problem), _) = keeper.receive::<Kept>()? {
             bail!("cannot keep the descriptors of {lease}: {problem}");
         }

@@ -58,6 +58,12 @@ impl Card {
     /// Has the kernel find the card, and returns where its big BARs are. The functions that are not
     /// `wanted` lose any driver that took them at once, as one will: a rescan drops the overrides.
     pub fn bring_in(&self, wanted: &[PciAddress]) -> Result<Vec<(DieIndex, Range)>> {
+        // The kernel never asks for less than a switch's windows held before, and those can be
+        // too wide for any root window. A failed attempt closes them.
+        self.rescan(wanted).or_else(|_| self.rescan(wanted))
+    }
+
+    fn rescan(&self, wanted: &[PciAddress]) -> Result<Vec<(DieIndex, Range)>> {
         // Only an empty bus makes the kernel size the gate's window afresh.
         self.remove()?;
         write(&self.bus()?.join("rescan"), "1")?;

@@ -4,10 +4,10 @@
 //! belong to another die. While the keeper holds duplicates, the last close is the keeper's, and
 //! it closes them only when the die is routed. It outlives the daemon, and serves the next one.
 
-use std::fs::{self, File};
+use std::fs;
 use std::os::fd::OwnedFd;
 use std::os::unix::fs::{FileTypeExt, MetadataExt};
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
 use anyhow::{Context, Result};
 use rustix::fs::major;
@@ -18,12 +18,13 @@ use serde::{Deserialize, Serialize};
 
 use super::channel::{Channel, listen};
 use crate::job::cgroup;
+use crate::module::Module;
 use crate::processes;
 
 #[derive(Serialize, Deserialize)]
 pub enum Order {
-    /// Duplicate the device descriptors of these frozen processes, and answer with a [`Kept`].
-    Keep { processes: Vec<i32>, nodes: Vec<PathBuf> },
+    /// Duplicate the open and mapped devices of these frozen processes, and answer with a [`Kept`].
+    Keep { processes: Vec<i32> },
     /// The dies are routed: close all that is held.
     LetGo,
     /// The same, then answer and exit.
@@ -68,9 +69,8 @@ pub(super) fn serve(listener: &OwnedFd) -> Result<()> {
         let Ok(daemon) = Channel::accept(listener) else { continue };
         while let Ok((order, _)) = daemon.receive() {
             match order {
-                Order::Keep { processes, nodes } => {
-                    let kept: Kept =
-                        keep(&processes, &nodes, &mut held).map_err(|e| format!("{e:#}"));
+                Order::Keep { processes } => {
+                    let kept: Kept = keep(&processes, &mut held).map_err(|e| format!("{e:#}"));
                     if daemon.send(&kept, &[]).is_err() {
                         break;
                     }
@@ -85,13 +85,15 @@ pub(super) fn serve(listener: &OwnedFd) -> Result<()> {
     }
 }
 
-fn keep(processes: &[i32], nodes: &[PathBuf], held: &mut Vec<OwnedFd>) -> Result<()> {
-    let mut devices = Vec::new();
+fn keep(processes: &[i32], held: &mut Vec<OwnedFd>) -> Result<()> {
+    let module = Module::open()?.context("the kernel module has gone")?;
     for pid in processes.iter().filter_map(|&pid| Pid::from_raw(pid)) {
         let process = match pidfd_open(pid, PidfdFlags::empty()) {
             Err(Errno::SRCH) => continue,
             process => process?,
         };
+        // A mapping keeps a file open too, after its descriptor has been closed.
+        held.extend(module.mapped_devices(pid.as_raw_pid())?);
         for (number, file) in processes::open_files(pid.as_raw_pid()) {
             // Drivers have control nodes too, so all is kept but memory devices and terminals.
             if file.file_type().is_char_device()
@@ -101,18 +103,7 @@ fn keep(processes: &[i32], nodes: &[PathBuf], held: &mut Vec<OwnedFd>) -> Result
                     Err(Errno::SRCH | Errno::BADF) => continue,
                     duplicate => held.push(duplicate.context("cannot duplicate a descriptor")?),
                 }
-                devices.push(file.rdev());
             }
-        }
-    }
-    // A mapping whose descriptor was closed cannot be duplicated. A handle of the keeper's own at
-    // least puts off the device's last close.
-    for node in nodes {
-        let is_kept = fs::metadata(node).is_ok_and(|node| devices.contains(&node.rdev()));
-        if !is_kept && processes.iter().any(|&pid| processes::has_mapped(pid, node)) {
-            held.push(
-                File::open(node).with_context(|| format!("cannot open {}", node.display()))?.into(),
-            );
         }
     }
     Ok(())

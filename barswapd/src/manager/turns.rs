@@ -93,7 +93,7 @@ impl Manager {
 
     /// Parks a lease once its job is frozen and its descriptors are kept.
     pub(super) fn go_on_parking(&mut self, id: LeaseId) -> Result<()> {
-        let nodes: Vec<_> = self.lease(id).nodes.iter().map(|node| node.path.clone()).collect();
+        let has_driver = !self.lease(id).nodes.is_empty();
         let socket = self.session.lease_file(id, "keeper");
         let tenant = self.tenants.entry(id).or_default();
         let job = tenant.job.as_mut().context("it has no job")?;
@@ -126,7 +126,7 @@ impl Manager {
             tenant.wake_by(now() + FREEZE_POLL);
             return Ok(());
         }
-        if matches!(tenant.step, Step::Freezing) && !nodes.is_empty() {
+        if matches!(tenant.step, Step::Freezing) && has_driver {
             let keeper = match tenant.keeper.take() {
                 Some(keeper) => keeper,
                 None => {
@@ -137,7 +137,7 @@ impl Manager {
                     keeper
                 }
             };
-            keeper.send(&Order::Keep { processes: job.processes()?, nodes }, &[])?;
+            keeper.send(&Order::Keep { processes: job.processes()? }, &[])?;
             (tenant.keeper, tenant.step) = (Some(keeper), Step::Keeping);
             tenant.wake_by(tenant.since + FREEZE_LIMIT);
             return Ok(());
