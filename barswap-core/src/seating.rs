@@ -140,7 +140,7 @@ impl Seating {
                 }
             });
             choices.sort_by_cached_key(|seats| {
-                let room = Reverse(self.room_after(layout, &[&taken, seats.as_slice()].concat()));
+                let room = Reverse(self.room_after(layout, &[&taken, shared, seats].concat()));
                 (
                     rivals(seats),
                     room,

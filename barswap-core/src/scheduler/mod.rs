@@ -15,7 +15,7 @@ mod lease;
 mod refusal;
 mod turns;
 
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::time::Duration;
 
 pub use lease::{DeviceNode, Holder, Lease, Patience, Request, Stage, Tenure};
@@ -23,7 +23,7 @@ pub use refusal::Refusal;
 
 use self::fairness::Prospects;
 use crate::layout::{Layout, Seat};
-use crate::need::Access;
+use crate::need::{Access, Want};
 use crate::seating::Seating;
 use crate::{ClientId, DieIndex, LeaseId, Range};
 
@@ -54,6 +54,8 @@ pub struct Scheduler {
     queue: VecDeque<Waiter>,
     /// The shared leases that are parked, in the order of their turns.
     turns: VecDeque<LeaseId>,
+    /// Those of them that pass for now.
+    resting: BTreeSet<LeaseId>,
     next_lease: LeaseId,
     /// Whether the queue has been tried since a slot, die or place in it last came free.
     settled: bool,
@@ -64,7 +66,16 @@ impl Scheduler {
     pub fn new(layout: Layout, next_lease: LeaseId) -> Self {
         let seating = Seating::new(&layout);
         let (leases, queue) = (BTreeMap::new(), VecDeque::new());
-        Self { layout, seating, leases, queue, turns: VecDeque::new(), next_lease, settled: true }
+        Self {
+            layout,
+            seating,
+            leases,
+            queue,
+            turns: VecDeque::new(),
+            resting: BTreeSet::new(),
+            next_lease,
+            settled: true,
+        }
     }
 
     pub fn layout(&self) -> &Layout {
@@ -150,6 +161,7 @@ impl Scheduler {
         let lease = self.leases.remove(&id)?;
         self.seating.park(&lease.seats);
         self.turns.retain(|&waiting| waiting != id);
+        self.resting.remove(&id);
         self.settled = false;
         Some(lease)
     }
@@ -223,7 +235,10 @@ impl Scheduler {
             let kept = ahead.iter().flat_map(|waiter| waiter.need.want.named_dies(layout));
             let kept: Vec<_> = kept.copied().collect();
             let seats = self.seating.choose_among(layout, need, &kept, &shared, |seats| {
-                let mut rivals = ahead.iter().filter(|w| !(w.need.mode.shared && need.mode.shared));
+                // Two shared leases contend only for dies, and those that are named are kept.
+                let mut rivals = ahead.iter().filter(|Prospects { need: other, .. }| {
+                    !(need.mode.shared && other.mode.shared) || matches!(other.want, Want::Count(_))
+                });
                 !(is_kernel_busy && seats.iter().any(|seat| layout.is_swapped(seat.die)))
                     && (need.mode.shared || self.leaves_turns(seats))
                     && !rivals.any(|waiter| waiter.are_hurt_by(seats, &mut searches_left))

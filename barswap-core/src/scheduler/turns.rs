@@ -28,11 +28,17 @@ impl Scheduler {
 
     /// Ends a shared lease's turn. The caller has frozen its processes, and parks its dies next.
     pub fn end_turn(&mut self, id: LeaseId) {
-        if let Some(lease) = self.leases.get(&id).filter(|_| !self.is_parked(id)) {
+        if let Some(lease) = self.leases.get(&id).filter(|l| l.mode.shared && !self.is_parked(id)) {
             self.seating.park(&lease.seats);
             self.turns.push_back(id);
             self.settled = false;
         }
+    }
+
+    /// A parked lease that is resting keeps its place in line, but gets no turn and is no rival.
+    pub fn set_resting(&mut self, id: LeaseId, resting: bool) {
+        self.resting.remove(&id);
+        self.resting.extend((resting && self.is_parked(id)).then_some(id));
     }
 
     /// Routes a parked lease out of turn, as when its dies would not park. False if they are taken.
@@ -55,11 +61,11 @@ impl Scheduler {
         seated
     }
 
-    /// Begins the turn of the first parked lease that fits, and clashes with none before it.
+    /// Begins the turn of the first parked lease that fits, and delays none before it.
     pub(super) fn next_turn(&mut self) -> Option<LeaseId> {
         let (_, next) = self.waiting().enumerate().find(|&(place, lease)| {
             add(&self.layout, &mut self.seating.routed().to_vec(), &lease.seats)
-                && !self.waiting().take(place).any(|earlier| self.clash(earlier, lease))
+                && !self.waiting().take(place).any(|earlier| self.delays(lease, earlier))
         })?;
         let id = next.id;
         self.begin_turn(id).then_some(id)
@@ -78,7 +84,19 @@ impl Scheduler {
     }
 
     fn waiting(&self) -> impl Iterator<Item = &Lease> {
-        self.turns.iter().filter_map(|id| self.leases.get(id))
+        self.turns
+            .iter()
+            .filter(|id| !self.resting.contains(id))
+            .filter_map(|id| self.leases.get(id))
+    }
+
+    /// Whether `waiting` would be shut out by `passer` once the turns that clash with it end.
+    ///
+    /// A clash alone is not the test: several cards on a riser can shut it out only together.
+    fn delays(&self, passer: &Lease, waiting: &Lease) -> bool {
+        let staying = self.leases().filter(|l| !self.is_parked(l.id) && !self.clash(l, waiting));
+        let mut taken = staying.chain([passer]).flat_map(|lease| &lease.seats).copied().collect();
+        !add(&self.layout, &mut taken, &waiting.seats)
     }
 
     fn clash(&self, a: &Lease, b: &Lease) -> bool {

@@ -1,11 +1,12 @@
 //! The daemon's loop without its socket, clock or disk. It panics when a safety rule is broken.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use barswap_core::bus::{BusError, read_headers};
 use barswap_core::check::Checked;
 use barswap_core::layout::{Layout, Seat};
+use barswap_core::need::Access;
 use barswap_core::pci::{BarId, Registers};
 use barswap_core::plan::{Plan, PlanError};
 use barswap_core::scheduler::{Action, Lease, Request, Scheduler, Tenure};
@@ -24,6 +25,10 @@ pub struct Host {
     pub now: Duration,
     /// The leases that a restart would find on disk.
     journal: BTreeMap<LeaseId, Lease>,
+    /// The shared leases whose processes are frozen, which a restart can see.
+    frozen: BTreeSet<LeaseId>,
+    /// Each lease's BARs when it was first routed, as a driver would remember them.
+    first_seen: BTreeMap<LeaseId, Vec<(BarId, Range)>>,
     original: Registers,
     memory: SparseMemory,
     /// The last lease to have written to each die.
@@ -42,6 +47,8 @@ impl Host {
             wire: Wire { checked, writes: 0, cut_after: None },
             now: Duration::ZERO,
             journal: BTreeMap::new(),
+            frozen: BTreeSet::new(),
+            first_seen: BTreeMap::new(),
             original,
             memory: SparseMemory::default(),
             stamps: BTreeMap::new(),
@@ -67,7 +74,11 @@ impl Host {
         self.journal.retain(|_, lease| lease.tenure == Tenure::Reserved);
         self.scheduler = Scheduler::new(self.layout().clone(), self.scheduler.next_lease());
         for lease in self.journal.values() {
-            assert!(self.scheduler.reinstate(lease.clone()), "{lease} was lost in a restart");
+            let seated = match self.frozen.contains(&lease.id) {
+                true => self.scheduler.reinstate_parked(lease.clone()),
+                false => self.scheduler.reinstate(lease.clone()),
+            };
+            assert!(seated, "{lease} was lost in a restart");
         }
         let plan =
             route::plan_all(&mut self.wire, self.scheduler.layout(), self.scheduler.seating());
@@ -96,7 +107,16 @@ impl Host {
             Some(Action::Grant(_, id)) => {
                 let lease = self.scheduler.lease(id).unwrap().clone();
                 self.journal.insert(id, lease.clone());
-                self.change(&lease.seats)?;
+                if lease.mode.shared {
+                    self.frozen.insert(id);
+                } else {
+                    self.change(&lease.seats)?;
+                }
+            }
+            Some(Action::Turn(id)) => {
+                self.change(&self.journal[&id].seats.clone())?;
+                assert!(self.frozen.remove(&id), "lease {id} has two turns at once");
+                self.check_settled();
             }
             Some(Action::Expire(id)) => self.release(id)?,
             Some(Action::Refuse(..)) | None => {}
@@ -118,7 +138,9 @@ impl Host {
     /// The lease for a request that must be granted at once.
     pub fn acquire(&mut self, request: Request) -> Lease {
         match self.submit(request).as_slice() {
-            [Action::Grant(_, id)] => self.scheduler.lease(*id).unwrap().clone(),
+            [Action::Grant(_, id)] | [Action::Grant(_, id), Action::Turn(_)] => {
+                self.scheduler.lease(*id).unwrap().clone()
+            }
             other => panic!("expected a grant, not {other:?}"),
         }
     }
@@ -126,13 +148,29 @@ impl Host {
     pub fn release(&mut self, id: LeaseId) -> Result<(), Killed> {
         let lease = self.scheduler.end(id).unwrap();
         self.journal.remove(&id);
-        self.change(&lease.seats)?;
-        assert!(route::are_parked(&mut self.wire, self.scheduler.layout(), &lease.seats));
-        Ok(())
+        if self.frozen.remove(&id) { Ok(()) } else { self.park(&lease.seats) }
+    }
+
+    pub fn end_turn(&mut self, id: LeaseId) -> Result<(), Killed> {
+        self.frozen.insert(id);
+        self.scheduler.end_turn(id);
+        self.park(&self.journal[&id].seats.clone())
+    }
+
+    /// The shared leases whose turn it is.
+    pub fn running(&self) -> Vec<LeaseId> {
+        let leases = self.scheduler.leases().filter(|lease| lease.mode.shared);
+        leases.map(|lease| lease.id).filter(|&id| !self.scheduler.is_parked(id)).collect()
     }
 
     pub fn disconnect(&mut self, client: ClientId) -> Result<(), Killed> {
         self.scheduler.disconnect(client).into_iter().try_for_each(|id| self.release(id))
+    }
+
+    fn park(&mut self, seats: &[Seat]) -> Result<(), Killed> {
+        self.change(seats)?;
+        assert!(route::are_parked(&mut self.wire, self.scheduler.layout(), seats));
+        Ok(())
     }
 
     fn change(&mut self, seats: &[Seat]) -> Result<(), Killed> {
@@ -148,24 +186,73 @@ impl Host {
         let plan = plan.unwrap_or_else(|error| panic!("no plan: {error}"));
         let after = self.leased_windows();
         self.wire.checked.leased.retain(|window| after.contains(window));
-        match plan.apply(&mut self.wire) {
-            Ok(()) => self.wire.checked.leased = after,
+        let applied = plan.apply(&mut self.wire);
+        self.check_no_leased_bar_has_moved();
+        match applied {
+            Ok(()) => {}
             Err(BusError::Io { .. }) => return Err(Killed),
             Err(error) => panic!("{error}, in the plan\n{plan}"),
         }
-        self.wire.checked.check().unwrap_or_else(|error| panic!("{error}, after the plan\n{plan}"));
         Ok(())
     }
 
+    /// What must answer now. A frozen lease gives up only its big BARs.
     fn leased_windows(&self) -> Vec<(BarId, Range)> {
-        let seats = self.journal.values().flat_map(|lease| &lease.seats);
-        seats.map(|seat| self.layout().window(seat).unwrap()).collect()
+        let mut windows = Vec::new();
+        for lease in self.journal.values() {
+            let big: Vec<_> = lease.seats.iter().filter_map(|s| self.layout().window(s)).collect();
+            let bars = self.first_seen.get(&lease.id).into_iter().flatten();
+            windows
+                .extend(bars.filter(|bar| !(self.frozen.contains(&lease.id) && big.contains(bar))));
+        }
+        windows
+    }
+
+    /// The BARs of a routed lease that its holder may use, and where they should be.
+    fn usable_bars(&self, lease: &Lease) -> Vec<(BarId, Range)> {
+        let layout = self.layout();
+        let mut usable = Vec::new();
+        for seat in &lease.seats {
+            let bars: Vec<_> = layout.inventory().die(seat.die).bars(layout.machine()).collect();
+            let before = usable.len();
+            usable.extend(layout.window(seat));
+            for (id, bar) in bars.iter().filter(|(_, bar)| !bar.goes_high()) {
+                let start = self.fabric().registers[&id.device].bar_address(id.index);
+                usable.push((*id, Range::sized(start, bar.size.unwrap()).unwrap()));
+            }
+            let has_driver = match lease.mode.access {
+                Access::Raw => false,
+                Access::Driver => layout.driver_for(seat.die).is_some(),
+                Access::Vfio => layout.is_swapped(seat.die),
+            };
+            if has_driver {
+                usable.extend(layout.companion_windows(seat));
+                assert_eq!(usable.len() - before, bars.len(), "a BAR of {lease} has no place");
+            }
+        }
+        usable
     }
 
     fn check_settled(&mut self) {
+        let mut awake: Vec<_> = self.journal.values().cloned().collect();
+        awake.retain(|lease| !self.frozen.contains(&lease.id));
+        for lease in &awake {
+            let bars = self.usable_bars(lease);
+            self.first_seen.entry(lease.id).or_insert(bars);
+        }
+        self.wire.checked.leased = self.leased_windows();
+        self.wire.checked.check().unwrap_or_else(|error| panic!("{error}, once settled"));
         self.check_parked_dies_are_unreachable();
-        for lease in self.journal.clone().values() {
+        for lease in &awake {
             lease.seats.iter().for_each(|seat| self.check_memory(seat, lease.id));
+        }
+    }
+
+    fn check_no_leased_bar_has_moved(&self) {
+        for (bar, window) in self.journal.keys().filter_map(|id| self.first_seen.get(id)).flatten()
+        {
+            let address = self.fabric().registers[&bar.device].bar_address(bar.index);
+            assert_eq!(address, window.start(), "{bar} has moved under its lease");
         }
     }
 
@@ -174,10 +261,15 @@ impl Host {
         for die in layout.swapped_dies() {
             let routed = self.scheduler.seating().routed_seat(die.index);
             let big_bar = routed.map(|seat| layout.window(seat).unwrap().0);
+            let seat = routed.or(self.scheduler.seating().home(die.index)).unwrap();
+            let companions = layout.companion_windows(seat);
             for (id, bar) in die.bars(layout.machine()).filter(|(_, bar)| bar.goes_high()) {
                 let Some(header) = fabric.registers.get(&id.device) else { continue };
                 let start = header.bar_address(id.index);
-                if Some(id) == big_bar || start >= layout.machine().address_limit() {
+                if Some(id) == big_bar
+                    || companions.iter().any(|(bar, _)| *bar == id)
+                    || start >= layout.machine().address_limit()
+                {
                     continue;
                 }
                 for address in [start, start + bar.size.unwrap() - 1] {

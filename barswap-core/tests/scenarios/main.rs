@@ -4,6 +4,7 @@
 #![allow(clippy::unwrap_used, reason = "a panic is how a test fails")]
 
 mod checker;
+mod companions;
 mod host;
 mod layouts;
 mod measuring;
@@ -11,6 +12,7 @@ mod properties;
 mod queue;
 mod rig_files;
 mod rigs;
+mod sharing;
 mod swaps;
 mod topology;
 mod wire;

@@ -6,9 +6,9 @@ use std::cell::RefCell;
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use barswap_core::layout::{Layout, Seat};
-use barswap_core::scheduler::{Action, Lease, Patience, Refusal, Request, Tenure};
-use barswap_core::search::Want;
+use barswap_core::layout::Layout;
+use barswap_core::need::{Access, Mode, Need, Want};
+use barswap_core::scheduler::{Action, Lease, Patience, Refusal, Request, Scheduler, Tenure};
 use barswap_core::{CardIndex, ClientId, DieIndex, LeaseId};
 use proptest::prelude::*;
 use proptest::sample::Index;
@@ -18,7 +18,7 @@ use crate::host::{Host, Killed};
 use crate::rigs::request;
 use crate::topology::any_topology;
 
-const DEFAULT_CASES: u32 = 300;
+const DEFAULT_CASES: u32 = 500;
 const CLIENTS: u64 = 8;
 /// Fairness is checked for every subset of this many leases.
 const MAX_LEASES_VARIED: usize = 4;
@@ -35,11 +35,15 @@ enum Event {
     Request {
         client: u64,
         ask: Ask,
+        mode: Mode,
         patience: Patience,
         reserved: bool,
         limit: Option<u64>,
     },
     Release(Index),
+    EndTurn(Index),
+    /// Turns end, in this order of preference, until every shared lease has had one.
+    Round(Index),
     Disconnect(u64),
     Seconds(u64),
     /// A clean stop, and a start.
@@ -49,7 +53,7 @@ enum Event {
 /// An event, and after how many writes it, and each start that follows, is killed.
 type Step = (Event, Vec<usize>);
 
-fn any_event() -> impl Strategy<Value = Event> {
+fn any_event(odds_of_sharing: f64) -> impl Strategy<Value = Event> {
     let ask = prop_oneof![
         3 => any::<Index>().prop_map(Ask::Card),
         4 => prop::collection::vec(any::<Index>(), 1..=1).prop_map(Ask::Dies),
@@ -60,16 +64,24 @@ fn any_event() -> impl Strategy<Value = Event> {
         Just(Patience::Forever),
         (0..6u64).prop_map(|seconds| Patience::For(Duration::from_secs(seconds))),
     ];
-    let request = (0..CLIENTS, ask, patience, any::<bool>(), prop::option::weighted(0.2, 0..6u64))
-        .prop_map(|(client, ask, patience, reserved, limit)| Event::Request {
-            client,
-            ask,
-            patience,
-            reserved,
-            limit,
-        });
+    let access =
+        prop_oneof![2 => Just(Access::Raw), 4 => Just(Access::Driver), 1 => Just(Access::Vfio)];
+    let mode = (access, prop::bool::weighted(odds_of_sharing))
+        .prop_map(|(access, shared)| Mode { access, shared });
+    let request =
+        (0..CLIENTS, ask, mode, patience, any::<bool>(), prop::option::weighted(0.2, 0..6u64))
+            .prop_map(|(client, ask, mode, patience, reserved, limit)| Event::Request {
+                client,
+                ask,
+                mode,
+                patience,
+                reserved,
+                limit,
+            });
     prop_oneof![
-        20 => request,
+        26 => request,
+        5 => any::<Index>().prop_map(Event::EndTurn),
+        5 => any::<Index>().prop_map(Event::Round),
         8 => any::<Index>().prop_map(Event::Release),
         3 => (0..CLIENTS).prop_map(Event::Disconnect),
         3 => (1..4u64).prop_map(Event::Seconds),
@@ -87,6 +99,8 @@ type Tally = BTreeMap<&'static str, u32>;
 
 struct Scenario<'a> {
     host: Host,
+    /// A scheduler with no leases, on which to ask what would fit.
+    idle: Scheduler,
     last_lease: LeaseId,
     tally: &'a mut Tally,
 }
@@ -112,14 +126,21 @@ impl Scenario<'_> {
     fn happen(&mut self, event: &Event) -> Result<(), Killed> {
         let leases: Vec<_> = self.host.scheduler.leases().map(|lease| lease.id).collect();
         match *event {
-            Event::Request { client, ref ask, patience, reserved, limit } => {
-                let mut request = request(client, want(self.host.layout(), ask));
+            Event::Request { client, ref ask, mode, patience, reserved, limit } => {
+                let mut request = request(client, Need::new(want(self.host.layout(), ask), mode));
                 (request.patience, request.reserved) = (patience, reserved);
                 request.limit = limit.map(Duration::from_secs);
                 self.ask(request);
             }
             Event::Release(_) if leases.is_empty() => {}
             Event::Release(index) => self.host.release(*index.get(&leases))?,
+            Event::EndTurn(index) => {
+                let running = self.host.running();
+                if !running.is_empty() {
+                    self.host.end_turn(*index.get(&running))?;
+                }
+            }
+            Event::Round(index) => self.go_round(index)?,
             Event::Disconnect(client) => {
                 self.host.disconnect(ClientId(client))?;
                 let tied = Tenure::Connection(ClientId(client));
@@ -133,6 +154,27 @@ impl Scenario<'_> {
                 self.host.start()?;
             }
         }
+        Ok(())
+    }
+
+    /// Ends only the turns that have a rival, as the daemon does, until none has been left out.
+    fn go_round(&mut self, first: Index) -> Result<(), Killed> {
+        let mut left_out: Vec<_> = self.host.scheduler.leases().map(|lease| lease.id).collect();
+        for _ in 0..=left_out.len() {
+            left_out.retain(|&id| self.host.scheduler.is_parked(id));
+            let mut running = self.host.running();
+            let split = first.index(running.len() + 1);
+            running.rotate_left(split);
+            for id in running {
+                if !left_out.is_empty() && self.host.scheduler.has_rival(id) {
+                    self.count("turns given up to a rival");
+                    self.host.end_turn(id)?;
+                    self.settle()?;
+                    left_out.retain(|&id| self.host.scheduler.is_parked(id));
+                }
+            }
+        }
+        assert_eq!(left_out, [], "these leases never get a turn");
         Ok(())
     }
 
@@ -152,15 +194,19 @@ impl Scenario<'_> {
                 Some(Action::Grant(client, id)) => {
                     let position = queue.iter().position(|w| w.client == client).unwrap();
                     let lease = self.host.scheduler.lease(id).unwrap().clone();
-                    self.check_grant(&queue[position].want, &lease);
+                    self.check_grant(&queue[position].need.want, &lease);
                     for waiter in &queue[..position] {
                         self.count("passes");
-                        self.check_not_delayed(&waiter.want, &lease);
+                        self.check_not_delayed(&waiter.need, &lease);
+                    }
+                    if lease.seats.iter().any(|seat| seat.flank.is_some()) {
+                        self.count("leases with flanks");
                     }
                     if self.host.wire.writes > writes {
                         self.count("swaps");
                     }
                 }
+                Some(Action::Turn(_)) => self.count("turns"),
                 Some(Action::Refuse(..)) => self.count("refusals"),
                 Some(Action::Expire(_)) => self.count("expiries"),
                 None => break,
@@ -169,8 +215,8 @@ impl Scenario<'_> {
         let scheduler = &self.host.scheduler;
         assert!(scheduler.next_deadline().is_none_or(|deadline| deadline > self.host.now));
         if let Some(first) = scheduler.queue().next() {
-            let seats = scheduler.seating().choose(scheduler.layout(), &first.want, |_| true);
-            assert_eq!(seats, None, "the first in line waits for free seats");
+            let is_free = self.would_fit(&first.need, scheduler.leases());
+            assert!(!is_free, "the first in line waits for free seats");
         }
         Ok(())
     }
@@ -191,24 +237,32 @@ impl Scenario<'_> {
     }
 
     /// Whichever of the other leases end, `waiter` fits beside `passer` if it fits without it.
-    fn check_not_delayed(&self, waiter: &Want, passer: &Lease) {
-        let scheduler = &self.host.scheduler;
-        let others: Vec<_> = scheduler.leases().filter(|lease| lease.id != passer.id).collect();
-        let fits_after = |ended: &[Seat]| {
-            let mut seating = scheduler.seating().clone();
-            seating.park(ended);
-            seating.choose(scheduler.layout(), waiter, |_| true).is_some()
-        };
+    fn check_not_delayed(&self, waiter: &Need, passer: &Lease) {
+        let others: Vec<_> = self.host.scheduler.leases().filter(|l| l.id != passer.id).collect();
         for mask in 0..1 << others.len().min(MAX_LEASES_VARIED) {
-            let ended =
-                (0..).zip(&others).filter(|(i, _)| mask >> (i % MAX_LEASES_VARIED) & 1 == 1);
-            let ended: Vec<_> = ended.flat_map(|(_, lease)| lease.seats.clone()).collect();
+            let staying =
+                (0..).zip(&others).filter(|(i, _)| mask >> (i % MAX_LEASES_VARIED) & 1 == 0);
+            let staying: Vec<_> = staying.map(|(_, &lease)| lease).collect();
             assert!(
-                fits_after(&ended) || !fits_after(&[ended.as_slice(), &passer.seats].concat()),
-                "{:?} delays {waiter} once {ended:?} end, among {others:?}",
-                passer.seats
+                self.would_fit(waiter, staying.iter().copied().chain([passer]))
+                    || !self.would_fit(waiter, staying.iter().copied()),
+                "{passer:?} delays {waiter:?} while these stay: {staying:?}"
             );
         }
+    }
+
+    /// Whether `need` would be granted if it were first in line, and these were all the leases.
+    fn would_fit<'l>(&self, need: &Need, leases: impl Iterator<Item = &'l Lease>) -> bool {
+        let mut scheduler = self.idle.clone();
+        for mut lease in leases.cloned() {
+            lease.expires = None;
+            assert!(match self.host.scheduler.is_parked(lease.id) {
+                true => scheduler.reinstate_parked(lease),
+                false => scheduler.reinstate(lease),
+            });
+        }
+        scheduler.request(request(CLIENTS, need.clone()), Duration::ZERO).unwrap();
+        matches!(scheduler.next_action(Duration::ZERO), Some(Action::Grant(..)))
     }
 
     /// Ends leases until none is left, by when every waiter must have been served.
@@ -238,7 +292,8 @@ fn play(
     stop_cuts: &[usize],
     tally: &mut Tally,
 ) {
-    let mut scenario = Scenario { host: Host::booted(layout), last_lease: LeaseId(0), tally };
+    let idle = Scheduler::new(layout.clone(), LeaseId(u64::MAX / 2));
+    let mut scenario = Scenario { host: Host::booted(layout), idle, last_lease: LeaseId(0), tally };
     scenario.survive(boot_cuts, |scenario| scenario.host.start());
     for (event, cuts) in steps {
         scenario.survive(cuts, |scenario| scenario.happen(event));
@@ -261,7 +316,8 @@ fn runner() -> TestRunner {
 
 #[test]
 fn every_rule_holds_through_any_events_and_kills_on_any_machine() {
-    let steps = prop::collection::vec((any_event(), any_cuts(0.15)), 0..50);
+    let steps = |odds| prop::collection::vec((any_event(odds), any_cuts(0.15)), 0..60);
+    let steps = prop_oneof![steps(0.1), steps(0.5), steps(0.95)];
     let cases = (any_topology(), any_cuts(0.3), steps, any_cuts(0.3));
     let tally = RefCell::new(Tally::new());
     let mut runner = runner();
@@ -271,6 +327,8 @@ fn every_rule_holds_through_any_events_and_kills_on_any_machine() {
         *tally.entry("machines that swap").or_default() += u32::from(swapped > 0);
         *tally.entry("machines short of slots").or_default() +=
             u32::from(swapped > layout.slots().len());
+        let is_repacked = layout.managed().into_iter().any(|bridge| layout.has_repacked(bridge));
+        *tally.entry("machines with low companions").or_default() += u32::from(is_repacked);
         play(layout, &boot_cuts, &steps, &stop_cuts, &mut tally);
         Ok(())
     });
@@ -281,6 +339,10 @@ fn every_rule_holds_through_any_events_and_kills_on_any_machine() {
     for (what, per_hundred_cases) in [
         ("machines that swap", 60),
         ("machines short of slots", 20),
+        ("machines with low companions", 30),
+        ("leases with flanks", 20),
+        ("turns", 100),
+        ("turns given up to a rival", 10),
         ("swaps", 200),
         ("kills", 50),
         ("passes", 20),

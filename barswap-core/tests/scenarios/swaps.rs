@@ -1,9 +1,9 @@
 //! Where dies are put, and how many writes it takes.
 
 use barswap_core::bus::Bus;
+use barswap_core::need::Want;
 use barswap_core::plan::PlanError;
 use barswap_core::scheduler::Action;
-use barswap_core::search::Want;
 use barswap_core::{DieIndex, route};
 
 use crate::host::Host;

@@ -8,20 +8,21 @@ use barswap_core::sim::Rig;
 use proptest::prelude::*;
 use proptest::sample::select;
 
+use crate::rigs::DRIVER;
+
 /// An M40, a K80 and an M10: one, two and four dies.
 const BOARDS: [&str; 5] = ["10de:17fd", "10de:102d", "10de:102d", "10de:17fd", "10de:13bd"];
 
 #[derive(Clone)]
 pub struct Topology {
     rig: String,
-    allow_undeclared_space: bool,
+    config: String,
 }
 
 impl Topology {
     /// `None` if no firmware could set the machine up.
     pub fn layout(&self) -> Option<Layout> {
-        let mut config = Config::default();
-        config.allow_undeclared_space = self.allow_undeclared_space;
+        let config = Config::parse(&self.config).unwrap();
         let machine = Rig::machine(&self.rig, &config.board_table()).ok()?;
         Some(Layout::new(machine, &config))
     }
@@ -29,7 +30,7 @@ impl Topology {
 
 impl fmt::Debug for Topology {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "\n# allow_undeclared_space = {}\n{}", self.allow_undeclared_space, self.rig)
+        write!(f, "\n# Config\n{}# Rig\n{}", self.config, self.rig)
     }
 }
 
@@ -40,16 +41,26 @@ pub fn any_topology() -> impl Strategy<Value = Topology> {
     let high_window = prop::bool::weighted(0.8);
     let cards = prop::collection::vec(card(), 1..=4);
     let neighbours = prop::collection::vec(neighbour(), 0..=2);
-    (address_bits, ram, high_window, prop::bool::weighted(0.7), cards, neighbours)
-        .prop_map(|(bits, ram, high_window, allow_undeclared_space, cards, neighbours)| {
+    let low_window = prop_oneof![Just(1280), 32..700];
+    (address_bits, ram, low_window, high_window, config(), cards, neighbours)
+        .prop_map(|(bits, ram, low_window, high_window, config, cards, neighbours)| {
             let rig = format!(
-                "address_bits = {bits}\nram = '{ram}G'\nhigh_window = {high_window}\n{}{}",
+                "address_bits = {bits}\nram = '{ram}G'\nlow_window = '{low_window}M'\n\
+                 high_window = {high_window}\n{}{}",
                 cards.concat(),
                 neighbours.concat()
             );
-            Topology { rig, allow_undeclared_space }
+            Topology { rig, config }
         })
         .prop_filter("no firmware could boot it", |topology| topology.layout().is_some())
+}
+
+fn config() -> impl Strategy<Value = String> {
+    let mostly = || prop::bool::weighted(0.7);
+    (mostly(), mostly(), mostly()).prop_map(|(undeclared, shared, has_driver)| {
+        let driver = if has_driver { DRIVER } else { "" };
+        format!("allow_undeclared_space = {undeclared}\nallow_shared = {shared}\n{driver}")
+    })
 }
 
 fn card() -> impl Strategy<Value = String> {
@@ -62,6 +73,7 @@ fn card() -> impl Strategy<Value = String> {
         1 => Just("placed = true\nboot_display = true\n"),
         1 => Just("wide_bridge = false\n"),
         1 => Just("dies = 1\n"),
+        1 => Just("acs_redirect = true\n"),
     ];
     (select(&BOARDS[..]), 1..=2, big_bar_mib, riser(), oddity).prop_map(
         |(id, count, mib, riser, oddity)| {

@@ -1,0 +1,139 @@
+//! What a driver's need for every BAR costs, with the sizes of real boards.
+
+use std::time::{Duration, Instant};
+
+use barswap_core::capacity::Capacity;
+use barswap_core::layout::Layout;
+use barswap_core::need::{Access, Mode, Need, Want};
+use barswap_core::scheduler::{Lease, Refusal};
+use barswap_core::size::{GIB, MIB};
+
+use crate::host::Host;
+use crate::rigs::{DRIVER, K80, M40, SHARED_DRIVER, card, configured, k80x8_with, request, shared};
+
+/// Two K80s, with room below 4 GiB for their register BARs alone.
+fn no_low_room(ram: &str) -> Layout {
+    let rig = format!("address_bits = 36\nram = '{ram}'\nlow_window = '92M'\n{K80}count = 2");
+    configured(&rig, SHARED_DRIVER)
+}
+
+fn companions(host: &Host, lease: &Lease) -> Vec<u64> {
+    let windows = lease.seats.iter().flat_map(|seat| host.layout().companion_windows(seat));
+    windows.map(|(_, window)| window.start()).collect()
+}
+
+/// The capacity of a layout, once leases have borne out its figures.
+fn proven_capacity(layout: Layout) -> Capacity {
+    let capacity = Capacity::of(&layout);
+    let cards = layout.inventory().cards.len();
+    let mut host = Host::started(layout);
+    let too_many = request(0, Want::Count(capacity.live_dies + 1));
+    assert!(host.scheduler.request(too_many, Duration::ZERO).is_err());
+    let live = host.acquire(request(0, Want::Count(capacity.live_dies)));
+    host.release(live.id).unwrap();
+    for index in 0..cards {
+        if host.scheduler.request(request(1, shared(card(index))), Duration::ZERO).is_ok() {
+            host.settle();
+        }
+    }
+    assert_eq!(host.scheduler.leases().count(), capacity.shared_cards);
+    host.disconnect(barswap_core::ClientId(1)).unwrap();
+    host.stop().unwrap();
+    capacity
+}
+
+#[test]
+fn the_reference_rig_has_three_live_dies_and_shares_every_card() {
+    let capacity = proven_capacity(k80x8_with("8G", "1280M", SHARED_DRIVER));
+    assert_eq!((capacity.live_dies, capacity.shared_cards), (3, 8));
+    assert_eq!(capacity.live_limit, "the address space has room for 3 slots");
+    assert_eq!(capacity.shared_limit, "that is all of them");
+}
+
+#[test]
+fn a_small_low_window_costs_shared_cards_and_more_ram_a_live_die() {
+    for (ram, low_window, live, shared) in
+        [("8G", "750M", 3, 6), ("8G", "500M", 3, 2), ("16G", "1280M", 2, 8), ("16G", "500M", 2, 2)]
+    {
+        let capacity = proven_capacity(k80x8_with(ram, low_window, SHARED_DRIVER));
+        assert_eq!((capacity.live_dies, capacity.shared_cards), (live, shared));
+        assert_eq!(capacity.live_limit, format!("the address space has room for {live} slots"));
+    }
+    assert_eq!(
+        Capacity::of(&k80x8_with("8G", "750M", SHARED_DRIVER)).shared_limit,
+        "not cards 6 and 7: there is no room below 4 GiB for the companion BARs, which must stay \
+         routed"
+    );
+}
+
+#[test]
+fn with_no_low_room_two_dies_are_live_by_their_flanks() {
+    let capacity = proven_capacity(no_low_room("8G"));
+    assert_eq!((capacity.live_dies, capacity.shared_cards), (2, 0));
+    assert!(capacity.live_limit.starts_with("there are 3 slots, but too few companion BARs fit"));
+    assert!(capacity.shared_limit.starts_with("there is no room below 4 GiB"));
+    let mut host = Host::started(no_low_room("8G"));
+    let lease = host.acquire(request(0, card(1)));
+    assert_eq!(companions(&host, &lease), [16 * GIB - 32 * MIB, 48 * GIB]);
+}
+
+#[test]
+fn in_two_slots_a_card_is_whole_only_with_a_low_companion() {
+    let whole_cards = |config| {
+        let mut host = Host::started(k80x8_with("16G", "500M", config));
+        (0..8)
+            .filter(|&i| host.scheduler.request(request(0, card(i)), Duration::ZERO).is_ok())
+            .count()
+    };
+    // Sharing spends the low room on both dies of a card.
+    assert_eq!([whole_cards(DRIVER), whole_cards(SHARED_DRIVER)], [5, 3]);
+}
+
+#[test]
+fn the_rescan_backend_has_one_card_live_and_none_shared() {
+    let capacity = Capacity::of(&k80x8_with("8G", "1280M", "backend = 'rescan'"));
+    assert_eq!((capacity.live_dies, capacity.shared_cards), (2, 0));
+    assert_eq!(capacity.live_limit, "the rescan backend maps one card at a time");
+}
+
+#[test]
+fn an_m40_over_16_gib_of_ram_has_its_companion_just_below_its_slot() {
+    let rig = format!("address_bits = 36\nram = '16844M'\nlow_window = '32M'\n{M40}");
+    let mut host = Host::started(configured(&rig, DRIVER));
+    assert_eq!(host.layout().machine().ram_top(), 16 * GIB + 512 * MIB);
+    let lease = host.acquire(request(0, card(0)));
+    assert_eq!(lease.seats[0].slots.start(), 32 * GIB);
+    assert_eq!(companions(&host, &lease), [32 * GIB - 32 * MIB]);
+}
+
+#[test]
+fn vfio_gets_flanks_where_no_driver_is_configured() {
+    let mut host = Host::started(k80x8_with("8G", "1280M", ""));
+    let vfio = Mode { access: Access::Vfio, shared: false };
+    let lease = host.acquire(request(0, Need::new(card(3), vfio)));
+    assert_eq!(companions(&host, &lease), [16 * GIB - 32 * MIB, 48 * GIB]);
+}
+
+#[test]
+fn a_card_whose_companions_fit_nowhere_can_still_be_leased_raw() {
+    let mut host = Host::started(no_low_room("16G"));
+    let refusal = host.scheduler.request(request(0, card(1)), Duration::ZERO);
+    let words = "a driver needs their companion BARs too";
+    assert!(matches!(&refusal, Err(Refusal::NeverFits(m)) if m.contains(words)), "{refusal:?}");
+    assert_eq!(host.acquire(request(0, Need::new(card(1), Mode::RAW))).seats.len(), 2);
+}
+
+#[test]
+fn sixty_cards_are_laid_out_and_counted_quickly() {
+    for (address_bits, config) in [(36, SHARED_DRIVER), (40, DRIVER), (46, SHARED_DRIVER)] {
+        let rig = format!(
+            "address_bits = {address_bits}\nram = '8G'\nlow_window = '3G'\n{K80}count = 60"
+        );
+        let began = Instant::now();
+        let layout = configured(&rig, config);
+        let capacity = Capacity::of(&layout);
+        assert!(capacity.live_dies >= 3);
+        // Far above what it takes, so that only a search that has blown up fails.
+        assert!(began.elapsed() < Duration::from_secs(20), "{address_bits} bits");
+    }
+}
