@@ -55,6 +55,11 @@ pub enum Command {
     Read(Read),
     /// Copy bytes into a leased die's window
     Write(Write),
+    /// Try every die in every slot, and find out which modes CUDA is safe in
+    Selftest(Selftest),
+    /// The CUDA program that `selftest` runs
+    #[command(hide = true)]
+    CudaProbe,
 }
 
 #[derive(Debug, clap::Args)]
@@ -119,6 +124,17 @@ pub struct Run {
 
     #[arg(required = true, trailing_var_arg = true)]
     pub command: Vec<OsString>,
+}
+
+#[derive(Debug, clap::Args)]
+pub struct Selftest {
+    /// Also write a pattern to each idle die, to prove which one answers, and put the old bytes back
+    #[arg(long)]
+    pub write: bool,
+
+    /// Where to save the report
+    #[arg(long, value_name = "FILE", default_value = "barswap-selftest.json")]
+    pub report: PathBuf,
 }
 
 /// A place in a leased window.

@@ -1,12 +1,11 @@
 //! The `barswap` command.
 
-#![forbid(unsafe_code)]
-
 mod args;
 mod demo;
 mod lease;
 mod output;
 mod run;
+mod selftest;
 mod status;
 mod window;
 
@@ -52,6 +51,8 @@ fn execute(args: Args, output: Output) -> Result<ExitCode> {
     match args.command {
         Command::Run(run) => return run::run(&args.socket, &run),
         Command::Enter { lease, command } => return run::enter(connect()?, lease, &command),
+        Command::Selftest(test) => return selftest::run(&args.socket, &test, output),
+        Command::CudaProbe => selftest::probe::run(),
         Command::Demo => demo::run(output),
         Command::Status => {
             let status = connect()?.status()?;

@@ -1,6 +1,8 @@
 //! What the end-to-end tests share: the programs under test, and a QEMU machine to run them in.
 
 mod binaries;
+mod libcuda;
 pub mod vm;
 
 pub use binaries::{binary, release_binary};
+pub use libcuda::stand_in_libcuda;

@@ -23,15 +23,24 @@ fn the_demo_needs_no_daemon_and_says_that_it_is_a_simulation() {
 fn status_follows_a_reservation_from_grant_to_release() {
     let sandbox = Sandbox::k80x8();
     let _daemon = sandbox.start();
-    let slot = |index: u64, die: Option<u64>| json!({ "index": index, "base": (index + 1) * 16 * GIB, "size": 16 * GIB, "die": die });
+    let slot = |index: u64, die: Option<u64>| {
+        let base = (index + 1) * 16 * GIB;
+        json!({ "index": index, "base": base, "size": 16 * GIB, "die": die, "companion_of": null })
+    };
     let idle = json!([slot(0, None), slot(1, None), slot(2, None)]);
     assert_eq!(sandbox.json("status")["slots"], idle);
 
-    let windows = json!([
-        { "index": 6, "address": "0000:0f:00.0", "base": 16 * GIB, "size": 16 * GIB },
-        { "index": 7, "address": "0000:10:00.0", "base": 32 * GIB, "size": 16 * GIB },
-    ]);
-    assert_eq!(sandbox.json("reserve --card 3"), json!({ "lease": 1, "dies": windows }));
+    let window = |index: u64, address: &str, base: u64| {
+        json!({
+            "index": index, "address": address, "base": base, "size": 16 * GIB,
+            "nodes": [], "uuid": null,
+        })
+    };
+    let windows = json!([window(6, "0000:0f:00.0", 16 * GIB), window(7, "0000:10:00.0", 32 * GIB)]);
+    assert_eq!(
+        sandbox.json("reserve --card 3"),
+        json!({ "lease": 1, "access": "raw", "dies": windows })
+    );
     let status = sandbox.json("status");
     assert_eq!(status["slots"], json!([slot(0, Some(6)), slot(1, Some(7)), slot(2, None)]));
     assert_eq!(status["cards"][3]["dies"][1]["slot"], 1);

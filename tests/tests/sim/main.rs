@@ -2,11 +2,15 @@
 
 #![allow(clippy::unwrap_used, reason = "a panic is how a test fails")]
 
+mod background;
 mod commands;
 mod copies;
 mod daemon;
 mod faults;
 mod leases;
 mod lifecycle;
+mod run;
 mod sandbox;
+mod selftest;
+mod sharing;
 mod varlink;

@@ -17,7 +17,7 @@ use barswap_tests::binary;
 use serde_json::Value;
 use tempfile::TempDir;
 
-use crate::daemon::Daemon;
+use crate::daemon::{Daemon, eventually};
 
 pub struct Sandbox {
     dir: TempDir,
@@ -42,6 +42,16 @@ impl Sandbox {
 
     pub fn path(&self, name: &str) -> PathBuf {
         self.dir.path().join(name)
+    }
+
+    pub fn configured(self, config: &str) -> Self {
+        fs::write(self.path("config.toml"), config).unwrap();
+        self
+    }
+
+    #[track_caller]
+    pub fn wait_for_file(&self, name: &str) {
+        eventually(&format!("{name} exists"), || self.path(name).exists().then_some(()));
     }
 
     pub fn socket(&self) -> PathBuf {
@@ -82,6 +92,14 @@ impl Sandbox {
         let mut command = Command::new(binary("barswap"));
         command.env_clear().env("BARSWAP_SOCKET", self.socket()).current_dir(&self.dir);
         command.args(args.split_whitespace());
+        command
+    }
+
+    /// `barswap run` for a shell script, which can call `barswap` itself.
+    pub fn run(&self, options: &str, script: &str) -> Command {
+        let mut command = self.barswap(&format!("run {options} -- sh -c"));
+        let path = format!("{}:/usr/bin:/bin", binary("barswap").parent().unwrap().display());
+        command.env("PATH", path).arg(script);
         command
     }
 

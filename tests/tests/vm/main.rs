@@ -8,6 +8,7 @@ mod jobs;
 mod module;
 mod recovery;
 mod rescan;
+mod selftest;
 mod sharing;
 mod swapping;
 mod topologies;

@@ -1,0 +1,93 @@
+//! The few calls of CUDA's driver API that the test needs. CUDA 11.4 has them all.
+
+#![allow(unsafe_code, reason = "a library that is loaded at run time has no safe interface")]
+
+use std::ffi::{c_int, c_uint, c_void};
+use std::ptr::null_mut;
+
+use anyhow::{Context as _, Result, ensure};
+use libloading::Library;
+
+type Handle = *mut c_void;
+
+pub struct Cuda(Library);
+
+/// Calls a function of the library, with its prototype from cuda.h.
+macro_rules! call {
+    ($cuda:expr, $name:literal $(, $argument:expr => $type:ty)*) => {{
+        let name = concat!($name, "\0").as_bytes();
+        // SAFETY: each use gives the types that cuda.h declares for this name.
+        let function = unsafe { $cuda.0.get::<unsafe extern "C" fn($($type),*) -> c_int>(name) };
+        let function = function.context(concat!("libcuda has no ", $name))?;
+        // SAFETY: each use passes handles that the library gave and has not taken back, and
+        // pointers to memory of the size that it states. No call keeps a pointer.
+        let code = unsafe { function($($argument),*) };
+        ensure!(code == 0, "{} failed with CUDA error {code}", $name);
+    }};
+}
+
+impl Cuda {
+    /// Touches no GPU yet.
+    pub fn load() -> Option<Self> {
+        // SAFETY: loading runs the library's initialisers, as it does in every CUDA program.
+        unsafe { Library::new("libcuda.so.1") }.ok().map(Self)
+    }
+
+    pub fn version(&self) -> Result<i32> {
+        let mut version = 0;
+        call!(self, "cuDriverGetVersion", &raw mut version => *mut c_int);
+        Ok(version)
+    }
+
+    /// A context on each GPU that this process can see.
+    pub fn contexts(&self) -> Result<Vec<Context<'_>>> {
+        let mut count = 0;
+        call!(self, "cuInit", 0 => c_uint);
+        call!(self, "cuDeviceGetCount", &raw mut count => *mut c_int);
+        let context = |ordinal| {
+            let (mut device, mut handle) = (0, null_mut());
+            call!(self, "cuDeviceGet", &raw mut device => *mut c_int, ordinal => c_int);
+            call!(self, "cuCtxCreate_v2", &raw mut handle => *mut Handle, 0 => c_uint, device => c_int);
+            Ok(Context { cuda: self, handle })
+        };
+        (0..count).map(context).collect()
+    }
+}
+
+pub struct Context<'a> {
+    cuda: &'a Cuda,
+    handle: Handle,
+}
+
+/// VRAM, which lasts as long as its context.
+pub struct Vram<'a> {
+    context: &'a Context<'a>,
+    address: u64,
+    size: usize,
+}
+
+impl Context<'_> {
+    pub fn upload(&self, data: &[u8]) -> Result<Vram<'_>> {
+        let (mut address, size) = (0, data.len());
+        call!(self.cuda, "cuCtxSetCurrent", self.handle => Handle);
+        call!(self.cuda, "cuMemAlloc_v2", &raw mut address => *mut u64, size => usize);
+        call!(self.cuda, "cuMemcpyHtoD_v2", address => u64, data.as_ptr() => *const u8, size => usize);
+        call!(self.cuda, "cuCtxSynchronize");
+        Ok(Vram { context: self, address, size })
+    }
+
+    pub fn destroy(self) -> Result<()> {
+        call!(self.cuda, "cuCtxDestroy_v2", self.handle => Handle);
+        Ok(())
+    }
+}
+
+impl Vram<'_> {
+    pub fn download(&self) -> Result<Vec<u8>> {
+        let Context { cuda, handle } = *self.context;
+        let mut data = vec![0; self.size];
+        call!(cuda, "cuCtxSetCurrent", handle => Handle);
+        call!(cuda, "cuMemcpyDtoH_v2", data.as_mut_ptr() => *mut u8, self.address => u64, self.size => usize);
+        Ok(data)
+    }
+}

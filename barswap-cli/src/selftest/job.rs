@@ -1,0 +1,158 @@
+//! The probe, running under `barswap run` as an owner's program would.
+
+use std::io::{self, BufReader};
+use std::os::unix::process::CommandExt;
+use std::path::Path;
+use std::process::{Child, Command, Stdio};
+use std::sync::mpsc::{Receiver, TryRecvError, channel};
+use std::time::{Duration, Instant};
+
+use barswap_core::DieIndex;
+use barswap_core::status::{LeaseStatus, Status};
+use barswap_core::text::joined;
+use nix::sys::signal::{Signal, kill};
+use nix::unistd::Pid;
+use serde::Deserialize;
+
+use super::interrupt::Interrupt;
+use super::probe::Progress;
+use super::report::Setback;
+
+/// How long one step may take. The daemon gives a driver 120 s to bind.
+const STEP_LIMIT: Duration = Duration::from_secs(180);
+/// How long a job that is no longer wanted gets to give its dies back.
+const EXIT_LIMIT: Duration = Duration::from_secs(10);
+pub const POLL: Duration = Duration::from_millis(3);
+
+#[derive(Deserialize)]
+#[serde(untagged)]
+enum Message {
+    Progress(Progress),
+    Error { error: String, message: String },
+}
+
+pub struct Job {
+    pub dies: Vec<DieIndex>,
+    pub cuda_version: i32,
+    run: Child,
+    messages: Receiver<Message>,
+}
+
+impl Job {
+    /// Returns once the probe has its contexts, and has found its VRAM sound.
+    pub fn start(
+        socket: &Path,
+        dies: &[DieIndex],
+        share: bool,
+        interrupt: &Interrupt,
+    ) -> Result<Self, Setback> {
+        if interrupt.has_come() {
+            return Err(Setback::interrupted());
+        }
+        let mut job = Self::spawn(socket, dies, share)
+            .map_err(|error| Setback::NotTested(format!("cannot start `barswap run`: {error}")))?;
+        match job.next(interrupt) {
+            Ok(Progress::Ready { cuda_version }) => job.cuda_version = cuda_version,
+            Ok(Progress::Done) => return Err(Setback::Failed("the probe skipped a step".into())),
+            Err(Setback::Failed(why)) => {
+                return Err(Setback::Failed(why.replace(&*socket.to_string_lossy(), "its socket")));
+            }
+            Err(setback) => return Err(setback),
+        }
+        Ok(job)
+    }
+
+    fn spawn(socket: &Path, dies: &[DieIndex], share: bool) -> io::Result<Self> {
+        let program = std::env::current_exe()?;
+        let mut run = Command::new(&program)
+            .env("BARSWAP_SOCKET", socket)
+            .args(["--json", "run", "--wait=0s", "--die", &joined(dies, ",")])
+            .args(share.then_some("--share"))
+            .arg("--")
+            .arg(&program)
+            .args(["--json", "cuda-probe"])
+            // Ctrl-C must not reach it, or its death would look like a fault.
+            .process_group(0)
+            .stdin(Stdio::piped())
+            .stdout(Stdio::piped())
+            .stderr(Stdio::null())
+            .spawn()?;
+        let output = BufReader::new(run.stdout.take().expect("it is piped"));
+        let (sender, messages) = channel();
+        std::thread::spawn(move || {
+            let stream = serde_json::Deserializer::from_reader(output).into_iter();
+            stream.map_while(Result::ok).all(|message| sender.send(message).is_ok())
+        });
+        Ok(Self { dies: dies.to_vec(), cuda_version: 0, run, messages })
+    }
+
+    pub fn lease<'a>(&self, status: &'a Status) -> Option<&'a LeaseStatus> {
+        let is_own = |lease: &&LeaseStatus| lease.dies.iter().any(|d| self.dies.contains(&d.index));
+        status.leases.iter().find(is_own)
+    }
+
+    /// Has the probe use its contexts once more, and waits until its dies are free again.
+    pub fn finish(mut self, interrupt: &Interrupt) -> Result<(), Setback> {
+        self.run.stdin = None;
+        self.next(interrupt)?;
+        let failed = |why: String| Err(Setback::Failed(why));
+        match self.wait(STEP_LIMIT) {
+            Some(status) if status.success() => Ok(()),
+            Some(status) => failed(format!("the probe did its work, but ended with {status}")),
+            None => failed("the probe did its work, but does not end".to_owned()),
+        }
+    }
+
+    /// What the probe has said since the last call.
+    pub fn news(&mut self) -> Result<Option<Progress>, Setback> {
+        match self.messages.try_recv() {
+            Ok(Message::Progress(progress)) => Ok(Some(progress)),
+            Ok(Message::Error { error, message }) => Err(match error.as_str() {
+                "Busy" => Setback::busy(),
+                "NeverFits" => Setback::NotTested(message),
+                _ => Setback::Failed(message),
+            }),
+            Err(TryRecvError::Empty) => Ok(None),
+            Err(TryRecvError::Disconnected) => Err(Setback::Failed(match self.wait(EXIT_LIMIT) {
+                Some(status) => format!("the probe ended early, with {status}"),
+                None => "the probe's output makes no sense".to_owned(),
+            })),
+        }
+    }
+
+    fn next(&mut self, interrupt: &Interrupt) -> Result<Progress, Setback> {
+        let began = Instant::now();
+        while began.elapsed() < STEP_LIMIT {
+            if let Some(progress) = self.news()? {
+                return Ok(progress);
+            }
+            if interrupt.has_come() {
+                return Err(Setback::interrupted());
+            }
+            std::thread::sleep(POLL);
+        }
+        Err(Setback::Failed(format!("CUDA has not answered after {} s", STEP_LIMIT.as_secs())))
+    }
+
+    fn wait(&mut self, limit: Duration) -> Option<std::process::ExitStatus> {
+        let began = Instant::now();
+        loop {
+            match self.run.try_wait() {
+                Ok(None) if began.elapsed() < limit => std::thread::sleep(POLL),
+                ended => return ended.ok().flatten(),
+            }
+        }
+    }
+}
+
+impl Drop for Job {
+    fn drop(&mut self) {
+        self.run.stdin = None;
+        if self.wait(EXIT_LIMIT).is_none()
+            && let Ok(pid) = self.run.id().try_into()
+        {
+            // `run` passes it on. A probe that is stuck in the driver is left to the daemon.
+            _ = kill(Pid::from_raw(pid), Signal::SIGTERM);
+        }
+    }
+}

@@ -1,0 +1,60 @@
+//! `selftest`: what an owner runs first on real hardware. It is an ordinary client of the daemon.
+//!
+//! ```text
+//! every die through every slot -> patterns (--write) -> CUDA, exclusive -> CUDA, parked
+//! ```
+
+mod cuda;
+mod interrupt;
+mod job;
+mod modes;
+mod patterns;
+pub mod probe;
+mod render;
+mod report;
+mod routing;
+mod tour;
+
+use std::path::Path;
+use std::process::ExitCode;
+
+use anyhow::Result;
+use barswap_client::Client;
+
+use self::interrupt::Interrupt;
+use self::report::{Outcome, Report};
+use self::tour::Tour;
+use crate::args::Selftest;
+use crate::output::Output;
+
+pub fn run(socket: &Path, args: &Selftest, output: Output) -> Result<ExitCode> {
+    let status = Client::connect(socket)?.status()?;
+    let interrupt = Interrupt::catch()?;
+    let mut report = Report::new(&status, args.write);
+    // Saved before each step, so that one that hangs the machine leaves the earlier findings.
+    report.save(&args.report)?;
+
+    let mut tour = Tour::new(socket, &status);
+    routing::check(&mut tour, &interrupt, &mut report);
+    if args.write {
+        report.save(&args.report)?;
+        patterns::check(&mut tour, &interrupt, &mut report);
+    }
+    report.save(&args.report)?;
+    let modes = modes::Modes { socket, status: &status, interrupt: &interrupt };
+    modes.check_exclusive(&mut report);
+    report.save(&args.report)?;
+    modes.check_shared(&mut report);
+
+    report.conclude(!interrupt.has_come());
+    report.save(&args.report)?;
+    output.print(&report, || render::render(&report, &args.report))?;
+    let any = |outcome| report.checks.iter().any(|check| check.outcome == outcome);
+    Ok(if any(Outcome::Failed) || !report.finished {
+        ExitCode::FAILURE
+    } else if any(Outcome::Passed) {
+        ExitCode::SUCCESS
+    } else {
+        crate::BUSY.into()
+    })
+}

@@ -1,0 +1,126 @@
+//! `--write`: proof that each die has memory of its own, and the same in every slot.
+//!
+//! Every die is marked before any is checked, so a write that reaches another die spoils that
+//! one's pattern. The old bytes go back in reverse order, which undoes such a write too.
+
+use std::hash::{BuildHasher, RandomState};
+
+use barswap_core::DieIndex;
+use barswap_core::protocol::Window;
+
+use super::interrupt::Interrupt;
+use super::report::{Kind, Report, Setback};
+use super::tour::{END_BYTES, Ends, Stop, Tour, Visit};
+
+/// How long to wait for a die that someone has taken since it was marked.
+const RESTORE_WAIT_MS: i64 = 10_000;
+
+struct Mark {
+    die: DieIndex,
+    /// Where it was made.
+    stop: Stop,
+    old: Ends,
+    pattern: Ends,
+}
+
+pub fn check(tour: &mut Tour, interrupt: &Interrupt, report: &mut Report) {
+    let stops = tour.stops();
+    let mut marks = Vec::new();
+    let mut setbacks = Vec::new();
+    for stop in &stops {
+        let is_marked = |die: &DieIndex| marks.iter().any(|mark: &Mark| mark.die == *die);
+        if !stop.dies.iter().all(is_marked) && !interrupt.has_come() {
+            let setback = mark(tour, stop, &mut marks).err();
+            setbacks.extend(setback.map(|setback| (&stop.dies, setback)));
+        }
+    }
+
+    for stop in &stops {
+        let failure = setbacks.iter().find(|(dies, _)| **dies == stop.dies).map(|(_, why)| why);
+        let is_marked = |die: &DieIndex| marks.iter().any(|mark| mark.die == *die);
+        let result = match failure {
+            Some(failed @ Setback::Failed(_)) => Err(failed.clone()),
+            _ if interrupt.has_come() => Err(Setback::interrupted()),
+            Some(not_tested) if !stop.dies.iter().all(is_marked) => Err(not_tested.clone()),
+            _ => verify(tour, stop, &marks),
+        };
+        report.record(Kind::Pattern, &stop.dies, stop.slot, result.map(|()| String::new()));
+    }
+
+    for mark in marks.iter().rev() {
+        let restored = restore(tour, mark).map_err(|setback| {
+            let (Setback::Failed(why) | Setback::NotTested(why)) = setback;
+            Setback::Failed(format!("the test's pattern may be left at the window's ends: {why}"))
+        });
+        report.record(Kind::Restore, &[mark.die], mark.stop.slot, restored);
+    }
+}
+
+fn mark(tour: &mut Tour, stop: &Stop, marks: &mut Vec<Mark>) -> Result<(), Setback> {
+    let mut visit = tour.visit(stop, 0)?;
+    for window in visit.grant.dies.clone() {
+        let (old, pattern) = (visit.read_ends(&window)?, random_ends());
+        // Noted first: a write that fails may have changed one end.
+        marks.push(Mark { die: window.index, stop: stop.clone(), old, pattern });
+        visit.write_ends(&window, &pattern)?;
+        if visit.read_ends(&window)? != pattern {
+            return Err(Setback::Failed(
+                "the window does not keep what is written; the board may need a driver to set up \
+                 its memory"
+                    .to_owned(),
+            ));
+        }
+    }
+    visit.leave().map(drop)
+}
+
+fn verify(tour: &mut Tour, stop: &Stop, marks: &[Mark]) -> Result<(), Setback> {
+    let mut visit = tour.visit(stop, 0)?;
+    for window in visit.grant.dies.clone() {
+        let found = visit.read_ends(&window)?;
+        let why = match marks.iter().find(|mark| mark.pattern == found) {
+            Some(mark) if mark.die == window.index => continue,
+            Some(mark) => format!("die {} shows the pattern of die {}", window.index, mark.die),
+            None if tour.had_company => "the pattern has changed, perhaps under another's lease; \
+                                         try again on an idle machine"
+                .to_owned(),
+            None => "the pattern has changed".to_owned(),
+        };
+        return Err(Setback::Failed(why));
+    }
+    visit.leave().map(drop)
+}
+
+fn restore(tour: &mut Tour, mark: &Mark) -> Result<String, Setback> {
+    let mut visit = tour.visit(&mark.stop, RESTORE_WAIT_MS)?;
+    let mut remark = String::new();
+    for window in visit.grant.dies.clone().iter().filter(|window| window.index == mark.die) {
+        if !put_back(&mut visit, window, mark, tour.had_company)? {
+            "what another's lease has written since was left alone".clone_into(&mut remark);
+        }
+    }
+    visit.leave().map(|_| remark)
+}
+
+/// Returns whether both ends have their old bytes.
+fn put_back(
+    visit: &mut Visit,
+    window: &Window,
+    mark: &Mark,
+    had_company: bool,
+) -> Result<bool, Setback> {
+    let found = visit.read_ends(window)?;
+    let is_anothers = |end: usize| had_company && found[end] != mark.pattern[end];
+    let wanted = [0, 1].map(|end| if is_anothers(end) { found[end] } else { mark.old[end] });
+    visit.write_ends(window, &wanted)?;
+    if visit.read_ends(window)? != wanted {
+        return Err(Setback::Failed("the old bytes do not read back".to_owned()));
+    }
+    Ok(wanted == mark.old)
+}
+
+/// Random, so that what an earlier test left behind cannot pass for it.
+fn random_ends() -> Ends {
+    let random = RandomState::new();
+    [0, END_BYTES].map(|end| std::array::from_fn(|i| random.hash_one(end + i).to_le_bytes()[0]))
+}

@@ -1,0 +1,78 @@
+//! The report, for people.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::path::Path;
+
+use barswap_core::text::{counted, joined, named};
+
+use super::report::{Kind, Outcome, Report};
+use crate::output::table;
+
+pub fn render(report: &Report, saved_as: &Path) -> String {
+    let kinds: BTreeSet<_> = report.checks.iter().map(|check| check.check).collect();
+    let rows = kinds.iter().map(|&kind| {
+        let count = |outcome| {
+            let checks = report.checks.iter();
+            checks.filter(|c| c.check == kind && c.outcome == outcome).count().to_string()
+        };
+        let counts = [Outcome::Passed, Outcome::Failed, Outcome::NotTested].map(count);
+        [title(kind).to_owned()].into_iter().chain(counts).collect()
+    });
+    let mut lines = vec![table(&["CHECK", "PASSED", "FAILED", "NOT TESTED"], rows), String::new()];
+    lines.extend(remarks(report));
+    if let Some(time) = &report.swap_time {
+        let ms = |us: u128| format!("{}.{} ms", us / 1000, us % 1000 / 100);
+        lines.push(format!(
+            "Swap time{}: median {}, worst {}, over {}.",
+            if time.simulated { " (simulated)" } else { "" },
+            ms(time.median_us),
+            ms(time.worst_us),
+            counted(time.swaps, "swap"),
+        ));
+    }
+    if !report.write {
+        lines.push(
+            "Reads alone cannot prove which die answered. --write can, and puts back what it \
+             overwrites."
+                .to_owned(),
+        );
+    }
+    if !report.finished {
+        lines.push("The test was interrupted.".to_owned());
+    }
+    lines.push(report.verdict.clone());
+    lines.push(format!("The report is in {}. Attach it to any bug.", saved_as.display()));
+    lines.join("\n")
+}
+
+/// One line for all the checks of a kind that say the same.
+fn remarks(report: &Report) -> impl Iterator<Item = String> {
+    let mut groups: BTreeMap<_, (BTreeSet<_>, BTreeSet<_>)> = BTreeMap::new();
+    for check in report.checks.iter().filter(|check| !check.detail.is_empty()) {
+        let (dies, slots) = groups.entry((check.outcome, check.check, &check.detail)).or_default();
+        dies.extend(check.dies.iter().copied());
+        slots.extend(check.slot);
+    }
+    groups.into_iter().map(|((outcome, kind, detail), (dies, slots))| {
+        let outcome = match outcome {
+            Outcome::Passed => "Passed",
+            Outcome::Failed => "FAILED",
+            Outcome::NotTested => "Not tested",
+        };
+        let dies = (!dies.is_empty()).then(|| named("die", dies));
+        let slots = (!slots.is_empty()).then(|| named("slot", slots));
+        let subject = [Some(title(kind).to_owned()), dies, slots].into_iter().flatten();
+        format!("{outcome}: {}: {detail}.", joined(subject, ", "))
+    })
+}
+
+fn title(kind: Kind) -> &'static str {
+    match kind {
+        Kind::Route => "routing",
+        Kind::Read => "reading",
+        Kind::Pattern => "own pattern",
+        Kind::Restore => "old bytes put back",
+        Kind::CudaExclusive => "CUDA in exclusive mode",
+        Kind::CudaShared => "CUDA while parked",
+    }
+}

@@ -1,0 +1,212 @@
+//! What the test found. It is meant for a public bug, so it names no host, user or GPU UUID.
+
+use std::fs::{self, File};
+use std::io::Write;
+use std::path::Path;
+
+use anyhow::{Context, Result};
+use barswap_core::capacity::Capacity;
+use barswap_core::config::Backend;
+use barswap_core::status::{CardStatus, SlotStatus, Status};
+use barswap_core::text::joined;
+use barswap_core::{DieIndex, SlotIndex};
+use serde::Serialize;
+
+/// Goes up when a field is removed or changes its meaning.
+const VERSION: u32 = 1;
+
+#[derive(Serialize)]
+pub struct Report {
+    version: u32,
+    barswap: &'static str,
+    kernel: String,
+    pub simulated: bool,
+    backend: Backend,
+    module: bool,
+    capacity: Capacity,
+    slots: Vec<SlotStatus>,
+    cards: Vec<CardStatus>,
+    pub write: bool,
+    /// False if the test was interrupted, or the machine stopped during it.
+    pub finished: bool,
+    pub checks: Vec<Check>,
+    pub swap_time: Option<SwapTime>,
+    /// As the driver gives it: 11040 is 11.4.
+    pub cuda_version: Option<i32>,
+    pub exclusive_mode: Safety,
+    pub shared_mode: Safety,
+    pub verdict: String,
+}
+
+#[derive(Serialize)]
+pub struct Check {
+    pub check: Kind,
+    pub dies: Vec<DieIndex>,
+    pub slot: Option<SlotIndex>,
+    pub outcome: Outcome,
+    pub detail: String,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Kind {
+    Route,
+    Read,
+    Pattern,
+    Restore,
+    CudaExclusive,
+    CudaShared,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Outcome {
+    Passed,
+    Failed,
+    NotTested,
+}
+
+/// Why a check did not pass.
+#[derive(Clone, Debug)]
+pub enum Setback {
+    Failed(String),
+    NotTested(String),
+}
+
+/// A grant and its release, as a client sees them.
+#[derive(Serialize)]
+pub struct SwapTime {
+    pub swaps: usize,
+    pub median_us: u128,
+    pub worst_us: u128,
+    pub simulated: bool,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Safety {
+    Safe,
+    Unsafe,
+    Unknown,
+}
+
+impl Setback {
+    pub fn busy() -> Self {
+        Self::NotTested("the dies or their slots are in use; see `barswap status`".to_owned())
+    }
+
+    pub fn interrupted() -> Self {
+        Self::NotTested("the test was interrupted".to_owned())
+    }
+}
+
+impl Report {
+    pub fn new(status: &Status, write: bool) -> Self {
+        let kernel = fs::read_to_string("/proc/sys/kernel/osrelease").unwrap_or_default();
+        Self {
+            version: VERSION,
+            barswap: env!("CARGO_PKG_VERSION"),
+            kernel: kernel.trim().to_owned(),
+            simulated: status.simulated,
+            backend: status.backend,
+            module: status.module,
+            capacity: status.capacity.clone(),
+            slots: status.slots.clone(),
+            cards: status.cards.clone(),
+            write,
+            finished: false,
+            checks: Vec::new(),
+            swap_time: None,
+            cuda_version: None,
+            exclusive_mode: Safety::Unknown,
+            shared_mode: Safety::Unknown,
+            verdict: "The test did not finish.".to_owned(),
+        }
+    }
+
+    /// A pass may come with a remark.
+    pub fn record(
+        &mut self,
+        check: Kind,
+        dies: &[DieIndex],
+        slot: Option<SlotIndex>,
+        result: Result<String, Setback>,
+    ) {
+        let (outcome, detail) = match result {
+            Ok(remark) => (Outcome::Passed, remark),
+            Err(Setback::Failed(why)) => (Outcome::Failed, why),
+            Err(Setback::NotTested(why)) => (Outcome::NotTested, why),
+        };
+        let detail = anonymous(&detail);
+        self.checks.push(Check { check, dies: dies.to_vec(), slot, outcome, detail });
+    }
+
+    pub fn find(&self, kind: Kind, outcome: Outcome) -> Option<&Check> {
+        self.checks.iter().find(|check| check.check == kind && check.outcome == outcome)
+    }
+
+    pub fn conclude(&mut self, finished: bool) {
+        self.finished = finished;
+        if self.simulated {
+            self.verdict = "No verdict on modes: the simulator parks no real GPU.".to_owned();
+            return;
+        }
+        let (exclusive, first) = self.judge(Kind::CudaExclusive, "Exclusive mode");
+        let (shared, second) = self.judge(Kind::CudaShared, "Shared mode");
+        (self.exclusive_mode, self.shared_mode) = (exclusive, shared);
+        self.verdict = format!("{first} {second}");
+        if shared == Safety::Safe {
+            self.verdict += " A short test cannot rule out rare faults, and shared mode is only \
+                             for programs that trust each other.";
+        }
+    }
+
+    fn judge(&self, kind: Kind, mode: &str) -> (Safety, String) {
+        let misroutes = self.find(Kind::Route, Outcome::Failed).is_some();
+        if let Some(failure) = self.find(kind, Outcome::Failed) {
+            (Safety::Unsafe, format!("{mode} is not safe here: {}.", failure.detail))
+        } else if self.find(kind, Outcome::Passed).is_none() {
+            let why = self.find(kind, Outcome::NotTested).map_or("", |check| &check.detail);
+            (Safety::Unknown, format!("{mode} was not tested: {why}."))
+        } else if misroutes || !self.finished {
+            let why = if misroutes { "some dies cannot be routed" } else { "it was interrupted" };
+            (Safety::Unknown, format!("{mode} worked as far as the test went, but {why}."))
+        } else {
+            (Safety::Safe, format!("{mode} is safe on the dies that were tested."))
+        }
+    }
+
+    pub fn save(&self, path: &Path) -> Result<()> {
+        let save = || -> Result<()> {
+            let mut file = File::create(path)?;
+            writeln!(file, "{}", serde_json::to_string_pretty(self)?)?;
+            // A pipe or a device cannot be synced.
+            if file.metadata()?.is_file() {
+                file.sync_all()?;
+            }
+            Ok(())
+        };
+        save().with_context(|| format!("cannot save {}; choose another --report", path.display()))
+    }
+}
+
+/// The daemon's words without GPU UUIDs, or holders, which it names as `user (command, pid 1)`.
+fn anonymous(text: &str) -> String {
+    let mut text = text.to_owned();
+    while let Some((before, after)) = text.split_once(", pid ") {
+        let up_to_user = before.rsplit_once(" (").map_or(before, |(start, _)| start);
+        let start = up_to_user.rfind(' ').map_or(0, |space| space + 1);
+        let rest = after.split_once(')').map_or("", |(_, rest)| rest);
+        text = format!("{}someone{rest}", &before[..start]);
+    }
+    joined(text.split(' ').map(|word| if word.contains("GPU-") { "GPU" } else { word }), " ")
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn holders_and_uuids_are_left_out() {
+        let text = "lease 1 of ann (llama cli, pid 71) on GPU-12ab-34 and bo (sh, pid 9) wait";
+        assert_eq!(super::anonymous(text), "lease 1 of someone on GPU and someone wait");
+    }
+}

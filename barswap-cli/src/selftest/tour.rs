@@ -1,0 +1,131 @@
+//! The raw leases that take every die through every slot that it can use.
+
+use std::path::Path;
+use std::time::{Duration, Instant};
+
+use barswap_client::{Client, Error};
+use barswap_core::config::Backend;
+use barswap_core::need::Access;
+use barswap_core::protocol::{Acquire, FaultKind, Grant, Window};
+use barswap_core::status::{CardStatus, Status};
+use barswap_core::{DieIndex, LeaseId, SlotIndex};
+
+use super::report::Setback;
+
+/// How many bytes are looked at, at each end of a window.
+pub const END_BYTES: usize = 64;
+pub type Ends = [[u8; END_BYTES]; 2];
+
+/// One lease of the tour.
+#[derive(Clone)]
+pub struct Stop {
+    pub dies: Vec<DieIndex>,
+    /// `None` where the kernel chooses.
+    pub slot: Option<SlotIndex>,
+}
+
+pub struct Tour<'a> {
+    socket: &'a Path,
+    pub status: &'a Status,
+    last_lease: Option<LeaseId>,
+    /// Whether others have had leases between ours, which shows in the numbering.
+    pub had_company: bool,
+}
+
+/// A stop whose dies are routed. Its lease ends when it is dropped, with the connection.
+pub struct Visit {
+    pub client: Client,
+    pub grant: Grant,
+    is_rescan: bool,
+    routing_took: Duration,
+}
+
+impl<'a> Tour<'a> {
+    pub fn new(socket: &'a Path, status: &'a Status) -> Self {
+        Self { socket, status, last_lease: None, had_company: false }
+    }
+
+    /// Slot by slot, so that each die follows another at the same addresses.
+    pub fn stops(&self) -> Vec<Stop> {
+        let mut stops = Vec::new();
+        for CardStatus { dies, .. } in &self.status.cards {
+            let usable = dies.iter().filter(|die| die.unavailable.is_none());
+            if self.status.backend == Backend::Rescan {
+                stops.push(Stop { dies: usable.map(|die| die.index).collect(), slot: None });
+                continue;
+            }
+            for die in usable {
+                let stop = |&slot| Stop { dies: vec![die.index], slot: Some(slot) };
+                stops.extend(die.slots.iter().map(stop));
+            }
+        }
+        stops.retain(|stop| !stop.dies.is_empty());
+        stops.sort_by_key(|stop| stop.slot);
+        stops
+    }
+
+    pub fn visit(&mut self, stop: &Stop, wait_ms: i64) -> Result<Visit, Setback> {
+        let mut client = Client::connect(self.socket)?;
+        let mut acquire = Acquire::default();
+        (acquire.dies, acquire.slot) = (Some(stop.dies.clone()), stop.slot);
+        (acquire.access, acquire.wait_ms) = (Some(Access::Raw), Some(wait_ms));
+        let began = Instant::now();
+        let grant = client.acquire(&acquire)?;
+        let routing_took = began.elapsed();
+        let previous = self.last_lease.replace(grant.lease);
+        self.had_company |= previous.is_some_and(|lease| lease.0 + 1 != grant.lease.0);
+        Ok(Visit { client, grant, is_rescan: self.status.backend == Backend::Rescan, routing_took })
+    }
+}
+
+impl Visit {
+    pub fn read_ends(&mut self, window: &Window) -> Result<Ends, Setback> {
+        let mut ends = [[0; END_BYTES]; 2];
+        for (end, offset) in ends.iter_mut().zip(offsets(window)) {
+            match self.client.read(self.grant.lease, window.index, offset, end) {
+                Err(Error::Refused(fault)) if self.is_rescan && fault.is(FaultKind::Failed) => {
+                    let why = format!("raw reads may be impossible under lockdown: {fault}");
+                    return Err(Setback::NotTested(why));
+                }
+                read => read?,
+            }
+        }
+        Ok(ends)
+    }
+
+    pub fn write_ends(&mut self, window: &Window, ends: &Ends) -> Result<(), Setback> {
+        for (end, offset) in ends.iter().zip(offsets(window)) {
+            self.client.write(self.grant.lease, window.index, offset, end)?;
+        }
+        Ok(())
+    }
+
+    /// Parks the dies, and returns how long routing and parking took together.
+    pub fn leave(mut self) -> Result<Duration, Setback> {
+        let began = Instant::now();
+        self.client.release(self.grant.lease)?;
+        Ok(self.routing_took + began.elapsed())
+    }
+}
+
+fn offsets(window: &Window) -> [u64; 2] {
+    [0, window.size.saturating_sub(END_BYTES as u64)]
+}
+
+impl From<Error> for Setback {
+    fn from(error: Error) -> Self {
+        match error {
+            Error::Refused(fault) if fault.is(FaultKind::Busy) => Self::busy(),
+            Error::Refused(fault)
+                if fault.is(FaultKind::NeverFits) || fault.is(FaultKind::NotPermitted) =>
+            {
+                Self::NotTested(fault.to_string())
+            }
+            // These name the socket, whose path may name the user.
+            Error::NotRunning(_) | Error::NoPermission(_) => {
+                Self::Failed("barswapd can no longer be reached".to_owned())
+            }
+            other => Self::Failed(other.to_string()),
+        }
+    }
+}
