@@ -10,7 +10,7 @@ use crate::file::{self, FileError};
 
 pub const DEFAULT_CONFIG: &str = "/etc/barswap/config.toml";
 
-const DEFAULT_SLICE_MS: u64 = 25;
+const DEFAULT_SLICE_MS: u64 = 28;
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default, deny_unknown_fields)]

@@ -78,6 +78,8 @@ struct Tenant {
     deadline: Option<Duration>,
     /// A turn that could not be ended, or an ending that failed, is not tried again before this.
     not_before: Duration,
+    /// A job that gave up its turn does not ask for the next before this.
+    rests_until: Duration,
     /// Waiting for the grant.
     client: Option<ClientId>,
     /// Waiting for the release.
@@ -107,8 +109,8 @@ pub struct Manager {
     epoll: Epoll,
     answers: VecDeque<(ClientId, Result<Answer, Fault>)>,
     swaps: u64,
-    /// When a shared job was last seen at work.
-    last_busy: Duration,
+    /// When a shared job was last told to freeze.
+    last_freeze: Duration,
 }
 
 pub fn failed(error: &anyhow::Error) -> Fault {
@@ -139,7 +141,7 @@ impl Manager {
             epoll: Epoll::new(EpollCreateFlags::EPOLL_CLOEXEC)?,
             answers: VecDeque::new(),
             swaps: 0,
-            last_busy: now(),
+            last_freeze: Duration::ZERO,
         };
         for id in manager.scheduler.leases().map(|lease| lease.id).collect::<Vec<_>>() {
             manager.take_up(id)?;
@@ -233,7 +235,10 @@ impl Manager {
             Step::Attaching(_) => self.hear_attach(id),
             Step::Detaching(_) => self.hear_detach(id),
             Step::Freezing | Step::Keeping => self.go_on_parking(id),
-            Step::Parked => Ok(()),
+            Step::Parked => {
+                self.end_rest(id);
+                Ok(())
+            }
             Step::Stuck => self.give_up_turn(id),
             Step::Running if self.lease(id).stage == Stage::Ending => self.go_on_ending(id),
             Step::Running => self.watch_turn(id),

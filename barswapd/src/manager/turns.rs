@@ -20,8 +20,6 @@ const FREEZE_LIMIT: Duration = Duration::from_secs(1);
 const FREEZE_POLL: Duration = Duration::from_micros(300);
 /// How often a job whose slots are wanted is checked for having nothing to do.
 const IDLE_POLL: Duration = Duration::from_millis(2);
-/// When no job has worked for this long, they keep their whole slices, rather than swap flat out.
-const DOZE: Duration = Duration::from_secs(2);
 
 impl Manager {
     /// The scheduler has routed a parked lease. Makes the hardware follow, and lets its job run.
@@ -30,6 +28,9 @@ impl Manager {
             return self.start(id);
         }
         let began = now();
+        // A slice counts from the freeze that made room for it, so that a round takes the same time
+        // however slow the swaps are. Half of it at least is the job's.
+        let half_slice = self.session.config().slice() / 2;
         if let Err(error) = self.route(id) {
             // Its job stays frozen, and the others go on. It tries again at its next turn.
             error!("lease {id} misses its turn: {error:#}");
@@ -39,8 +40,9 @@ impl Manager {
         if let Err(error) = self.thaw(id) {
             return self.set_back(id, &error);
         }
+        let since = self.last_freeze.max(now().saturating_sub(half_slice));
         let tenant = self.tenant(id);
-        tenant.since = began;
+        tenant.since = since;
         tenant.wake_by(now() + IDLE_POLL);
     }
 
@@ -48,7 +50,9 @@ impl Manager {
     pub(super) fn look_for_rivals(&mut self) {
         for (&id, tenant) in &mut self.tenants {
             if matches!(tenant.step, Step::Running) && self.scheduler.has_rival(id) {
-                tenant.wake_by(now() + IDLE_POLL);
+                tenant.wake_by(
+                    now().max(tenant.since + self.session.config().slice()).min(now() + IDLE_POLL),
+                );
             }
         }
     }
@@ -59,7 +63,9 @@ impl Manager {
             return Ok(());
         }
         let (now, slice) = (now(), self.session.config().slice());
-        let (has_rival, is_dozing) = (self.scheduler.has_rival(id), now > self.last_busy + DOZE);
+        let has_rival = self.scheduler.has_rival(id);
+        let round =
+            slice * u32::try_from(self.scheduler.leases().filter(|l| l.mode.shared).count())?;
         let tenant = self.tenants.entry(id).or_default();
         let Some(job) = &mut tenant.job else {
             // Nothing could be frozen, so it cannot be parked.
@@ -75,17 +81,15 @@ impl Manager {
             self.scheduler.update(id, |lease| lease.quarantine = None);
             return Ok(());
         }
-        let slice_end = (tenant.since + slice).max(tenant.not_before);
-        if now < slice_end {
-            let is_busy = job.is_busy()?;
-            if is_busy {
-                self.last_busy = now;
-            }
-            if is_busy || is_dozing || now < tenant.not_before {
-                tenant.wake_by(slice_end.min(now + IDLE_POLL));
-                return Ok(());
-            }
+        let (is_busy, slice_end) = (job.is_busy()?, tenant.since + slice);
+        if now < tenant.not_before || is_busy && now < slice_end {
+            tenant.wake_by(slice_end.min(now + IDLE_POLL).max(tenant.not_before));
+            return Ok(());
         }
+        // Nothing tells when a frozen job would wake. Asking it again at once would spend the time
+        // that it gave up on swaps, so it sits out the rest of the round.
+        tenant.rests_until = if is_busy { now } else { tenant.since + round };
+        self.last_freeze = now;
         job.set_frozen(true)?;
         tenant.enter(Step::Freezing);
         self.go_on_parking(id)
@@ -164,8 +168,20 @@ impl Manager {
         }
         self.scheduler.update(id, |lease| lease.quarantine = None);
         self.tenant(id).enter(Step::Parked);
-        self.look_for_rivals();
+        self.end_rest(id);
         Ok(())
+    }
+
+    /// Has a parked lease ask for its turn, unless it is still resting.
+    pub(super) fn end_rest(&mut self, id: LeaseId) {
+        let is_over = self.lease(id).stage == Stage::Ending;
+        let tenant = self.tenant(id);
+        let is_resting = now() < tenant.rests_until && !is_over;
+        if is_resting {
+            tenant.wake_by(tenant.rests_until);
+        }
+        self.scheduler.set_resting(id, is_resting);
+        self.look_for_rivals();
     }
 
     /// Lets a job run. Its dies are routed, or the last writes for them failed, and are made again.
