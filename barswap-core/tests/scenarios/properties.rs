@@ -215,7 +215,8 @@ impl Scenario<'_> {
         let scheduler = &self.host.scheduler;
         assert!(scheduler.next_deadline().is_none_or(|deadline| deadline > self.host.now));
         if let Some(first) = scheduler.queue().next() {
-            let is_free = self.would_fit(&first.need, scheduler.leases());
+            let is_free =
+                self.would_fit(&first.need, scheduler.leases(), |id| scheduler.is_parked(id));
             assert!(!is_free, "the first in line waits for free seats");
         }
         Ok(())
@@ -244,22 +245,29 @@ impl Scenario<'_> {
                 (0..).zip(&others).filter(|(i, _)| mask >> (i % MAX_LEASES_VARIED) & 1 == 0);
             let staying: Vec<_> = staying.map(|(_, &lease)| lease).collect();
             assert!(
-                self.would_fit(waiter, staying.iter().copied().chain([passer]))
-                    || !self.would_fit(waiter, staying.iter().copied()),
+                self.would_fit(waiter, staying.iter().copied().chain([passer]), |_| false)
+                    || !self.would_fit(waiter, staying.iter().copied(), |_| false),
                 "{passer:?} delays {waiter:?} while these stay: {staying:?}"
             );
         }
     }
 
     /// Whether `need` would be granted if it were first in line, and these were all the leases.
-    fn would_fit<'l>(&self, need: &Need, leases: impl Iterator<Item = &'l Lease>) -> bool {
+    /// The shared ones are routed where they can be, unless they are `parked`.
+    fn would_fit<'l>(
+        &self,
+        need: &Need,
+        leases: impl Iterator<Item = &'l Lease>,
+        parked: impl Fn(LeaseId) -> bool,
+    ) -> bool {
         let mut scheduler = self.idle.clone();
-        for mut lease in leases.cloned() {
+        let mut leases: Vec<_> = leases.cloned().collect();
+        leases.sort_by_key(|lease| lease.mode.shared);
+        for mut lease in leases {
             lease.expires = None;
-            assert!(match self.host.scheduler.is_parked(lease.id) {
-                true => scheduler.reinstate_parked(lease),
-                false => scheduler.reinstate(lease),
-            });
+            if parked(lease.id) || !scheduler.reinstate(lease.clone()) {
+                assert!(lease.mode.shared && scheduler.reinstate_parked(lease));
+            }
         }
         scheduler.request(request(CLIENTS, need.clone()), Duration::ZERO).unwrap();
         matches!(scheduler.next_action(Duration::ZERO), Some(Action::Grant(..)))

@@ -30,7 +30,7 @@ fn selftest_finds_both_modes_safe_and_leaves_each_die_its_own_bytes() {
     }
     vm.assert_each_die_was_used_only_as_itself();
 
-    vm.sh("daemon signal TERM; rmmod barswap; daemon start");
+    vm.sh("rmmod barswap");
     let report = vm.json(SELFTEST);
     assert_eq!(report["exclusive_mode"], "unknown");
     assert!(report["verdict"].to_string().contains("kernel module is not loaded"), "{report:#}");
