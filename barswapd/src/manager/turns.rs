@@ -28,19 +28,19 @@ impl Manager {
             return self.start(id);
         }
         let began = now();
-        // A slice counts from the freeze that made room for it, so that a round takes the same time
-        // however slow the swaps are. Half of it at least is the job's.
-        let half_slice = self.session.config().slice() / 2;
         if let Err(error) = self.route(id) {
             // Its job stays frozen, and the others go on. It tries again at its next turn.
             error!("lease {id} misses its turn: {error:#}");
             self.tenant(id).enter(Step::Stuck);
             return self.tenant(id).wake_by(began + RETRY);
         }
+        // A slice counts from the freeze that made room for it, so that a round takes the same time
+        // however slow the swaps are. A third of it at least is the job's.
+        let since =
+            self.last_freeze.max(now().saturating_sub(self.session.config().slice() * 2 / 3));
         if let Err(error) = self.thaw(id) {
             return self.set_back(id, &error);
         }
-        let since = self.last_freeze.max(now().saturating_sub(half_slice));
         let tenant = self.tenant(id);
         tenant.since = since;
         tenant.wake_by(now() + IDLE_POLL);

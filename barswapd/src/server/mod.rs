@@ -39,6 +39,8 @@ const DESCRIPTORS_PER_CONNECTION: u64 = 3;
 /// Kept back for sysfs, helpers and the journal, so that no number of clients can make a swap fail.
 const OWN_DESCRIPTORS: u64 = 768;
 
+const SHARING_NICENESS: i32 = -15;
+
 // Epoll's tokens. A client's is its id.
 const LISTENER: u64 = u64::MAX;
 const SIGNALS: u64 = u64::MAX - 1;
@@ -65,6 +67,14 @@ pub fn serve(options: &Options, config: &Config) -> Result<()> {
     epoll.add(&listener, EpollEvent::new(EpollFlags::EPOLLIN, LISTENER))?;
     epoll.add(&signals, EpollEvent::new(EpollFlags::EPOLLIN, SIGNALS))?;
     let max_connections = raise_connection_limit()?;
+
+    // A job that spins would otherwise keep the daemon, and its keepers, from ending its turn.
+    if config.allow_shared
+        && options.sim.is_none()
+        && let Err(error) = rustix::process::setpriority_process(None, SHARING_NICENESS)
+    {
+        warn!("turns may run long, since the daemon cannot raise its priority: {error}");
+    }
 
     let (session, scheduler) = Session::start(options, config)?;
     let manager = Manager::new(session, scheduler)?;
