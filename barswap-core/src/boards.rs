@@ -24,6 +24,11 @@ pub struct Board {
 }
 
 impl Board {
+    /// A board of one die, with nothing known but its id.
+    pub fn new(id: PciId) -> Self {
+        Self { id, dies: None, name: None, big_bar: None, driver: None }
+    }
+
     pub fn dies(&self) -> usize {
         self.dies.unwrap_or(1)
     }

@@ -50,6 +50,7 @@ pub mod pci;
 pub mod plan;
 pub mod protocol;
 mod range;
+pub mod report;
 pub mod route;
 pub mod scheduler;
 mod search;

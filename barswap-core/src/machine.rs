@@ -9,7 +9,7 @@ use crate::size::GIB;
 /// A PCI tree has at most this many levels, since each takes a bus number.
 const MAX_DEPTH: usize = 256;
 
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Machine {
     /// The CPU's physical address width.
     pub address_bits: u8,

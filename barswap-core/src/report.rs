@@ -1,0 +1,84 @@
+//! A machine as far as it is known: from the live system, a snapshot, or what its owner pasted.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use serde::{Deserialize, Serialize};
+
+use crate::machine::Machine;
+use crate::pci::{BarId, PciAddress};
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Report {
+    /// What `missing` names is empty or zero here, and must not be believed.
+    pub machine: Machine,
+    pub missing: BTreeSet<Missing>,
+    pub facts: Facts,
+}
+
+/// A part of the machine that a report does not tell, or tells only part of.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+#[non_exhaustive]
+pub enum Missing {
+    AddressBits,
+    Ram,
+    RootWindows,
+    /// There is no list of PCI functions.
+    Devices,
+    /// Which bridge each function is below.
+    Tree,
+    /// Whether ports redirect peer-to-peer traffic.
+    Acs,
+}
+
+/// What else bears on a diagnosis. `None` means unknown.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+#[non_exhaustive]
+pub struct Facts {
+    /// The kernel's lockdown mode, which may be "none".
+    pub lockdown: Option<String>,
+    /// Whether barswap's kernel module is loaded.
+    pub module: Option<bool>,
+    pub iommu: Option<bool>,
+    /// What follows `pci=` on the kernel's command line, split at commas.
+    pub pci_options: Option<Vec<String>>,
+    /// Functions whose BARs the report does not list, as opposed to functions that have none.
+    pub unlisted_bars: BTreeSet<PciAddress>,
+    /// Functions that have fallen off the bus.
+    pub lost: BTreeSet<PciAddress>,
+    pub resizable: Vec<ResizableBar>,
+    /// The running programs that would touch parked dies.
+    pub watchers: Option<BTreeSet<String>>,
+    /// What the report calls a function whose id it does not give. Such an id is 0000:0000.
+    pub names: BTreeMap<PciAddress, String>,
+    pub numa_nodes: BTreeMap<PciAddress, u32>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct ResizableBar {
+    pub bar: BarId,
+    /// The sizes that it supports, smallest first.
+    pub sizes: Vec<u64>,
+}
+
+impl Report {
+    pub fn knows(&self, part: Missing) -> bool {
+        !self.missing.contains(&part)
+    }
+}
+
+impl Missing {
+    /// What it is, and the command that supplies it.
+    pub fn explain(self) -> (&'static str, &'static str) {
+        match self {
+            Self::AddressBits => ("the CPU's address width", "lscpu"),
+            Self::Ram => ("where RAM ends", "sudo cat /proc/iomem"),
+            Self::RootWindows => ("the root windows", "sudo cat /proc/iomem"),
+            Self::Devices => ("the PCI devices", "sudo lspci -nnvv"),
+            Self::Tree => ("the bridges above each GPU", "sudo lspci -nnvv"),
+            Self::Acs => ("ACS settings", "sudo lspci -nnvv"),
+        }
+    }
+}

@@ -1,0 +1,12 @@
+//! Why a GPU has no BAR, and what would give it one.
+//!
+//! ```text
+//! pasted text -> parse -> Report -> diagnosis
+//!                                -> topo
+//! ```
+
+#![forbid(unsafe_code)]
+
+pub mod gpus;
+pub mod parse;
+pub mod topo;

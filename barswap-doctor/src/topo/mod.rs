@@ -1,0 +1,1 @@
+//! How the dies are connected.
