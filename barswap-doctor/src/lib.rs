@@ -7,6 +7,7 @@
 
 #![forbid(unsafe_code)]
 
+pub mod diagnosis;
 pub mod gpus;
 pub mod parse;
 pub mod topo;

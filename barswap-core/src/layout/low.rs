@@ -13,6 +13,8 @@ use crate::size::{GIB, MIB};
 
 /// No two BARs share a page, so that each can be mapped alone.
 const PAGE: u64 = 4096;
+/// Each level at which two orders are tried doubles the work. Real trees are shallower.
+const MAX_CHOICE_DEPTH: usize = 8;
 
 /// New addresses below 4 GiB. What is not here stays as it was found.
 #[derive(Clone, Debug, Default)]
@@ -117,7 +119,8 @@ impl<'a> Packer<'a> {
         }
         bars.sort_unstable();
         let mut items: Vec<_> = bars.into_iter().map(|(size, id)| Item::Bar(id, size)).collect();
-        let has_choice = !items.is_empty();
+        let has_choice =
+            !items.is_empty() && self.machine.ancestors(bridge).count() < MAX_CHOICE_DEPTH;
         items.extend(windows);
 
         // Small things go first where they fill the gap before an aligned large one, and else last.

@@ -2,6 +2,7 @@
 
 mod access;
 mod boot;
+mod doctor;
 mod exclusive;
 mod guest;
 mod jobs;

@@ -1,0 +1,124 @@
+//! What barswap could make of a machine, by the daemon's own layout code.
+
+use barswap_core::boards::Board;
+use barswap_core::capacity::Capacity;
+use barswap_core::config::Config;
+use barswap_core::layout::Layout;
+use barswap_core::machine::{Bar, Machine};
+use barswap_core::pci::PciId;
+use barswap_core::report::{Missing, Report};
+
+use super::is_big;
+use crate::gpus::Gpu;
+
+/// Stands for a GPU whose id the report does not give. No vendor has it.
+const UNIDENTIFIED: PciId = PciId { vendor: 0xffff, device: 0 };
+
+/// How many big-BAR dies can be routed at once.
+#[derive(Clone, Copy)]
+pub struct Fit {
+    /// Their big BARs alone.
+    pub raw: usize,
+    /// With their companions.
+    pub live: usize,
+}
+
+pub struct Potential {
+    /// The layout with undeclared space allowed, and no driver.
+    pub widest: Layout,
+    /// Within the root windows that firmware declares.
+    pub declared: Fit,
+    pub undeclared: Fit,
+    /// `None` if what the report lacks could raise it.
+    pub max_live_dies: Option<usize>,
+}
+
+impl Potential {
+    /// `None` if the report lacks what a layout takes.
+    pub fn of(report: &Report, config: &Config, gpus: &[Gpu]) -> Option<Self> {
+        let essentials = [Missing::AddressBits, Missing::Ram, Missing::Tree];
+        let is_known = |gpu: &Gpu| match gpu.assigned {
+            None => !gpu.in_board_table,
+            Some(assigned) => assigned || gpu.big_bar.is_some(),
+        };
+        if !essentials.iter().all(|&part| report.knows(part)) || !gpus.iter().all(is_known) {
+            return None;
+        }
+
+        let mut machine = report.machine.clone();
+        let mut boards = config.boards.clone();
+        boards.iter_mut().for_each(|board| board.driver = None);
+        for gpu in gpus {
+            let id = prepare(&mut machine, gpu);
+            if is_big(gpu) && !gpu.in_board_table && boards.iter().all(|board| board.id != id) {
+                boards.push(Board::new(id));
+            }
+        }
+        let layout = |undeclared: bool, has_driver: bool| {
+            let mut config = Config::default();
+            (config.boards, config.allow_undeclared_space) = (boards.clone(), undeclared);
+            config.driver = has_driver.then(|| "any".to_owned());
+            Layout::new(machine.clone(), &config)
+        };
+        let big_dies = |layout: &Layout| {
+            // A die with a small BAR that stays where it is counts as live, but not as big.
+            let is_small = |address| gpus.iter().any(|gpu| gpu.address == address && !is_big(gpu));
+            let dies = layout.inventory().dies.iter();
+            let small =
+                dies.filter(|die| layout.hindrance(die.index).is_none() && is_small(die.address));
+            Capacity::of(layout).live_dies.saturating_sub(small.count())
+        };
+        let widest = layout(true, false);
+        let declared =
+            Fit { raw: big_dies(&layout(false, false)), live: big_dies(&layout(false, true)) };
+        let undeclared = Fit { raw: big_dies(&widest), live: big_dies(&layout(true, true)) };
+
+        // Companions go below 4 GiB only if their sizes and the room there are known.
+        let is_exact = undeclared.live == undeclared.raw
+            || report.knows(Missing::RootWindows)
+                && gpus.iter().flat_map(|gpu| &gpu.bars).all(|bar| bar.size.is_some());
+        Some(Self {
+            widest,
+            declared,
+            undeclared,
+            max_live_dies: is_exact.then_some(undeclared.live),
+        })
+    }
+}
+
+/// Makes a GPU what the daemon would find: free of drivers, thanks to the udev rule, and with the
+/// big BAR that its board is known to have. Returns its id.
+fn prepare(machine: &mut Machine, gpu: &Gpu) -> PciId {
+    let id = if gpu.id.vendor == 0 && is_big(gpu) { UNIDENTIFIED } else { gpu.id };
+    for device in machine.devices.iter_mut().filter(|d| d.address.same_device(gpu.address)) {
+        device.driver = None;
+        if device.address != gpu.address {
+            continue;
+        }
+        device.id = id;
+        if gpu.assigned == Some(false) && !device.bars.iter().any(|bar| bar.prefetchable) {
+            let is_free = |index: &u8| {
+                let overlaps =
+                    |bar: &Bar| bar.index <= index + 1 && *index <= bar.index + u8::from(bar.wide);
+                !device.bars.iter().any(overlaps)
+            };
+            let index = (0..5).find(is_free).unwrap_or(4);
+            let (wide, prefetchable) = (true, true);
+            device.bars.push(Bar {
+                index,
+                size: None,
+                wide,
+                prefetchable,
+                address: 0,
+                assigned: false,
+            });
+        }
+        let is_sized = device.bars.iter().any(|bar| bar.goes_high() && bar.size == gpu.big_bar);
+        let mut unknown =
+            device.bars.iter_mut().filter(|bar| bar.goes_high() && bar.size.is_none());
+        if let Some(big) = unknown.next().filter(|_| !is_sized) {
+            big.size = gpu.big_bar;
+        }
+    }
+    id
+}
