@@ -34,6 +34,10 @@ pub struct Args {
 
 #[derive(Debug, Subcommand)]
 pub enum Command {
+    /// Say why a GPU has no BAR, and what would fix it. Writes nothing and needs no daemon
+    Doctor(Source),
+    /// Save the machine as one JSON file, for `--from`, `plan --rig` and `barswapd --sim`
+    Snapshot(Snapshot),
     /// Swap 16 simulated dies through 3 slots. Needs no daemon, root or GPU
     Demo,
     /// Show the slots, cards and leases
@@ -60,6 +64,29 @@ pub enum Command {
     /// The CUDA program that `selftest` runs
     #[command(hide = true)]
     CudaProbe,
+}
+
+/// Which machine to look at.
+#[derive(Debug, clap::Args)]
+pub struct Source {
+    /// Instead of this machine, read a snapshot, or what lspci, dmesg, /proc/iomem, lscpu,
+    /// nvidia-bug-report or hwloc printed. `-` is standard input
+    #[arg(long, value_name = "FILE", num_args = 1..)]
+    pub from: Vec<PathBuf>,
+
+    /// The config, for the boards that it adds [default: /etc/barswap/config.toml]
+    #[arg(long, value_name = "FILE")]
+    pub config: Option<PathBuf>,
+}
+
+#[derive(Debug, clap::Args)]
+pub struct Snapshot {
+    #[command(flatten)]
+    pub source: Source,
+
+    /// Save it here [default: standard output]
+    #[arg(long, short, value_name = "FILE")]
+    pub output: Option<PathBuf>,
 }
 
 #[derive(Debug, clap::Args)]

@@ -2,10 +2,13 @@
 
 mod args;
 mod demo;
+mod doctor;
 mod lease;
 mod output;
 mod run;
 mod selftest;
+mod snapshot;
+mod source;
 mod status;
 mod window;
 
@@ -52,6 +55,8 @@ fn execute(args: Args, output: Output) -> Result<ExitCode> {
         Command::Run(run) => return run::run(&args.socket, &run),
         Command::Enter { lease, command } => return run::enter(connect()?, lease, &command),
         Command::Selftest(test) => return selftest::run(&args.socket, &test, output),
+        Command::Doctor(source) => return doctor::run(&source, output),
+        Command::Snapshot(snapshot) => snapshot::run(&snapshot),
         Command::CudaProbe => selftest::probe::run(),
         Command::Demo => demo::run(output),
         Command::Status => {

@@ -1,10 +1,11 @@
-//! Reading the small TOML files that people write: the config and rig files.
+//! Reading the small files that people hand over: the config, rig files and snapshots.
 
 use std::fs::File;
 use std::io::{self, Read};
 use std::path::{Path, PathBuf};
 
 use crate::size::{MIB, Size};
+use crate::snapshot::{MAX_SNAPSHOT_BYTES, is_snapshot};
 
 /// The largest config or rig file.
 pub const MAX_FILE_BYTES: u64 = MIB;
@@ -24,12 +25,17 @@ pub(crate) fn load<T>(
     parse: impl FnOnce(&str) -> Result<T, String>,
 ) -> Result<T, FileError> {
     let invalid = |problem| FileError::Invalid { path: path.to_owned(), problem };
+    let unreadable = |source| FileError::Unreadable { path: path.to_owned(), source };
+    let file = File::open(path).map_err(unreadable)?;
     let mut bytes = Vec::new();
-    File::open(path)
-        .and_then(|file| file.take(MAX_FILE_BYTES + 1).read_to_end(&mut bytes))
-        .map_err(|source| FileError::Unreadable { path: path.to_owned(), source })?;
-    if bytes.len() as u64 > MAX_FILE_BYTES {
-        let limit = Size(MAX_FILE_BYTES);
+    let mut limit = MAX_FILE_BYTES;
+    (&file).take(limit + 1).read_to_end(&mut bytes).map_err(unreadable)?;
+    if bytes.len() as u64 > limit && is_snapshot(&String::from_utf8_lossy(&bytes)) {
+        limit = MAX_SNAPSHOT_BYTES;
+        file.take(limit - MAX_FILE_BYTES).read_to_end(&mut bytes).map_err(unreadable)?;
+    }
+    if bytes.len() as u64 > limit {
+        let limit = Size(limit);
         return Err(invalid(format!("larger than the limit of {limit}; is it the right file?")));
     }
     let text = String::from_utf8(bytes)

@@ -57,6 +57,7 @@ mod search;
 pub mod seating;
 pub mod sim;
 pub mod size;
+pub mod snapshot;
 pub mod status;
 mod target;
 pub mod text;

@@ -10,10 +10,10 @@ use crate::machine::{Bar, Bridge, Device};
 use crate::pci::{Header, Link, PciAddress, PciId, reg};
 
 // The kernel's flags in a line of `resource`.
-const MEMORY: u64 = 0x200;
+pub(super) const MEMORY: u64 = 0x200;
 const PREFETCHABLE: u64 = 0x2000;
-const WIDE: u64 = 0x10_0000;
-const UNSET: u64 = 0x2000_0000;
+pub(super) const WIDE: u64 = 0x10_0000;
+pub(super) const UNSET: u64 = 0x2000_0000;
 
 impl System {
     /// Every function, in PCI order.
@@ -62,7 +62,7 @@ impl System {
         Ok(bytes)
     }
 
-    fn device(&self, address: PciAddress) -> Result<Device, LiveError> {
+    pub(super) fn device(&self, address: PciAddress) -> Result<Device, LiveError> {
         let dir = self.device_dir(address);
         let header = Header::from_bytes(&self.config(address, 0)?);
         let place = fs::read_link(&dir).map_err(unreadable(&dir))?;
@@ -89,21 +89,26 @@ impl System {
     }
 }
 
-fn address_in(path: &Path) -> Option<PciAddress> {
+pub(super) fn address_in(path: &Path) -> Option<PciAddress> {
     path.file_name()?.to_str()?.parse().ok()
 }
 
-fn number<T: TryFrom<u64>>(path: &Path) -> Result<T, LiveError> {
+pub(super) fn number<T: TryFrom<u64>>(path: &Path) -> Result<T, LiveError> {
     let number = hex(&read(path)?).and_then(|number| number.try_into().ok());
     number.ok_or_else(|| LiveError::Unexpected { path: path.to_owned(), expected: "a number" })
 }
 
+/// The first address, last address and flags in a line of `resource`.
+pub(super) fn resource(line: &str) -> Option<(u64, u64, u64)> {
+    let mut fields = line.split_whitespace().map(hex);
+    Some((fields.next()??, fields.next()??, fields.next()??))
+}
+
 /// The memory BARs. The kernel erases its record of one that it could not place, but the register
 /// still shows that there is one.
-fn bars(header: &Header, resources: &str) -> Vec<Bar> {
+pub(super) fn bars(header: &Header, resources: &str) -> Vec<Bar> {
     let bar = |(index, line): (u8, &str)| {
-        let mut fields = line.split_whitespace().map(hex);
-        let (start, last, flags) = (fields.next()??, fields.next()??, fields.next()??);
+        let (start, last, flags) = resource(line)?;
         let Some(range) = Range::new(start, last).filter(|_| flags & MEMORY != 0) else {
             let exists = header.memory_bars().any(|i| i == index && header.get(reg::bar(i)) != 0);
             return exists.then(|| Bar::unassigned(header, index));

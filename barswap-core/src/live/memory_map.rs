@@ -8,13 +8,19 @@ use crate::machine::{Machine, RootWindow};
 use crate::pci::{PciAddress, RootBus};
 use crate::size::{GIB, MIB};
 
+const HOST_BRIDGE: PciAddress = PciAddress { domain: 0, bus: 0, device: 0, function: 0 };
 /// The register of Intel's desktop host bridges that holds the top of upper usable DRAM.
 const TOUUD: u64 = 0xa8;
 /// Where a PC's interrupt controllers and flash begin.
 const FIXED_RANGES: u64 = 0xfec0_0000;
 
 impl System {
-    pub(super) fn read_memory_map(&self, machine: &mut Machine) -> Result<(), LiveError> {
+    /// `may_read` tells whether a function's config space may be read.
+    pub(super) fn read_memory_map(
+        &self,
+        machine: &mut Machine,
+        may_read: impl Fn(PciAddress) -> bool,
+    ) -> Result<(), LiveError> {
         add_iomem(machine, &read(&self.root.join("proc/iomem"))?);
         if machine.ram.iter().all(|range| range.last() == 0) {
             return Err(LiveError::NeedsRoot);
@@ -27,12 +33,12 @@ impl System {
                 machine.ram.extend(range());
             }
         }
-        machine.ram.extend(self.remapped_ram(machine));
+        if may_read(HOST_BRIDGE) {
+            machine.ram.extend(self.remapped_ram(machine));
+        }
         machine.ram = Range::ALL.without(Range::ALL.without(machine.ram.iter().copied()));
 
-        let command_line = read(&self.root.join("proc/cmdline"))?;
-        let mut options = command_line.split_whitespace().filter_map(|w| w.strip_prefix("pci="));
-        if options.any(|list| list.split(',').any(|option| option == "nocrs")) {
+        if self.pci_options()?.iter().any(|option| option == "nocrs") {
             add_nocrs_windows(machine);
         }
         Ok(())
@@ -40,7 +46,7 @@ impl System {
 
     /// RAM above 4 GiB by the memory controller's account, which includes what firmware keeps.
     fn remapped_ram(&self, machine: &Machine) -> Option<Range> {
-        let host = machine.device(PciAddress { domain: 0, bus: 0, device: 0, function: 0 })?;
+        let host = machine.device(HOST_BRIDGE)?;
         let top = u64::from_le_bytes(self.config(host.address, TOUUD).ok()?) & !(MIB - 1);
         // Other host bridges keep something else in that register.
         let plausible = machine.ram_top()..=machine.ram_top().max(4 * GIB) + 4 * GIB;

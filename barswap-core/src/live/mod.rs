@@ -1,9 +1,14 @@
 //! Reading the machine that this runs on. Nothing here writes.
 
 mod acs;
+mod cached;
 mod devices;
 mod kernel_log;
 mod memory_map;
+mod report;
+#[cfg(test)]
+mod tests;
+mod watchers;
 
 use std::path::{Path, PathBuf};
 use std::{fs, io};
@@ -58,7 +63,7 @@ impl System {
             root_windows: Vec::new(),
             devices: self.devices()?,
         };
-        self.read_memory_map(&mut machine)?;
+        self.read_memory_map(&mut machine, |_| true)?;
         Ok(machine)
     }
 
@@ -92,6 +97,13 @@ impl System {
     /// If the kernel does not say.
     pub fn boot_id(&self) -> Result<String, LiveError> {
         read(&self.root.join("proc/sys/kernel/random/boot_id"))
+    }
+
+    /// What follows `pci=` on the kernel's command line.
+    fn pci_options(&self) -> Result<Vec<String>, LiveError> {
+        let command_line = read(&self.root.join("proc/cmdline"))?;
+        let lists = command_line.split_whitespace().filter_map(|word| word.strip_prefix("pci="));
+        Ok(lists.flat_map(|list| list.split(',')).map(str::to_owned).collect())
     }
 
     fn address_bits(&self) -> Result<u8, LiveError> {

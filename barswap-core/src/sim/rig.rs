@@ -7,9 +7,13 @@ use serde::Deserialize;
 use super::firmware;
 use crate::boards::{Boards, MAX_DIES_PER_BOARD};
 use crate::file::{self, FileError};
+use crate::inventory::Inventory;
 use crate::machine::Machine;
 use crate::pci::{Link, PciId};
+use crate::report::Missing;
 use crate::size::{GIB, MIB, Size};
+use crate::snapshot;
+use crate::text::joined;
 
 /// The most cards and other devices in one rig.
 pub const MAX_RIG_DEVICES: usize = 256;
@@ -94,7 +98,7 @@ fn default_low_window() -> Size {
 }
 
 impl Rig {
-    /// The machine that a built-in rig or a rig file describes.
+    /// The machine that a built-in rig, a rig file or a snapshot describes.
     ///
     /// # Errors
     /// If there is no such rig, or as [`Rig::machine`].
@@ -103,7 +107,13 @@ impl Rig {
             Some((_, text)) => Self::machine(text, boards)
                 .map_err(|problem| FileError::Invalid { path: name.to_owned(), problem }.into()),
             None if !name.exists() => Err(RigError::Unknown(name.display().to_string())),
-            None => Ok(file::load(name, |text| Self::machine(text, boards))?),
+            None => Ok(file::load(name, |text| {
+                if snapshot::is_snapshot(text) {
+                    replay(text, boards)
+                } else {
+                    Self::machine(text, boards)
+                }
+            })?),
         }
     }
 
@@ -147,4 +157,29 @@ impl Rig {
         }
         firmware::boot(&rig)
     }
+}
+
+/// The machine in a snapshot, if that tells all that the simulator needs.
+fn replay(text: &str, boards: &Boards) -> Result<Machine, String> {
+    let report = snapshot::parse(text).map_err(|error| error.to_string())?;
+    let needed = report.missing.iter().filter(|&&part| part != Missing::Acs);
+    let mut lacking: Vec<_> = needed.map(|part| part.explain().0.to_owned()).collect();
+    let machine = &report.machine;
+    let inventory = Inventory::of(machine, boards);
+    let undescribed = inventory.dies.iter().find(|die| match die.big_bar(machine) {
+        Some((_, bar)) => bar.size.is_none(),
+        None => report.facts.unlisted_bars.contains(&die.address),
+    });
+    lacking.extend(undescribed.map(|die| format!("the BAR sizes of {}", die.address)));
+    if !lacking.is_empty() {
+        return Err(format!(
+            "the snapshot cannot be simulated, since it lacks {}; take it again on that machine \
+             with `sudo barswap snapshot`",
+            joined(lacking, ", ")
+        ));
+    }
+    if inventory.cards.len() > MAX_RIG_DEVICES {
+        return Err(format!("a rig has at most {MAX_RIG_DEVICES} cards"));
+    }
+    Ok(report.machine)
 }

@@ -1,0 +1,26 @@
+//! `barswap snapshot`.
+
+use std::fs;
+use std::io::{self, Write};
+
+use anyhow::{Context, Result};
+use barswap_core::snapshot;
+
+use crate::args::Snapshot;
+use crate::source;
+
+pub fn run(args: &Snapshot) -> Result<()> {
+    let (report, _) = source::load(&args.source)?;
+    let json = snapshot::to_json(&report)? + "\n";
+    match args.output.as_ref().filter(|path| path.as_os_str() != "-") {
+        Some(path) => {
+            fs::write(path, json).with_context(|| format!("cannot write {}", path.display()))?;
+        }
+        None => io::stdout().write_all(json.as_bytes())?,
+    }
+    for part in &report.missing {
+        let (what, command) = part.explain();
+        eprintln!("barswap: the snapshot lacks {what}, which `{command}` shows");
+    }
+    Ok(())
+}
