@@ -1,0 +1,35 @@
+//! Undoing what terminals, forums and mail do to a line.
+
+const ESCAPE: char = '\x1b';
+const BELL: char = '\x07';
+
+/// The line with single spaces, and without indentation, colours, quote marks or fences.
+pub fn line<'a>(raw: &str, buffer: &'a mut String) -> &'a str {
+    buffer.clear();
+    let mut chars = raw.chars();
+    while let Some(c) = chars.next() {
+        match c {
+            '!'..='~' => buffer.push(c),
+            ESCAPE => skip_escape(&mut chars),
+            '\u{feff}' | '\u{200b}' => {}
+            _ if c.is_whitespace() && buffer.ends_with(' ') => {}
+            _ if c.is_whitespace() => buffer.push(' '),
+            _ if c.is_control() => {}
+            _ => buffer.push(c),
+        }
+    }
+    let line = buffer.trim_start_matches([' ', '>', '`']).trim_end_matches([' ', '`']);
+    let line = ["[code]", "[CODE]", "<pre>"].iter().fold(line, |l, tag| l.trim_start_matches(tag));
+    ["[/code]", "[/CODE]", "</pre>"].iter().fold(line, |l, tag| l.trim_end_matches(tag)).trim()
+}
+
+fn skip_escape(chars: &mut std::str::Chars<'_>) {
+    match chars.next() {
+        Some('[') => chars.find(|c| ('@'..='~').contains(c)),
+        // A window title, which prompts set.
+        Some(']') => chars.find(|&c| c == BELL || c == '\\'),
+        // A character set, which `tput sgr0` resets.
+        Some('(') => chars.next(),
+        _ => None,
+    };
+}

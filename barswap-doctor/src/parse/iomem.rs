@@ -1,0 +1,121 @@
+//! /proc/iomem. Forums lose its indentation, so nesting is worked out from the addresses.
+
+use std::cmp::Reverse;
+
+use barswap_core::Range;
+use barswap_core::machine::RootWindow;
+use barswap_core::pci::{PciAddress, RootBus};
+use barswap_core::size::{GIB, MIB};
+
+use super::fields::{address, bus, range};
+
+/// The kernel pads the end of RAM to a multiple of this with a "RAM buffer".
+const RAM_PADDING: u64 = 64 * MIB;
+
+#[derive(Default)]
+pub struct Listing {
+    entries: Vec<(Range, Owner)>,
+    /// Whether it was read without root.
+    pub has_hidden_addresses: bool,
+    ends_mid_line: bool,
+    follows_entry: bool,
+    /// Whether it has lines that nobody would pick out with grep.
+    is_unfiltered: bool,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Owner {
+    Ram,
+    Bus(RootBus),
+    Function(PciAddress),
+    Other,
+}
+
+#[derive(Default)]
+pub struct Map {
+    pub ram: Vec<Range>,
+    pub reserved: Vec<Range>,
+    pub root_windows: Vec<RootWindow>,
+    /// BARs and ROMs, which it does not number.
+    pub regions: Vec<(PciAddress, Range)>,
+    /// Whether it goes on past 4 GiB and shows no sign of a cut.
+    pub reaches_the_end: bool,
+}
+
+impl Listing {
+    pub fn take(&mut self, line: &str) -> bool {
+        let digits = line.bytes().take_while(u8::is_ascii_hexdigit).count();
+        let entry = (digits >= 8).then(|| line.split_once(" : ")).flatten();
+        let entry = entry.and_then(|(addresses, name)| Some((range(addresses)?, owner(name)?)));
+        let Some((range, owner)) = entry else {
+            if std::mem::take(&mut self.follows_entry) {
+                let rest = &line[digits..];
+                self.ends_mid_line = rest.is_empty() && digits > 0 && !line.starts_with(is_capital)
+                    || rest.starts_with('-') && digits >= 8;
+            }
+            return false;
+        };
+        if range.last() == 0 {
+            self.has_hidden_addresses = true;
+        } else {
+            self.entries.push((range, owner));
+            self.is_unfiltered |= line.ends_with("Kernel code");
+            (self.follows_entry, self.ends_mid_line) = (true, false);
+        }
+        true
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.entries.is_empty()
+    }
+
+    /// `is_behind_bridge` tells which buses are known not to be root buses.
+    pub fn into_map(mut self, is_behind_bridge: impl Fn(RootBus) -> bool) -> Map {
+        self.entries.sort_by_key(|&(range, _)| (range.start(), Reverse(range.last())));
+        // With `pci=nocrs` there are no root windows, and bridges' windows are outermost.
+        let has_roots = self.entries.iter().any(|e| matches!(e.1, Owner::Bus(b) if b.bus == 0));
+        let mut map = Map::default();
+        let mut window: Option<Range> = None;
+        let mut taken: Option<(Range, Owner)> = None;
+        for &(range, owner) in &self.entries {
+            let is_taken = taken.is_some_and(|(outer, _)| outer.covers(range));
+            let is_in_window = window.is_some_and(|outer| outer.covers(range));
+            match owner {
+                Owner::Bus(bus) if has_roots && !is_in_window && !is_behind_bridge(bus) => {
+                    map.root_windows.push(RootWindow { bus, range });
+                    window = Some(range);
+                    continue;
+                }
+                Owner::Function(address) => map.regions.push((address, range)),
+                Owner::Ram if !is_taken => map.ram.push(range),
+                Owner::Other if !is_taken => map.reserved.push(range),
+                _ => {}
+            }
+            if !is_taken {
+                taken = Some((range, owner));
+            }
+        }
+        let top = self.entries.iter().map(|(range, _)| range.end()).max().unwrap_or(0);
+        let lacks_padding = self.is_unfiltered
+            && map.ram.last().is_some_and(|ram| ram.end() == top && top % RAM_PADDING != 0);
+        map.reaches_the_end = top > 4 * GIB && !lacks_padding && !self.ends_mid_line;
+        map
+    }
+}
+
+fn is_capital(c: char) -> bool {
+    c.is_ascii_uppercase()
+}
+
+/// `None` for a name that was cut short.
+fn owner(name: &str) -> Option<Owner> {
+    if let Some(number) = name.strip_prefix("PCI Bus ") {
+        bus(number).map(Owner::Bus)
+    } else if name.starts_with("System RAM") || name == "RAM buffer" {
+        Some(Owner::Ram)
+    } else if ["PCI Bus", "System RAM", "RAM buffer"].iter().any(|whole| whole.starts_with(name)) {
+        None
+    } else {
+        Some(address(name).map_or(Owner::Other, Owner::Function))
+    }
+}

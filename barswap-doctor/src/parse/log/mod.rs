@@ -1,0 +1,125 @@
+//! The kernel's log. Each tool puts its own prefix on a line, so messages are found by their words.
+
+mod memory;
+mod nvidia;
+mod resource;
+mod roots;
+mod settings;
+
+use barswap_core::pci::PciAddress;
+
+use super::fields::{address, after, between, first_word, hex};
+use super::function::{Function, Functions};
+use memory::Memory;
+use roots::Roots;
+use settings::Settings;
+
+/// A device's name comes within this many words of the start, whatever the prefix.
+const MAX_PREFIX_WORDS: usize = 16;
+
+/// What the last boot in the log tells.
+#[derive(Default)]
+pub struct Boot {
+    pub functions: Functions,
+    pub memory: Memory,
+    pub roots: Roots,
+    pub settings: Settings,
+    pub boot_display: Option<PciAddress>,
+    /// Whether it lists functions, rather than only mentioning some.
+    pub enumerates: bool,
+    /// Whether the lines that list BARs are there. grep may have removed them.
+    pub lists_bars: bool,
+    /// The function whose BARs are being listed.
+    listing: Option<PciAddress>,
+    has_begun: bool,
+    saw_banner: bool,
+}
+
+impl Boot {
+    pub fn take(&mut self, line: &str) {
+        if line.contains("NVRM:") {
+            nvidia::take(line, &mut self.functions);
+        } else if let Some((address, message)) = device_message(line) {
+            self.take_device_message(address, message);
+        } else if line.contains("Linux version ") {
+            self.saw_banner = true;
+        } else {
+            let early = ["Command line:", "BIOS-e820:", "PCI host bridge to bus"];
+            if self.saw_banner && early.iter().any(|words| line.contains(words)) {
+                self.begin();
+            }
+            self.memory.take(line);
+            if self.roots.take(line) {
+                self.memory.move_on();
+            }
+            self.settings.take(line);
+        }
+    }
+
+    /// Starts afresh. A banner alone is not enough for that, since /proc/version reads the same.
+    fn begin(&mut self) {
+        if self.has_begun {
+            *self = Self::default();
+        }
+        // What came before the first banner may be this boot's, picked out by another command.
+        // But mere complaints about a function are an earlier boot's.
+        self.functions.retain(|_, function| function.id.is_some());
+        (self.has_begun, self.saw_banner) = (true, false);
+    }
+
+    fn take_device_message(&mut self, address: PciAddress, message: &str) {
+        let found = enumerated(message);
+        if found.is_some() && self.saw_banner {
+            self.begin();
+        }
+        self.memory.move_on();
+        self.roots.move_on();
+        if let Some(listed) = self.listing.take_if(|listed| *listed != address) {
+            self.functions.entry(listed).or_default().lists_bars = true;
+        }
+        if let Some(function) = found {
+            self.functions.insert(address, function);
+            (self.listing, self.enumerates) = (Some(address), true);
+        } else if let Some(buses) = between(message, "PCI bridge to [bus ", ']') {
+            self.functions.entry(address).or_default().secondary_bus =
+                buses.split('-').next().and_then(hex);
+        } else if let Some(resource) = resource::read(message) {
+            let function = self.functions.entry(address).or_default();
+            self.lists_bars |= resource.is_listing();
+            function.lists_bars |= self.listing.is_some() && resource.ends_listing();
+            resource.apply(function);
+        } else if message.contains("setting as boot") || message.contains("Boot video device") {
+            self.boot_display = Some(address);
+        } else if message.contains("Adding to iommu group") {
+            self.settings.iommu = Some(true);
+        }
+    }
+}
+
+/// Splits `pci 0000:03:00.0: message`.
+fn device_message(line: &str) -> Option<(PciAddress, &str)> {
+    let mut rest = line;
+    for _ in 0..MAX_PREFIX_WORDS {
+        let (word, tail) = rest.split_once(' ')?;
+        let name = word.strip_suffix(':').filter(|name| name.len() >= "0000:00:00.0".len());
+        if let Some(address) = name.and_then(address) {
+            return Some((address, tail));
+        }
+        rest = tail;
+    }
+    None
+}
+
+/// Reads `[10de:102d] type 00 class 0x030200`.
+fn enumerated(message: &str) -> Option<Function> {
+    let (id, rest) = message.strip_prefix('[')?.split_once("] type ")?;
+    let class = after(rest, "class 0x").map(first_word).filter(|digits| digits.len() == 6);
+    // Before 3.4 the programming interface was left out, and the rest padded to six digits.
+    let is_padded = first_word(rest).len() == 1;
+    Some(Function {
+        id: Some(id.parse().ok()?),
+        class: class.and_then(hex::<u32>).map(|c| if is_padded { (c & 0xffff) << 8 } else { c }),
+        is_switch_port: rest.contains("PCIe Switch"),
+        ..Function::default()
+    })
+}

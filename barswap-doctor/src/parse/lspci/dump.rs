@@ -1,0 +1,129 @@
+//! The config space that `lspci -x` to `-xxxx` prints.
+
+use barswap_core::pci::{Header, Link, PciId, reg};
+use barswap_core::size::MIB;
+
+use crate::parse::fields::hex;
+use crate::parse::function::{BAR_COUNT, Function, Width, bar};
+
+const ROW_BYTES: usize = 16;
+const SPACE_BYTES: usize = 4096;
+const BUS_NUMBERS: u8 = 0x18;
+const CAPABILITY_POINTER: u8 = 0x34;
+const FIRST_EXTENDED_CAPABILITY: usize = 0x100;
+/// More than any real function has. It ends a list that loops.
+const MAX_CAPABILITIES: usize = 64;
+
+const EXPRESS: u32 = 0x10;
+const LINK_CONTROL_AND_STATUS: usize = 0x10;
+const ACS: u32 = 0x000d;
+/// Request and completion redirect, in the control register.
+const ACS_REDIRECT: u32 = 0b1100 << 16;
+const RESIZABLE_BAR: u32 = 0x0015;
+
+#[derive(Default)]
+pub struct Dump(Vec<u8>);
+
+impl Dump {
+    /// Reads `10: 0c 00 00 e0 ...`, if that is the next row.
+    pub fn take(&mut self, line: &str) -> bool {
+        let Some((offset, row)) = line.split_once(':') else { return false };
+        if row.len() != 3 * ROW_BYTES || offset.len() > 3 || hex(offset) != Some(self.0.len()) {
+            return false;
+        }
+        let byte = |i: usize| hex::<u8>(row.get(3 * i + 1..3 * i + 3)?);
+        let bytes: Option<Vec<_>> = (0..ROW_BYTES).map(byte).collect();
+        bytes.map(|bytes| self.0.extend(bytes)).is_some()
+    }
+
+    /// Adds what the entry's words left out.
+    pub fn add_to(&self, function: &mut Function) {
+        let Some(header) = self.0.first_chunk().map(Header::from_bytes) else { return };
+        let [vendor, device] = [0, 2].map(|at| u16::from_le_bytes([self.0[at], self.0[at + 1]]));
+        if vendor == u16::MAX {
+            // A virtual function has no id here, but does have a header.
+            function.is_lost |= header == Header::ABSENT;
+            return;
+        }
+        let mut dumped = Function {
+            id: function.id.or(Some(PciId { vendor, device })),
+            class: Some(header.class()),
+            decodes: Some(header.decodes()),
+            link: self.link(&header),
+            acs_redirect: self.acs_redirect(),
+            ..Function::default()
+        };
+        if header.is_bridge() {
+            dumped.secondary_bus = Some(header.get(BUS_NUMBERS).to_le_bytes()[1]);
+            dumped.memory_window = Some(header.memory_window().range().filter(|w| w.start() != 0));
+            dumped.prefetch_window = Some(header.prefetch_window().range());
+            let is_wide = header.prefetch_is_wide();
+            dumped.show_width(if is_wide { Width::Register64 } else { Width::Register32 });
+        }
+        for index in header.memory_bars().filter(|&index| header.get(reg::bar(index)) != 0) {
+            let prefetchable = header.get(reg::bar(index)) & reg::BAR_PREFETCHABLE != 0;
+            // The words have a line for every BAR that the kernel placed.
+            let is_leftover = function.lists_bars
+                && !function.counted_bars
+                && !function.bars.contains_key(&index);
+            let address = if is_leftover { 0 } else { header.bar_address(index) };
+            let found = bar(index, address, None, header.bar_is_wide(index), prefetchable);
+            dumped.bars.insert(index, found);
+        }
+        dumped.lists_bars = true;
+        self.add_resizable(&mut dumped);
+        function.fill_from(dumped);
+    }
+
+    fn register(&self, offset: usize) -> Option<u32> {
+        self.0.get(offset..)?.first_chunk().copied().map(u32::from_le_bytes)
+    }
+
+    fn link(&self, header: &Header) -> Option<Link> {
+        let pointer = |bits: u32| Some(bits as usize & 0xfc).filter(|&at| at != 0);
+        let next = |&at: &usize| pointer(self.register(at)? >> 8);
+        let express = std::iter::successors(pointer(header.get(CAPABILITY_POINTER)), next)
+            .take(MAX_CAPABILITIES)
+            .find(|&at| self.register(at).is_some_and(|first| first & 0xff == EXPRESS))?;
+        let status = self.register(express + LINK_CONTROL_AND_STATUS)? >> 16;
+        let (generation, width) = ((status & 0xf) as u8, (status >> 4 & 0x3f) as u8);
+        ((1..=6).contains(&generation) && width > 0).then_some(Link { generation, width })
+    }
+
+    fn extended_capability(&self, id: u32) -> Option<usize> {
+        let next = |&at: &usize| {
+            Some(self.register(at)? as usize >> 20 & !3).filter(|&n| n >= FIRST_EXTENDED_CAPABILITY)
+        };
+        std::iter::successors(Some(FIRST_EXTENDED_CAPABILITY), next)
+            .take(MAX_CAPABILITIES)
+            .find(|&at| self.register(at).is_some_and(|first| first & 0xffff == id))
+    }
+
+    fn acs_redirect(&self) -> Option<bool> {
+        match self.extended_capability(ACS) {
+            Some(at) => Some(self.register(at + 4)? & ACS_REDIRECT != 0),
+            None => (self.0.len() == SPACE_BYTES).then_some(false),
+        }
+    }
+
+    /// Each resizable BAR has a register of supported sizes, then one with its index and size.
+    fn add_resizable(&self, function: &mut Function) {
+        let Some(start) = self.extended_capability(RESIZABLE_BAR) else { return };
+        let count = self.register(start + 8).map_or(0, |control| control >> 5 & 7);
+        for at in (start..).step_by(8).take(count as usize) {
+            let Some((supported, control)) = self.register(at + 4).zip(self.register(at + 8))
+            else {
+                return;
+            };
+            let index = (control & 7) as u8;
+            let powers = (0..28).filter(|power| supported >> (4 + power) & 1 == 1);
+            let sizes: Vec<_> = powers.map(|power| MIB << power).collect();
+            if index < BAR_COUNT && !sizes.is_empty() {
+                function.resizable.insert(index, sizes);
+            }
+            if let Some(bar) = function.bars.get_mut(&index) {
+                bar.size = 1u64.checked_shl(20 + (control >> 8 & 0x3f));
+            }
+        }
+    }
+}

@@ -1,0 +1,54 @@
+//! lspci, at any verbosity.
+
+mod dump;
+mod entry;
+mod heading;
+mod tree;
+
+pub use tree::Tree;
+
+use super::function::Functions;
+use entry::Entry;
+
+#[derive(Default)]
+pub struct Listing {
+    pub functions: Functions,
+    pub shows_iommu: bool,
+    /// Whether this lspci can tag an open window as 64-bit, so that its 32-bit tags are true.
+    pub has_true_tags: bool,
+    current: Option<Entry>,
+}
+
+impl Listing {
+    pub fn take(&mut self, line: &str) -> bool {
+        if let Some((address, function)) = heading::read(line) {
+            // A lower address begins another listing, and this one may have been cut off.
+            self.close(self.current.as_ref().is_some_and(|entry| entry.address < address));
+            self.current = Some(Entry::new(address, function));
+            return true;
+        }
+        let is_taken = self.current.as_mut().is_some_and(|entry| entry.take(line));
+        // grep's mark for lines left out, or the next command.
+        if !is_taken && (line == "--" || line.contains("lspci")) {
+            self.interrupt();
+        }
+        is_taken
+    }
+
+    /// Ends the current function's entry, which may have had more to it.
+    pub fn interrupt(&mut self) {
+        self.close(false);
+    }
+
+    fn close(&mut self, is_whole: bool) {
+        let Some(entry) = self.current.take() else { return };
+        self.shows_iommu |= entry.has_iommu_group;
+        self.has_true_tags |= entry.has_open_64_bit_tag;
+        let address = entry.address;
+        let mut function = entry.finish(is_whole);
+        if let Some(earlier) = self.functions.remove(&address) {
+            function.fill_from(earlier);
+        }
+        self.functions.insert(address, function);
+    }
+}

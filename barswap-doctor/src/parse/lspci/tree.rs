@@ -1,0 +1,89 @@
+//! `lspci -t`. Its `+-` and `\-` marks give the nesting, so indentation is not needed.
+//!
+//! ```text
+//! -[0000:00]-+-00.0  Intel Corporation Device 0150
+//!            \-01.0-[01-04]----00.0-[02-04]--+-08.0-[03]----00.0
+//!                                            \-10.0-[04]----00.0
+//! ```
+
+use std::collections::BTreeSet;
+
+use barswap_core::pci::{PciAddress, RootBus};
+
+use super::heading::product;
+use crate::parse::fields::{bus, hex};
+use crate::parse::function::Functions;
+
+/// lspci's own line buffer is no longer.
+const MAX_DRAWING_BYTES: usize = 1024;
+
+#[derive(Default)]
+pub struct Tree {
+    pub functions: Functions,
+    pub root_buses: BTreeSet<RootBus>,
+    /// The buses that have more functions to come, innermost last.
+    open: Vec<RootBus>,
+}
+
+impl Tree {
+    pub fn take(&mut self, line: &str) -> bool {
+        let line = line.trim_start_matches(['|', ' ']);
+        if !["-[", "-+-[", "+-", "\\-"].iter().any(|start| line.starts_with(start)) {
+            return false;
+        }
+        let (drawing, description) = line.split_once(' ').unwrap_or((line, ""));
+        let last = (drawing.len() <= MAX_DRAWING_BYTES).then(|| self.follow(drawing)).flatten();
+        if let Some(address) = last.filter(|_| !description.is_empty()) {
+            self.functions.entry(address).or_default().fill_from(product(description));
+        }
+        true
+    }
+
+    /// Returns the last function on the line.
+    fn follow(&mut self, mut drawing: &str) -> Option<PciAddress> {
+        // The bus that this line has just named.
+        let mut entered: Option<RootBus> = None;
+        let mut last: Option<PciAddress> = None;
+        loop {
+            let rest = drawing.trim_start_matches(['-', '+', '\\']);
+            let marks = &drawing[..drawing.len() - rest.len()];
+            if rest.is_empty() {
+                return last;
+            }
+            if let Some(rest) = rest.strip_prefix('[') {
+                let (buses, rest) = rest.split_once(']')?;
+                entered = Some(self.enter(buses.split('-').next()?, last)?);
+                drawing = rest;
+                continue;
+            }
+            let (slot, rest) = rest.split_at_checked("00.0".len())?;
+            let (device, function) = slot.split_once('.')?;
+            let device = hex(device).filter(|&device| device < 32)?;
+            let function = hex(function).filter(|&function| function < 8)?;
+            let RootBus { domain, bus } = match entered.take() {
+                Some(bus) => {
+                    self.open.extend(marks.contains('+').then_some(bus));
+                    bus
+                }
+                None if marks.contains('\\') => self.open.pop()?,
+                None => *self.open.last()?,
+            };
+            let address = PciAddress { domain, bus, device, function };
+            self.functions.entry(address).or_default();
+            (last, drawing) = (Some(address), rest);
+        }
+    }
+
+    /// Notes the bus below `bridge`, or a root bus.
+    fn enter(&mut self, number: &str, bridge: Option<PciAddress>) -> Option<RootBus> {
+        let Some(bridge) = bridge else {
+            let root = bus(number)?;
+            self.open.clear();
+            self.root_buses.insert(root);
+            return Some(root);
+        };
+        let bus = hex(number.rsplit(':').next()?)?;
+        self.functions.entry(bridge).or_default().secondary_bus = Some(bus);
+        Some(RootBus { domain: bridge.domain, bus })
+    }
+}

@@ -1,0 +1,87 @@
+//! One report out of what each source tells.
+
+mod devices;
+mod memory;
+mod tree;
+
+use barswap_core::boards::Boards;
+use barswap_core::machine::Device;
+use barswap_core::report::{Missing, Report};
+
+use super::function::Functions;
+use super::{MAX_FUNCTIONS, MAX_RANGES, ParseError, Sources};
+use tree::Buses;
+
+const DISPLAY_CLASS: u32 = 0x03;
+
+pub fn report(mut sources: Sources) -> Result<Report, ParseError> {
+    let has_list = sources.log.enumerates
+        || [&sources.lspci.functions, &sources.tree.functions, &sources.hwloc.functions]
+            .iter()
+            .any(|functions| !functions.is_empty());
+    let mut functions = merged_functions(&mut sources);
+    if functions.len() > MAX_FUNCTIONS {
+        return Err(ParseError::TooManyFunctions);
+    }
+    let Sources { lspci, tree, log, iomem, hwloc, address_bits } = sources;
+    let has_memory = !iomem.is_empty() || !log.memory.ram.is_empty();
+    let has_roots = log.roots.buses().next().is_some();
+    if functions.is_empty() && !has_memory && !has_roots && address_bits.is_none() {
+        let is_hidden = iomem.has_hidden_addresses;
+        return Err(if is_hidden { ParseError::IomemNeedsRoot } else { ParseError::NotAReport });
+    }
+
+    let mut buses = Buses::of(&functions);
+    let map = iomem.into_map(|bus| buses.bridge_to(bus).is_some());
+    buses.roots.extend(log.roots.buses().chain(tree.root_buses).chain(hwloc.root_buses));
+    buses.roots.extend(map.root_windows.iter().map(|window| window.bus));
+    devices::size_bars(&mut functions, &map.regions);
+
+    let mut report = Report::default();
+    let boards = Boards::with(&[]);
+    for (&address, function) in &functions {
+        let mut device = devices::device(address, function, &boards, lspci.has_true_tags);
+        device.parent = buses.bridge_to(address.into());
+        device.boot_display = log.boot_display == Some(address);
+        devices::add_facts(&mut report.facts, &device, function);
+        report.machine.devices.push(device);
+    }
+    report.facts.pci_options.clone_from(&log.settings.pci_options);
+    report.facts.lockdown = log.settings.lockdown.map(String::from);
+    report.facts.iommu = lspci.shows_iommu.then_some(true).or(log.settings.iommu);
+    report.machine.address_bits = address_bits.unwrap_or(0);
+
+    let is_gpu = |d: &&Device| d.class >> 16 == DISPLAY_CLASS || boards.get(d.id).is_some();
+    let gpus: Vec<_> = report.machine.devices.iter().filter(is_gpu).map(|d| d.address).collect();
+    let knows_tree = has_list && gpus.iter().all(|&gpu| buses.reaches_root(gpu, &functions));
+    let knows_acs = knows_tree && buses.show_acs(&gpus, &functions);
+    let parts = [
+        (Missing::AddressBits, address_bits.is_some()),
+        (Missing::Devices, has_list),
+        (Missing::Tree, knows_tree),
+        (Missing::Acs, knows_acs),
+    ];
+    report.missing.extend(parts.into_iter().filter(|&(_, known)| !known).map(|(part, _)| part));
+
+    let gpu_roots = gpus.iter().filter(|_| knows_tree).map(|&gpu| buses.top(gpu).into()).collect();
+    memory::add(&mut report, &log, map, &gpu_roots);
+    let machine = &report.machine;
+    if machine.ram.len() + machine.reserved.len() + machine.root_windows.len() > MAX_RANGES {
+        return Err(ParseError::TooManyRanges);
+    }
+    Ok(report)
+}
+
+/// lspci comes first, since it shows how things stand after all that the log tells.
+fn merged_functions(sources: &mut Sources) -> Functions {
+    for function in sources.log.functions.values_mut() {
+        function.lists_bars &= sources.log.lists_bars;
+    }
+    let mut merged = std::mem::take(&mut sources.lspci.functions);
+    let others =
+        [&mut sources.log.functions, &mut sources.hwloc.functions, &mut sources.tree.functions];
+    for (address, function) in others.into_iter().flat_map(std::mem::take) {
+        merged.entry(address).or_default().fill_from(function);
+    }
+    merged
+}
