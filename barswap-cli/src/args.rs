@@ -36,6 +36,8 @@ pub struct Args {
 pub enum Command {
     /// Say why a GPU has no BAR, and what would fix it. Writes nothing and needs no daemon
     Doctor(Source),
+    /// Show the tree of cards, and the path between each two dies. Needs no driver or daemon
+    Topo(Topo),
     /// Save the machine as one JSON file, for `--from`, `plan --rig` and `barswapd --sim`
     Snapshot(Snapshot),
     /// Swap 16 simulated dies through 3 slots. Needs no daemon, root or GPU
@@ -77,6 +79,16 @@ pub struct Source {
     /// The config, for the boards that it adds [default: /etc/barswap/config.toml]
     #[arg(long, value_name = "FILE")]
     pub config: Option<PathBuf>,
+}
+
+#[derive(Debug, clap::Args)]
+pub struct Topo {
+    #[command(flatten)]
+    pub source: Source,
+
+    /// Also draw the tree and the address map in this file
+    #[arg(long, value_name = "FILE")]
+    pub svg: Option<PathBuf>,
 }
 
 #[derive(Debug, clap::Args)]

@@ -10,6 +10,7 @@ mod selftest;
 mod snapshot;
 mod source;
 mod status;
+mod topo;
 mod window;
 
 use std::io::ErrorKind;
@@ -56,6 +57,7 @@ fn execute(args: Args, output: Output) -> Result<ExitCode> {
         Command::Enter { lease, command } => return run::enter(connect()?, lease, &command),
         Command::Selftest(test) => return selftest::run(&args.socket, &test, output),
         Command::Doctor(source) => return doctor::run(&source, output),
+        Command::Topo(topo) => topo::run(&topo, output),
         Command::Snapshot(snapshot) => snapshot::run(&snapshot),
         Command::CudaProbe => selftest::probe::run(),
         Command::Demo => demo::run(output),

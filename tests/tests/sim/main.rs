@@ -13,4 +13,6 @@ mod run;
 mod sandbox;
 mod selftest;
 mod sharing;
+mod snapshot;
+mod topo;
 mod varlink;

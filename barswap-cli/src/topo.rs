@@ -1,0 +1,20 @@
+//! `barswap topo`.
+
+use std::fs;
+
+use anyhow::{Context, Result};
+use barswap_doctor::topo::{self, Topology};
+
+use crate::args::Topo;
+use crate::output::Output;
+use crate::source;
+
+pub fn run(args: &Topo, output: Output) -> Result<()> {
+    let (report, config) = source::load(&args.source)?;
+    if let Some(path) = &args.svg {
+        fs::write(path, topo::svg(&report, &config))
+            .with_context(|| format!("cannot write {}", path.display()))?;
+    }
+    let topology = Topology::of(&report, &config);
+    output.print(&topology, || topology.to_string())
+}

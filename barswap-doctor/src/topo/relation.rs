@@ -1,0 +1,81 @@
+//! What lies between two dies, in the words of `nvidia-smi topo -m`.
+
+use barswap_core::pci::PciAddress;
+use barswap_core::report::{Missing, Report};
+use serde::{Serialize, Serializer};
+
+use super::Die;
+
+/// Nearest first.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[non_exhaustive]
+pub enum Relation {
+    Same,
+    OneSwitch,
+    Switches,
+    HostBridge,
+    NumaNode,
+    System,
+    NodeOrSystem,
+    Unknown,
+}
+
+impl Relation {
+    pub(super) fn between(report: &Report, a: &Die, b: &Die) -> Self {
+        let root_bus = |die: &Die| report.machine.root_bus(die.address);
+        match (below_the_fork(a, b), a.numa_node.zip(b.numa_node)) {
+            _ if a.index == b.index => Self::Same,
+            (Some([[] | [_], [] | [_]]), _) => Self::OneSwitch,
+            (Some(_), _) => Self::Switches,
+            (None, Some((one, other))) if one != other => Self::System,
+            _ if !report.knows(Missing::Tree) => Self::Unknown,
+            _ if root_bus(a) == root_bus(b) => Self::HostBridge,
+            (None, Some(_)) => Self::NumaNode,
+            (None, None) => Self::NodeOrSystem,
+        }
+    }
+
+    pub fn code(self) -> &'static str {
+        match self {
+            Self::Same => "X",
+            Self::OneSwitch => "PIX",
+            Self::Switches => "PXB",
+            Self::HostBridge => "PHB",
+            Self::NumaNode => "NODE",
+            Self::System => "SYS",
+            Self::NodeOrSystem => "SYS?",
+            Self::Unknown => "?",
+        }
+    }
+
+    pub fn meaning(self) -> &'static str {
+        match self {
+            Self::Same => "the die itself",
+            Self::OneSwitch => "through one PCIe switch",
+            Self::Switches => "through several PCIe switches, but no host bridge",
+            Self::HostBridge => "through a host bridge, which is usually the CPU",
+            Self::NumaNode => "between host bridges of one NUMA node",
+            Self::System => "between NUMA nodes",
+            Self::NodeOrSystem => "between host bridges: NODE or SYS, as no NUMA node is given",
+            Self::Unknown => "unknown",
+        }
+    }
+}
+
+impl Serialize for Relation {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        serializer.serialize_str(self.code())
+    }
+}
+
+/// Whether a port sends upstream what would otherwise stay below the switch that they share.
+pub(super) fn is_redirected(report: &Report, a: &Die, b: &Die) -> bool {
+    let mut ports = below_the_fork(a, b).into_iter().flatten().flatten();
+    ports.any(|&port| report.machine.device(port).is_some_and(|port| port.acs_redirect))
+}
+
+/// Each die's bridges below the last one that they share, if they share any.
+fn below_the_fork<'a>(a: &'a Die, b: &'a Die) -> Option<[&'a [PciAddress]; 2]> {
+    let shared = a.bridges.iter().zip(&b.bridges).take_while(|(a, b)| a == b).count();
+    (shared > 0).then(|| [&a.bridges[shared..], &b.bridges[shared..]])
+}

@@ -1,0 +1,96 @@
+//! The tree and the matrix for a terminal.
+
+use std::collections::BTreeSet;
+use std::fmt::{self, Display, Formatter};
+
+use barswap_core::text::counted;
+
+use super::{Die, MAX_DIES, Node, Relation, Topology};
+
+impl Display for Topology {
+    fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
+        for root in &self.tree {
+            write_node(f, root, "", "")?;
+        }
+        if self.dies.len() > 1 {
+            self.write_matrix(f)?;
+            self.write_legend(f)?;
+        }
+        let notes = self.notes();
+        if !self.dies.is_empty() && !notes.is_empty() {
+            writeln!(f)?;
+        }
+        notes.iter().try_for_each(|note| writeln!(f, "{note}"))
+    }
+}
+
+impl Topology {
+    /// What is not shown, as sentences.
+    pub(super) fn notes(&self) -> Vec<String> {
+        let none = self.dies.is_empty().then(|| "No GPU was found.".to_owned());
+        let omitted = (self.omitted_dies > 0).then(|| {
+            format!("Not shown: {} beyond the first {MAX_DIES}.", counted(self.omitted_dies, "die"))
+        });
+        let gaps = (self.missing.iter())
+            .map(|gap| format!("Unknown: {}; see `{}`.", gap.what, gap.command));
+        none.into_iter().chain(omitted).chain(gaps).collect()
+    }
+
+    fn write_matrix(&self, f: &mut Formatter<'_>) -> fmt::Result {
+        let name = |die: &Die| format!("die{}", die.index);
+        writeln!(f)?;
+        write_row(f, "", self.dies.iter().map(|die| format!(" {}", name(die))))?;
+        for (a, row) in self.dies.iter().zip(&self.matrix) {
+            let cells = self.dies.iter().zip(row).map(|(b, &relation)| self.cell(a, b, relation));
+            write_row(f, &name(a), cells)?;
+        }
+        Ok(())
+    }
+
+    fn cell(&self, a: &Die, b: &Die, relation: Relation) -> String {
+        let pair = [a.index.min(b.index), a.index.max(b.index)];
+        let mark = if self.redirected.binary_search(&pair).is_ok() { "*" } else { "" };
+        if a.card == b.card && a.index != b.index {
+            format!("[{}]{mark}", relation.code())
+        } else {
+            format!(" {}{mark}", relation.code())
+        }
+    }
+
+    fn write_legend(&self, f: &mut Formatter<'_>) -> fmt::Result {
+        writeln!(f)?;
+        for relation in self.matrix.iter().flatten().collect::<BTreeSet<_>>() {
+            writeln!(f, "  {:6}{}", relation.code(), relation.meaning())?;
+        }
+        if self.cards.len() < self.dies.len() {
+            writeln!(f, "  [ ]   dies of one card")?;
+        }
+        if !self.redirected.is_empty() {
+            writeln!(f, "  *     ACS redirects their traffic up to the CPU")?;
+        }
+        Ok(())
+    }
+}
+
+fn write_row(
+    f: &mut Formatter<'_>,
+    name: &str,
+    cells: impl Iterator<Item = String>,
+) -> fmt::Result {
+    let cells: Vec<_> = cells.map(|cell| format!("{cell:6}")).collect();
+    writeln!(f, "{name:6}{}", cells.concat().trim_end())
+}
+
+/// `lead` begins the node's own line, and `indent` those below it.
+fn write_node(f: &mut Formatter<'_>, node: &Node, lead: &str, indent: &str) -> fmt::Result {
+    match node.detail.as_str() {
+        "" => writeln!(f, "{lead}{}", node.label)?,
+        detail => writeln!(f, "{lead}{}  ({detail})", node.label)?,
+    }
+    for (place, child) in node.children.iter().enumerate() {
+        let is_last = place + 1 == node.children.len();
+        let (branch, stem) = if is_last { ("└─ ", "   ") } else { ("├─ ", "│  ") };
+        write_node(f, child, &format!("{indent}{branch}"), &format!("{indent}{stem}"))?;
+    }
+    Ok(())
+}

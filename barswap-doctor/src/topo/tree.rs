@@ -1,0 +1,109 @@
+//! The part of the PCI tree that leads to GPUs, with each switch as one node.
+
+use barswap_core::pci::PciAddress;
+use barswap_core::report::{Missing, Report};
+use serde::Serialize;
+
+use super::{Card, Die};
+
+/// Real trees have fewer than ten. Those nearest the root are kept.
+const MAX_BRIDGES_SHOWN: usize = 16;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "kebab-case")]
+#[non_exhaustive]
+pub enum Kind {
+    RootBus,
+    RootPort,
+    Switch,
+    Bridge,
+    Card,
+    Die,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize)]
+#[non_exhaustive]
+pub struct Node {
+    pub kind: Kind,
+    pub label: String,
+    /// Its link, NUMA node and the like. May be empty.
+    pub detail: String,
+    pub children: Vec<Node>,
+}
+
+impl Node {
+    fn new(kind: Kind, label: String, details: impl IntoIterator<Item = Option<String>>) -> Self {
+        let detail = details.into_iter().flatten().collect::<Vec<_>>().join(", ");
+        Self { kind, label, detail, children: Vec::new() }
+    }
+}
+
+pub(super) fn roots(report: &Report, cards: &[Card], dies: &[Die]) -> Vec<Node> {
+    let mut roots = Vec::new();
+    for card in cards {
+        for die in dies.iter().filter(|die| die.card == card.index) {
+            let above = report.knows(Missing::Tree).then(|| above_card(report, card, die));
+            let path = above.into_iter().flatten().chain(card_and_die(report, card, die));
+            path.fold(&mut roots, |siblings: &mut Vec<Node>, node| {
+                let known = siblings.iter().position(|sibling| sibling.label == node.label);
+                let place = known.unwrap_or(siblings.len());
+                siblings.extend(known.is_none().then_some(node));
+                &mut siblings[place].children
+            });
+        }
+    }
+    roots
+}
+
+fn above_card(report: &Report, card: &Card, die: &Die) -> Vec<Node> {
+    let machine = &report.machine;
+    let bus = machine.root_bus(die.address);
+    let label = format!("root bus {:04x}:{:02x}", bus.domain, bus.bus);
+    let numa_node = die.numa_node.map(|node| format!("NUMA node {node}"));
+    let mut nodes = vec![Node::new(Kind::RootBus, label, [numa_node])];
+
+    let bridges = bridges_above(card, die);
+    let link = |address| Some(machine.device(address)?.link?.to_string());
+    let Some((&port, below)) = bridges.split_first() else { return nodes };
+    nodes.push(Node::new(Kind::RootPort, format!("root port {port}"), [link(port)]));
+    // A switch is an upstream port and then a downstream port.
+    let mut feeder = None;
+    for ports in below[..below.len().min(MAX_BRIDGES_SHOWN)].chunks(2) {
+        let (kind, noun) =
+            if ports.len() == 2 { (Kind::Switch, "switch") } else { (Kind::Bridge, "bridge") };
+        let details = [link(ports[0]), redirect(report, feeder)];
+        nodes.push(Node::new(kind, format!("{noun} {}", ports[0]), details));
+        feeder = ports.get(1);
+    }
+    nodes
+}
+
+fn card_and_die(report: &Report, card: &Card, die: &Die) -> [Node; 2] {
+    let link = card.link.map_or("link unknown".to_owned(), |link| format!("narrowest link {link}"));
+    // What passes a root port reaches the CPU anyway.
+    let feeder = bridges_above(card, die).iter().skip(1).next_back();
+    let own_port = die.bridges.last().filter(|_| card.switch.is_some());
+    let is_lost = report.facts.lost.contains(&die.address);
+    [
+        Node::new(
+            Kind::Card,
+            format!("card {}: {}", card.index, card.name),
+            [Some(link), redirect(report, feeder)],
+        ),
+        Node::new(
+            Kind::Die,
+            format!("die {}: {}", die.index, die.address),
+            [redirect(report, own_port), is_lost.then(|| "fallen off the bus".to_owned())],
+        ),
+    ]
+}
+
+/// Without those on the card itself.
+fn bridges_above<'a>(card: &Card, die: &'a Die) -> &'a [PciAddress] {
+    die.bridges.split(|&bridge| Some(bridge) == card.switch).next().unwrap_or_default()
+}
+
+fn redirect(report: &Report, port: Option<&PciAddress>) -> Option<String> {
+    let port = report.machine.device(*port?)?;
+    port.acs_redirect.then(|| format!("ACS redirect at {}", port.address))
+}

@@ -1,0 +1,141 @@
+//! The tree, the matrix and the picture of simulated machines.
+
+#![allow(clippy::unwrap_used, reason = "a panic is how a test fails")]
+
+use barswap_core::DieIndex;
+use barswap_core::config::Config;
+use barswap_core::machine::Device;
+use barswap_core::pci::PciAddress;
+use barswap_core::report::{Missing, Report};
+use barswap_core::sim::Rig;
+use barswap_doctor::topo::{MAX_DIES, Topology, svg};
+use quick_xml::events::Event;
+
+const K80: &str = "[[card]]\nid = '10de:102d'\n";
+const M40: &str = "[[card]]\nid = '10de:17fd'\nbig_bar = '16G'\n";
+
+fn rig(cards: &str) -> Report {
+    let text = format!("address_bits = 36\nram = '8G'\n{cards}");
+    let mut report = Report::default();
+    report.machine = Rig::machine(&text, &Config::default().board_table()).unwrap();
+    report
+}
+
+/// One GPU that is not in the board table on each of `count` root buses.
+fn on_root_buses(count: u32) -> Report {
+    let mut report = Report::default();
+    report.machine.address_bits = 46;
+    let address = |domain| PciAddress { domain, bus: 0, device: 0, function: 0 };
+    let gpu = |domain| Device::new(address(domain), "1234:1111".parse().unwrap(), 0x03_0000);
+    report.machine.devices = (0..count).map(gpu).collect();
+    report
+}
+
+fn topology(report: &Report) -> Topology {
+    Topology::of(report, &Config::default())
+}
+
+fn row(report: &Report, die: usize) -> Vec<&'static str> {
+    topology(report).matrix[die].iter().map(|relation| relation.code()).collect()
+}
+
+/// The picture's texts, as an XML parser reads them.
+fn texts(report: &Report) -> Vec<String> {
+    let picture = svg(report, &Config::default());
+    let mut reader = quick_xml::Reader::from_str(&picture);
+    let mut texts = Vec::new();
+    loop {
+        match reader.read_event().unwrap() {
+            Event::Start(tag) if tag.name().0 == b"text" => {
+                let text = reader.read_text(tag.name()).unwrap();
+                assert!(!text.contains('<'), "{text}");
+                texts.push(quick_xml::escape::unescape(&text).unwrap().into_owned());
+            }
+            Event::Eof => return texts,
+            _ => {}
+        }
+    }
+}
+
+#[test]
+fn a_cards_link_is_its_risers_and_not_its_dies_own() {
+    let report = rig(&format!("{K80}link = {{ generation = 2, width = 1 }}\nacs_redirect = true"));
+    let expected = "\
+root bus 0000:00
+└─ root port 0000:00:00.0  (Gen2 x1)
+   └─ card 0: Tesla K80  (narrowest link Gen2 x1)
+      ├─ die 0: 0000:03:00.0  (ACS redirect at 0000:02:00.0)
+      └─ die 1: 0000:04:00.0  (ACS redirect at 0000:02:01.0)
+
+       die0  die1
+die0   X    [PIX]*
+die1  [PIX]* X
+
+  X     the die itself
+  PIX   through one PCIe switch
+  [ ]   dies of one card
+  *     ACS redirects their traffic up to the CPU
+";
+    assert_eq!(topology(&report).to_string(), expected);
+    assert_eq!(topology(&report).redirected, [[DieIndex(0), DieIndex(1)]]);
+}
+
+#[test]
+fn cards_below_one_switch_are_told_from_dies_of_one_card() {
+    let report = rig(&format!("{K80}riser = 'a'\n{M40}riser = 'a'\ncount = 2\n{M40}"));
+    assert_eq!(row(&report, 0), ["X", "PIX", "PXB", "PXB", "PHB"]);
+    let text = topology(&report).to_string();
+    assert!(text.contains("die0   X    [PIX]  PXB   PXB   PHB\n"), "{text}");
+    assert!(text.contains("die2   PXB   PXB   X     PIX   PHB\n"), "{text}");
+    let ports = &topology(&report).tree[0].children;
+    assert_eq!((ports.len(), ports[0].children[0].children.len()), (2, 3), "{text}");
+}
+
+#[test]
+fn numa_nodes_decide_between_node_and_sys() {
+    let mut report = on_root_buses(4);
+    let addresses = report.machine.devices.iter().map(|device| device.address);
+    report.facts.numa_nodes = addresses.zip([0, 0, 1]).collect();
+    assert_eq!(row(&report, 0), ["X", "NODE", "SYS", "SYS?"]);
+}
+
+#[test]
+fn without_the_tree_nothing_is_guessed() {
+    let mut report = rig(&format!("{K80}link = {{ generation = 2, width = 1 }}"));
+    report.machine.devices.retain(|device| device.bridge.is_none());
+    report.machine.devices.iter_mut().for_each(|device| device.parent = None);
+    report.missing.insert(Missing::Tree);
+    assert_eq!(row(&report, 0), ["X", "?"]);
+    assert_eq!(topology(&report).cards[0].link, None);
+    let text = topology(&report).to_string();
+    assert!(text.contains("`sudo lspci -nnvv`") && !text.contains("root bus"), "{text}");
+}
+
+#[test]
+fn the_picture_has_ram_windows_bars_and_slots() {
+    let texts = texts(&rig(&format!("high_window = false\n{K80}")));
+    for words in ["card 0: Tesla K80", "die 1 BAR0, 16 MiB", "slot 2, 16 GiB", "36-bit limit"] {
+        assert!(texts.iter().any(|text| text == words), "{words}: {texts:?}");
+    }
+    assert!(texts.iter().any(|text| text.contains("allow_undeclared_space")), "{texts:?}");
+    assert!(texts.contains(&"The kernel left 2 dies without a BAR.".to_owned()), "{texts:?}");
+    assert!(!texts.iter().any(|text| text.starts_with("slot 3")), "{texts:?}");
+}
+
+#[test]
+fn a_name_stays_text() {
+    let mut report = on_root_buses(1);
+    let name = "</text><script>&\"\u{1b}[2J\u{ffff}";
+    report.facts.names.insert(report.machine.devices[0].address, name.to_owned());
+    assert!(texts(&report).contains(&"card 0: </text><script>&\"?[2J".to_owned()));
+    assert!(!topology(&report).to_string().contains('\u{1b}'));
+}
+
+#[test]
+fn very_many_gpus_give_bounded_output() {
+    let report = on_root_buses(4096);
+    let topology = topology(&report);
+    assert_eq!((topology.matrix.len(), topology.omitted_dies), (MAX_DIES, 4096 - MAX_DIES));
+    assert!(topology.to_string().contains("4032 dies beyond the first 64"));
+    assert!(svg(&report, &Config::default()).len() < 100_000);
+}
