@@ -38,7 +38,7 @@ pub enum Command {
     Doctor(Source),
     /// Show the tree of cards, and the path between each two dies. Needs no driver or daemon
     Topo(Topo),
-    /// Save the machine as one JSON file, for `--from`, `plan --rig` and `barswapd --sim`
+    /// Save the machine as one JSON file, for `--from` and `barswapd --sim`
     Snapshot(Snapshot),
     /// Swap 16 simulated dies through 3 slots. Needs no daemon, root or GPU
     Demo,

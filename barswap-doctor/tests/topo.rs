@@ -92,6 +92,12 @@ fn cards_below_one_switch_are_told_from_dies_of_one_card() {
 }
 
 #[test]
+fn a_gen1_link_may_only_be_idle() {
+    let text = topology(&rig(&format!("{M40}link = {{ generation = 1, width = 16 }}"))).to_string();
+    assert!(text.contains("narrowest link Gen1 x16") && text.contains("An idle GPU"), "{text}");
+}
+
+#[test]
 fn numa_nodes_decide_between_node_and_sys() {
     let mut report = on_root_buses(4);
     let addresses = report.machine.devices.iter().map(|device| device.address);

@@ -125,7 +125,7 @@ fn cards(report: &Report, config: &Config, gpus: &[Gpu]) -> Vec<Card> {
             let narrowest = path.filter_map(|d| d.link).min_by_key(|link| link.bandwidth());
             Card {
                 index: gpu.card,
-                name: printable(&gpu.name).chars().take(MAX_NAME_CHARS).collect(),
+                name: shortened(&gpu.name),
                 dies: Vec::new(),
                 switch,
                 // A bridge that the report leaves out may have a narrower one.
@@ -135,6 +135,13 @@ fn cards(report: &Report, config: &Config, gpus: &[Gpu]) -> Vec<Card> {
         card.dies.push(gpu.die);
     }
     cards.into_values().collect()
+}
+
+fn shortened(name: &str) -> String {
+    match name.char_indices().nth(MAX_NAME_CHARS) {
+        Some((end, _)) => printable(&name[..end]) + "...",
+        None => printable(name),
+    }
 }
 
 fn gaps(report: &Report, cards: &[Card]) -> Vec<Gap> {

@@ -25,7 +25,7 @@ impl Display for Topology {
 }
 
 impl Topology {
-    /// What is not shown, as sentences.
+    /// What is not shown or may mislead, as sentences.
     pub(super) fn notes(&self) -> Vec<String> {
         let none = self.dies.is_empty().then(|| "No GPU was found.".to_owned());
         let omitted = (self.omitted_dies > 0).then(|| {
@@ -33,7 +33,10 @@ impl Topology {
         });
         let gaps = (self.missing.iter())
             .map(|gap| format!("Unknown: {}; see `{}`.", gap.what, gap.command));
-        none.into_iter().chain(omitted).chain(gaps).collect()
+        let mut links = self.cards.iter().filter_map(|card| card.link);
+        let idle = (links.any(|link| link.generation == 1))
+            .then(|| "An idle GPU slows its link to Gen1, so it may be faster at work.".to_owned());
+        none.into_iter().chain(idle).chain(omitted).chain(gaps).collect()
     }
 
     fn write_matrix(&self, f: &mut Formatter<'_>) -> fmt::Result {
