@@ -50,8 +50,7 @@ impl Listing {
         let Some((range, owner)) = entry else {
             if std::mem::take(&mut self.follows_entry) {
                 let rest = &line[digits..];
-                self.ends_mid_line = rest.is_empty() && digits > 0 && !line.starts_with(is_capital)
-                    || rest.starts_with('-') && digits >= 8;
+                self.ends_mid_line = rest.is_empty() || rest.starts_with('-') && digits >= 8;
             }
             return false;
         };
@@ -101,10 +100,6 @@ impl Listing {
         map.reaches_the_end = top > 4 * GIB && !lacks_padding && !self.ends_mid_line;
         map
     }
-}
-
-fn is_capital(c: char) -> bool {
-    c.is_ascii_uppercase()
 }
 
 /// `None` for a name that was cut short.

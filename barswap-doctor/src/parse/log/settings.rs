@@ -2,6 +2,8 @@
 
 use crate::parse::fields::after;
 
+/// More than fit on a real command line.
+const MAX_PCI_OPTIONS: usize = 1024;
 const LOCKDOWN_MODES: [&str; 3] = ["none", "integrity", "confidentiality"];
 
 #[derive(Default)]
@@ -38,7 +40,8 @@ impl Settings {
         for (name, value) in words.filter_map(|word| word.split_once('=')) {
             match (name, value) {
                 ("pci", _) => {
-                    options.extend(value.split(',').filter(|o| !o.is_empty()).map(String::from));
+                    let listed = value.split(',').filter(|option| !option.is_empty());
+                    options.extend(listed.take(MAX_PCI_OPTIONS - options.len()).map(String::from));
                 }
                 ("iommu" | "intel_iommu" | "amd_iommu", "off") => self.iommu = Some(false),
                 ("lockdown", _) => self.lockdown = LOCKDOWN_MODES.into_iter().find(|&m| m == value),

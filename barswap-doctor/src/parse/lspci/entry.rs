@@ -173,7 +173,7 @@ impl Entry {
         let is_resizable = text.contains("Resizable BAR") && !text.contains("Virtual");
         self.part = if is_resizable { Part::ResizableBars } else { Part::AfterBars };
         self.hides_acs |= text.contains("Access Control") || !text.starts_with('[');
-        self.function.is_switch_port |= text.contains("stream Port");
+        self.function.is_switch_port |= text.contains("Express") && text.contains("stream Port");
     }
 
     /// `is_whole` says that the next function's entry follows.

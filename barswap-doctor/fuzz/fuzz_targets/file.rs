@@ -1,0 +1,7 @@
+#![no_main]
+
+libfuzzer_sys::fuzz_target!(|input: &[u8]| {
+    if let Ok(text) = barswap_doctor::parse::read(input) {
+        barswap_doctor_fuzz::check(text);
+    }
+});
