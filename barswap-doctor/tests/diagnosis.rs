@@ -55,6 +55,7 @@ fn each_machine_gets_its_causes_its_count_and_its_remedies() {
             &["barswap", "less-ram"],
         ),
         ("ram = '16G'", M40, &[KernelOversizing], 1, &["barswap"]),
+        ("ram = '16G'; high_window = false", M40, &[NoHighWindow], 1, &["barswap"]),
         ("ram = '8G'", M40, &[KernelOversizing], 1, &["pci=realloc", "barswap"]),
         ("ram = '32G'; high_window = false", M40, &[NoHighWindow, RamInTheWay], 0, &["less-ram"]),
         ("ram = '8G'", &narrow, &[No64BitBridge], 0, &["move-card"]),

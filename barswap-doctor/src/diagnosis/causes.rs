@@ -139,7 +139,7 @@ fn of_capacity(case: &Case, potential: &Potential, lacks_low_bar: bool) -> Vec<(
 fn oversizing(case: &Case, potential: &Potential, high: Size) -> String {
     let mut text = format!(
         "The BARs would fit if packed tightly, but the kernel rounds bridge windows up: it asks for \
-         {} in one aligned piece, of {high}.",
+         {}, aligned, and firmware declares {high}.",
         Size(case.kernel_demand())
     );
     let layout = &potential.widest;

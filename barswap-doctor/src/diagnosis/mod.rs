@@ -124,7 +124,10 @@ pub fn diagnose(report: &Report, config: &Config) -> Result<Diagnosis, TooManyGp
     let max_live_dies = match &case.potential {
         // Where every die has its BARs they are all live, and barswap only hands out leases.
         None if case.lacking.is_empty() => {
-            is_all_known.then(|| gpus.iter().filter(|g| is_big(g)).count())
+            let is_sized =
+                |gpu: &Gpu| gpu.big_bar.is_some() || !gpu.bars.iter().any(|bar| bar.goes_high);
+            (is_all_known && gpus.iter().all(is_sized))
+                .then(|| gpus.iter().filter(|gpu| is_big(gpu)).count())
         }
         None => None,
         Some(potential) => potential.max_live_dies,

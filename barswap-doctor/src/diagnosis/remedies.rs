@@ -44,6 +44,9 @@ pub(super) fn suggest(case: &Case, causes: &[Cause], is_all_known: bool) -> Vec<
     let is_declared_enough = case.high_windows().iter().any(|window| window.size() >= demand);
     let is_cramped = has(Cause::NoHighWindow) || has(Cause::WindowTooSmall);
 
+    let would_kernel_fit = case.potential.is_none()
+        || case.report.machine.high_space().is_some_and(|space| space.size() >= demand);
+
     let mut remedies = Vec::new();
     if !is_set("realloc")
         && (has(Cause::KernelOversizing) && is_declared_enough || has(Cause::LowWindowFull))
@@ -51,7 +54,7 @@ pub(super) fn suggest(case: &Case, causes: &[Cause], is_all_known: bool) -> Vec<
         let text = "Let the kernel resize the bridge windows that firmware set up. You may then need nothing else.";
         remedies.push(kernel_option("pci=realloc", text));
     }
-    if !is_set("nocrs") && is_cramped && is_space_enough {
+    if !is_set("nocrs") && is_cramped && is_space_enough && would_kernel_fit {
         let text = "Let the kernel use space that firmware does not declare. You may then need no \
                     barswap, and no BIOS flash. If the machine misbehaves, take it out again.";
         remedies.push(kernel_option("pci=nocrs", text));
