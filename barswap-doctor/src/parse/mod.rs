@@ -28,6 +28,9 @@ pub const MAX_FUNCTIONS: usize = 4096;
 /// The most RAM ranges, reserved ranges and root windows in a report, all told.
 pub const MAX_RANGES: usize = 4096;
 
+/// Searching a line has a fixed cost, which a flood of tiny lines would multiply.
+const SHORTEST_MESSAGE: usize = "Linux version 6".len();
+
 /// What each parser has gathered.
 #[derive(Default)]
 struct Sources {
@@ -65,7 +68,7 @@ impl Sources {
             || self.hwloc.take(line)
             || self.tree.take(line)
             || self.lspci.take(line);
-        if !is_taken {
+        if !is_taken && line.len() >= SHORTEST_MESSAGE {
             self.log.take(line);
             self.address_bits = cpu::address_bits(line).or(self.address_bits);
         }
