@@ -78,9 +78,9 @@ fn limit(address_bits: u8) -> u64 {
     1 << address_bits.min(62)
 }
 
-/// One row for each kind of thing, over the addresses that the CPU has.
+/// One row for each kind of thing, over the addresses that are in use.
 fn picture(diagnosis: &Diagnosis) -> Option<String> {
-    let cell = limit(diagnosis.address_bits?).max(4 * GIB) / PICTURE_WIDTH;
+    let limit = limit(diagnosis.address_bits?);
     let ram = diagnosis.ram_top.map(|size| vec![Region { base: 0, size }]);
     let bars = diagnosis.gpus.iter().flat_map(|gpu| &gpu.bars);
     let bars = bars.filter_map(|bar| Some(Region { base: bar.base?, size: bar.size? }));
@@ -90,6 +90,10 @@ fn picture(diagnosis: &Diagnosis) -> Option<String> {
         ("GPU BARs", Some(bars.collect())),
         ("barswap slots", Some(diagnosis.slots.clone()).filter(|slots| !slots.is_empty())),
     ];
+    // A wide CPU's whole range would squeeze all there is into the first column.
+    let regions = rows.iter().flat_map(|(_, regions)| regions.iter().flatten());
+    let used = regions.map(|region| region.base.saturating_add(region.size)).max().unwrap_or(0);
+    let cell = used.max(64 * GIB).min(limit).max(4 * GIB).next_power_of_two() / PICTURE_WIDTH;
     let quarter = PICTURE_WIDTH / 4;
     let scale = (0..=4).map(|mark| format!("{:16}", Size(mark * quarter * cell).to_string()));
     let mut lines = vec![format!("{:LABEL_WIDTH$}{}", "", joined(scale, "").trim_end())];

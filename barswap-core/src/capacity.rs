@@ -23,7 +23,7 @@ impl Capacity {
         let inventory = layout.inventory();
         let live_dies = max_routed(layout, Mode::default());
         let slots = counted(layout.slots().len(), "slot");
-        let live_limit = if live_dies == inventory.dies.len() {
+        let mut live_limit = if live_dies == inventory.dies.len() {
             "that is all of them".to_owned()
         } else if layout.is_by_kernel() {
             "the rescan backend maps one card at a time".to_owned()
@@ -37,6 +37,18 @@ impl Capacity {
         } else {
             format!("the address space has room for {slots}")
         };
+
+        let is_whole =
+            |card, mode| any_seating(layout, &Need::new(Want::Card(card), mode), &[]).is_some();
+        let split: Vec<_> = (inventory.cards.iter().map(|card| card.index))
+            .filter(|&card| is_whole(card, Mode::RAW) && !is_whole(card, Mode::default()))
+            .collect();
+        if !split.is_empty() {
+            let cards = named("card", split);
+            live_limit += &format!(
+                "; with a driver, {cards} cannot be live whole, for want of room below 4 GiB"
+            );
+        }
 
         let shared = Mode { access: Access::Driver, shared: true };
         let refused: Vec<_> = (inventory.cards.iter())

@@ -34,6 +34,7 @@ pub struct Config {
 /// How dies get their addresses.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
+#[non_exhaustive]
 pub enum Backend {
     /// barswap writes the BARs and bridge windows.
     #[default]

@@ -10,6 +10,7 @@ use crate::size::GIB;
 const MAX_DEPTH: usize = 256;
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
 pub struct Machine {
     /// The CPU's physical address width.
     pub address_bits: u8,
@@ -31,6 +32,7 @@ pub struct RootWindow {
 
 /// One PCI function.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
 pub struct Device {
     pub address: PciAddress,
     pub id: PciId,

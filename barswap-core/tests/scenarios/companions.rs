@@ -57,7 +57,10 @@ fn a_small_low_window_costs_shared_cards_and_more_ram_a_live_die() {
     {
         let capacity = proven_capacity(k80x8_with(ram, low_window, SHARED_DRIVER));
         assert_eq!((capacity.live_dies, capacity.shared_cards), (live, shared));
-        assert_eq!(capacity.live_limit, format!("the address space has room for {live} slots"));
+        let limit = capacity.live_limit;
+        assert!(limit.starts_with(&format!("the address space has room for {live} slots")));
+        let is_split = limit.contains("cards 3, 4, 5, 6 and 7 cannot be live whole");
+        assert_eq!(is_split, (ram, low_window) == ("16G", "500M"), "{limit}");
     }
     assert_eq!(
         Capacity::of(&k80x8_with("8G", "750M", SHARED_DRIVER)).shared_limit,

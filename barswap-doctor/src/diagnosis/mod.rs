@@ -161,6 +161,9 @@ fn gaps(case: &Case) -> Vec<Gap> {
     if case.gpus.iter().any(|gpu| gpu.assigned.is_none()) {
         gaps.push(Gap { what: "whether each GPU has its BARs", command: "sudo lspci -nnvv" });
     }
+    if case.lacking.iter().any(|gpu| gpu.id.vendor == 0) {
+        gaps.push(Gap { what: "the GPUs' ids, for the config", command: "lspci -nn" });
+    }
     let is_unsized =
         |gpu: &&Gpu| gpu.big_bar.is_none() || gpu.bars.iter().any(|b| b.size.is_none());
     if case.lacking.iter().any(is_unsized) {

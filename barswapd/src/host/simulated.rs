@@ -87,13 +87,9 @@ impl Host for Simulated {
 
     fn write(&self, device: PciAddress, offset: u8, value: u32) -> io::Result<()> {
         let Some(position) = self.position(device) else { return Ok(()) };
-        let mut fabric = self.fabric(Machine {
-            address_bits: self.machine.address_bits,
-            ram: Vec::new(),
-            reserved: Vec::new(),
-            root_windows: Vec::new(),
-            devices: self.machine.device(device).into_iter().cloned().collect(),
-        })?;
+        let mut alone = Machine::default();
+        alone.devices.extend(self.machine.device(device).cloned());
+        let mut fabric = self.fabric(alone)?;
         let stored = (fabric.write(device, offset, value))
             .and_then(|()| fabric.read(device, offset))
             .map_err(io::Error::other)?;

@@ -148,6 +148,25 @@ fn the_journal_of_another_boot_is_void() {
 }
 
 #[test]
+fn a_journal_of_version_1_is_taken_up_whole() {
+    let sandbox = Sandbox::with_cards("[[card]]\nid = '10de:102d'");
+    drop(sandbox.start());
+    let boot_id = fs::read_to_string("/proc/sys/kernel/random/boot_id").unwrap();
+    for (name, stored) in [
+        ("state/found.json", include_str!("../../fixtures/journal-v1/found.json")),
+        ("state/leases.json", include_str!("../../fixtures/journal-v1/leases.json")),
+    ] {
+        fs::write(sandbox.path(name), stored.replace("THIS-BOOT", boot_id.trim())).unwrap();
+    }
+    let _daemon = sandbox.start();
+    sandbox.assert_status_is_true();
+    let lease = &sandbox.json("status")["leases"][0];
+    assert_eq!((&lease["lease"], &lease["access"]), (&1.into(), &"driver".into()));
+    assert_eq!(lease["dies"][0]["base"], 48u64 << 30);
+    assert_eq!(sandbox.json("reserve --die 0")["lease"], 2);
+}
+
+#[test]
 fn a_damaged_journal_stops_the_daemon_before_any_write() {
     let sandbox = Sandbox::k80x8();
     let daemon = sandbox.start();
