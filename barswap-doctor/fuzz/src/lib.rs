@@ -1,8 +1,9 @@
 //! What the fuzz targets share. Run one with `cargo +nightly fuzz run lspci` in `barswap-doctor`.
 
-use barswap_doctor::parse;
+use barswap_core::config::Config;
+use barswap_doctor::{diagnosis, parse, topo};
 
-/// Parses `text`, and checks what holds of every report.
+/// Parses `text`, checks what holds of every report, and puts it to each of its uses.
 pub fn check(text: String) {
     let Ok(report) = parse::report(&[text]) else { return };
     let devices = &report.machine.devices;
@@ -13,6 +14,12 @@ pub fn check(text: String) {
             assert!(bar.index < 6 && bar.size.is_none_or(u64::is_power_of_two));
         }
     }
+    let config = Config::default();
+    if let Ok(diagnosis) = diagnosis::diagnose(&report, &config) {
+        assert!(diagnosis.max_live_dies.is_none_or(|dies| dies <= diagnosis.gpus.len()));
+        assert!(diagnosis.lacking > 0 || diagnosis.causes.is_empty());
+    }
+    assert!(topo::svg(&report, &config).contains("</svg>"));
 }
 
 /// Puts `input` into `sample`, where the sample's parser is at work. The first two bytes say where.

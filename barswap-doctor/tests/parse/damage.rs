@@ -37,6 +37,10 @@ fn check_shape(report: &Report) {
             assert_eq!(bar.assigned, bar.address != 0);
         }
     }
+    let config = barswap_core::config::Config::default();
+    let diagnosis = barswap_doctor::diagnosis::diagnose(report, &config).unwrap();
+    assert!(diagnosis.lacking > 0 || diagnosis.causes.is_empty());
+    assert!(barswap_doctor::topo::svg(report, &config).contains("</svg>"));
 }
 
 #[test]
