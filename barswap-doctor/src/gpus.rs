@@ -9,6 +9,7 @@ use barswap_core::{CardIndex, DieIndex};
 use serde::Serialize;
 
 const DISPLAY_CLASS: u32 = 0x03;
+const NVIDIA: u16 = 0x10de;
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize)]
 #[non_exhaustive]
@@ -75,8 +76,11 @@ pub fn gpus(report: &Report, config: &Config) -> Vec<Gpu> {
         let big = die.big_bar(machine).map(|(_, bar)| bar);
         let is_unlisted = report.facts.unlisted_bars.contains(&die.address);
         let usual = board.big_bar.map(|size| size.0);
-        // Some lspci versions print no line for a BAR that has no address.
-        let is_absent = in_board_table && !is_unlisted && !report.facts.lost.contains(&die.address);
+        // Some lspci versions print no line for a BAR that has no address. Every board in
+        // the table has a prefetchable BAR, and so has every GPU of NVIDIA's.
+        let is_absent = (in_board_table || board.id.vendor == NVIDIA)
+            && !is_unlisted
+            && !report.facts.lost.contains(&die.address);
         let named = report.facts.names.get(&die.address).or(board.name.as_ref());
         Gpu {
             address: die.address,

@@ -115,6 +115,18 @@ fn a_bar_that_lspci_leaves_out_is_taken_from_the_board_table() {
 }
 
 #[test]
+fn an_unlisted_nvidia_gpu_with_no_prefetchable_bar_is_not_called_healthy() {
+    let mut report = report("ram = '8G'", M40);
+    for die in dies(&mut report) {
+        die.id = "10de:2204".parse().unwrap();
+        die.bars.truncate(1);
+    }
+    let diagnosis = of(&report);
+    assert_eq!((diagnosis.lacking, diagnosis.max_live_dies), (1, None));
+    assert_eq!(diagnosis.missing[0].what, "the sizes of the unplaced BARs");
+}
+
+#[test]
 fn an_unlisted_resizable_gpu_is_told_to_shrink_or_join_the_table() {
     let mut report = report("ram = '8G'", &format!("{M40}count = 2"));
     dies(&mut report).for_each(|die| die.id = "10de:2204".parse().unwrap());
