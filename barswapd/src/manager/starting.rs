@@ -25,9 +25,13 @@ const ATTACH_LIMIT: Duration = Duration::from_secs(120);
 impl Manager {
     pub(super) fn grant(&mut self, client: ClientId, id: LeaseId) {
         self.tenant(id).client = Some(client);
-        if let Err(error) = self.check_startable(id) {
+        let is_shared = self.lease(id).mode.shared;
+        // Its number shows in `status` while it waits for its first turn, and must not come again.
+        let checked =
+            self.check_startable(id).and_then(|()| if is_shared { self.save() } else { Ok(()) });
+        if let Err(error) = checked {
             self.fail_start(id, &error);
-        } else if self.lease(id).mode.shared {
+        } else if is_shared {
             self.tenant(id).enter(Step::Parked);
             self.look_for_rivals();
         } else {
