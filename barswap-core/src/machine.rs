@@ -6,6 +6,9 @@ use crate::Range;
 use crate::pci::{BarId, Header, Link, PciAddress, PciId, RootBus, reg};
 use crate::size::GIB;
 
+/// Where a PC's interrupt controllers and flash begin.
+pub const FIXED_RANGES: u64 = 0xfec0_0000;
+
 /// A PCI tree has at most this many levels, since each takes a bus number.
 const MAX_DEPTH: usize = 256;
 

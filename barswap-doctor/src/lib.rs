@@ -8,6 +8,9 @@
 #![forbid(unsafe_code)]
 
 pub mod diagnosis;
+mod gap;
 pub mod gpus;
 pub mod parse;
 pub mod topo;
+
+pub use gap::Gap;

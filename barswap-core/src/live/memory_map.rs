@@ -4,15 +4,13 @@ use std::fs;
 
 use super::{LiveError, System, hex, read};
 use crate::Range;
-use crate::machine::{Machine, RootWindow};
+use crate::machine::{FIXED_RANGES, Machine, RootWindow};
 use crate::pci::{PciAddress, RootBus};
 use crate::size::{GIB, MIB};
 
 const HOST_BRIDGE: PciAddress = PciAddress { domain: 0, bus: 0, device: 0, function: 0 };
 /// The register of Intel's desktop host bridges that holds the top of upper usable DRAM.
 const TOUUD: u64 = 0xa8;
-/// Where a PC's interrupt controllers and flash begin.
-const FIXED_RANGES: u64 = 0xfec0_0000;
 
 impl System {
     /// `may_read` tells whether a function's config space may be read.

@@ -2,7 +2,7 @@
 
 use super::rig::{CardSpec, NeighbourSpec, Rig};
 use crate::Range;
-use crate::machine::{Bar, Bridge, Device, Machine, RootWindow};
+use crate::machine::{Bar, Bridge, Device, FIXED_RANGES, Machine, RootWindow};
 use crate::pci::{Link, PciAddress, PciId, RootBus};
 use crate::size::{GIB, KIB, MIB, Size};
 
@@ -11,9 +11,6 @@ const RISER: PciId = PciId { vendor: 0x1b21, device: 0x1184 };
 const CARD_SWITCH: PciId = PciId { vendor: 0x10b5, device: 0x8747 };
 const NETWORK_CARD: PciId = PciId { vendor: 0x8086, device: 0x10fb };
 const FULL_LINK: Link = Link { generation: 3, width: 16 };
-
-/// Where the interrupt controllers and the flash begin.
-const FIXED_RANGES: u64 = 0xfec0_0000;
 
 /// A function and what is below it, before it has an address.
 struct Part {

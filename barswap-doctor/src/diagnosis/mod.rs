@@ -15,6 +15,7 @@ pub use self::causes::Cause;
 pub use self::checks::{Check, Verdict};
 use self::potential::Potential;
 pub use self::remedies::Remedy;
+use crate::Gap;
 use crate::gpus::{Gpu, gpus};
 
 /// More than PCI has buses for, once each has a bridge.
@@ -58,13 +59,6 @@ impl From<Range> for Region {
     fn from(range: Range) -> Self {
         Self { base: range.start(), size: range.size() }
     }
-}
-
-/// Something that the report lacks, and the command that supplies it.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize)]
-pub struct Gap {
-    pub what: &'static str,
-    pub command: &'static str,
 }
 
 /// What the parts of a diagnosis work from.

@@ -20,6 +20,7 @@ pub use relation::Relation;
 pub use svg::svg;
 pub use tree::{Kind, Node};
 
+use crate::Gap;
 use crate::gpus::{Gpu, gpus};
 
 /// The most dies shown. The matrix grows with the square of it.
@@ -64,14 +65,6 @@ pub struct Die {
     pub numa_node: Option<u32>,
     /// The bridges above it, root port first.
     pub bridges: Vec<PciAddress>,
-}
-
-/// Something that the report does not tell, and the command that does.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize)]
-#[non_exhaustive]
-pub struct Gap {
-    pub what: &'static str,
-    pub command: &'static str,
 }
 
 impl Topology {

@@ -3,16 +3,13 @@
 use std::collections::BTreeSet;
 
 use barswap_core::Range;
-use barswap_core::machine::{Machine, RootWindow};
+use barswap_core::machine::{FIXED_RANGES, Machine, RootWindow};
 use barswap_core::pci::RootBus;
 use barswap_core::report::{Missing, Report};
 use barswap_core::size::{GIB, MIB};
 
 use crate::parse::iomem::Map;
 use crate::parse::log::Boot;
-
-/// Where a PC's interrupt controllers and flash begin.
-const FIXED_RANGES: u64 = 0xfec0_0000;
 
 /// `gpu_roots` are the root buses that have a GPU below them.
 pub fn add(report: &mut Report, log: &Boot, iomem: Map, gpu_roots: &BTreeSet<RootBus>) {
