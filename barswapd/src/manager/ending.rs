@@ -161,6 +161,9 @@ impl Manager {
             return Err(error);
         }
         info!("ended {lease}");
+        if lease.mode.shared {
+            self.end_all_rests();
+        }
         let saved =
             saved.with_context(|| format!("lease {id} has ended, but a restart may bring it back"));
         self.forget(id, saved.inspect_err(|error| error!("{error:#}")).map_err(|e| failed(&e)));

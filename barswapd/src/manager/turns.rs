@@ -172,6 +172,14 @@ impl Manager {
         Ok(())
     }
 
+    /// A rest was reckoned for a round that had one more job, which may have been the only rival.
+    pub(super) fn end_all_rests(&mut self) {
+        for tenant in self.tenants.values_mut().filter(|t| t.rests_until > now()) {
+            tenant.rests_until = Duration::ZERO;
+            tenant.wake_by(Duration::ZERO);
+        }
+    }
+
     /// Has a parked lease ask for its turn, unless it is still resting.
     pub(super) fn end_rest(&mut self, id: LeaseId) {
         let is_over = self.lease(id).stage == Stage::Ending;

@@ -2,6 +2,9 @@
 
 use std::fs;
 
+use nix::sys::signal::{Signal, kill};
+use nix::unistd::Pid;
+
 use crate::background::Background;
 use crate::daemon::eventually;
 use crate::sandbox::Sandbox;
@@ -89,4 +92,25 @@ fn rotation_resumes_after_each_kill_of_the_daemon() {
     }
     wait_for_more_steps(&sandbox, 3, 3);
     finish(&sandbox, &mut jobs);
+}
+
+/// A slice lasts all of a test's patience, so only an early end of the turn lets the rival in.
+#[test]
+fn a_sleeping_job_gives_up_its_turn_and_sits_out_the_round() {
+    let sandbox = Sandbox::k80x8().configured("allow_shared = true\nslice_ms = 60000");
+    let _daemon = sandbox.start();
+    let script = "echo $$ >pid; mv pid asleep; exec sleep 300";
+    let mut sleeper = Background::spawn(&mut sandbox.run("--card 0 --share", script));
+    sandbox.wait_for_file("asleep");
+    let rival = job(&sandbox, 1, "sleep 0.02");
+    eventually("the rival goes on", || {
+        sandbox.path("steps-1").metadata().ok().filter(|steps| steps.len() >= 10)
+    });
+    let status = sandbox.status();
+    assert_eq!((status.leases[0].parked, status.counters.swaps), (true, 2));
+
+    let pid = fs::read_to_string(sandbox.path("asleep")).unwrap().trim().parse().unwrap();
+    kill(Pid::from_raw(pid), Signal::SIGKILL).unwrap();
+    assert_eq!(sleeper.wait().code(), Some(137));
+    finish(&sandbox, &mut [rival]);
 }
