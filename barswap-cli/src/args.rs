@@ -4,8 +4,8 @@ use std::ffi::OsString;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use barswap_core::need::Access;
 use barswap_core::protocol::{Acquire, DEFAULT_SOCKET};
+use barswap_core::seating::need::Access;
 use barswap_core::size::Size;
 use barswap_core::{CardIndex, DieIndex, LeaseId};
 use clap::{ArgGroup, Parser, Subcommand};

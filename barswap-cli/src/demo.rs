@@ -3,20 +3,20 @@
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
-use barswap_core::bus::read_headers;
-use barswap_core::capacity::Capacity;
-use barswap_core::check::Checked;
 use barswap_core::config::Config;
 use barswap_core::layout::{Layout, Seat};
-use barswap_core::need::Want;
-use barswap_core::plan::Plan;
+use barswap_core::protocol::status::{Counters, Status};
 use barswap_core::protocol::{Grant, Window};
-use barswap_core::scheduler::{Action, Holder, Request, Scheduler};
+use barswap_core::routing::bus::read_headers;
+use barswap_core::routing::check::Checked;
+use barswap_core::routing::plan::Plan;
+use barswap_core::schedule::{Action, Holder, Request, Scheduler};
+use barswap_core::seating::capacity::Capacity;
+use barswap_core::seating::need::Want;
 use barswap_core::sim::{Fabric, Rig, SparseMemory};
 use barswap_core::size::Size;
-use barswap_core::status::{Counters, Status};
 use barswap_core::text::{counted, named};
-use barswap_core::{CardIndex, ClientId, LeaseId, route};
+use barswap_core::{CardIndex, ClientId, LeaseId, routing};
 use serde_json::json;
 
 use crate::output::Output;
@@ -110,7 +110,7 @@ impl DemoRig {
         let original = read_headers(&mut fabric, layout.managed())?;
         let mut bus = Checked::new(fabric, machine, &original)?;
         let scheduler = Scheduler::new(layout, LeaseId(1));
-        let plan = route::plan_all(&mut bus, scheduler.layout(), scheduler.seating())?;
+        let plan = routing::plan_all(&mut bus, scheduler.layout(), scheduler.seating())?;
         let mut rig = Self { bus, scheduler, counters: Counters::default() };
         rig.apply(&plan)?;
         Ok(rig)
@@ -140,7 +140,7 @@ impl DemoRig {
 
     fn change(&mut self, seats: &[Seat]) -> Result<Plan> {
         let (layout, seating) = (self.scheduler.layout(), self.scheduler.seating());
-        let plan = route::plan_change(&mut self.bus, layout, seating, seats)?;
+        let plan = routing::plan_change(&mut self.bus, layout, seating, seats)?;
         self.apply(&plan)?;
         Ok(plan)
     }

@@ -4,7 +4,7 @@ use std::fs;
 use std::io::{self, Write};
 
 use anyhow::{Context, Result};
-use barswap_core::snapshot;
+use barswap_core::machine::snapshot;
 
 use crate::args::Snapshot;
 use crate::output::named_file;

@@ -6,9 +6,9 @@ use std::path::Path;
 
 use anyhow::{Context, Result, bail};
 use barswap_core::config::Config;
-use barswap_core::live::System;
-use barswap_core::report::Report;
-use barswap_core::snapshot;
+use barswap_core::machine::live::System;
+use barswap_core::machine::report::Report;
+use barswap_core::machine::snapshot;
 use barswap_core::text::{joined, printable};
 use barswap_doctor::parse;
 

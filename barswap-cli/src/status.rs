@@ -5,10 +5,10 @@ use std::time::Duration;
 use anstyle::{AnsiColor, Style};
 use barswap_core::DieIndex;
 use barswap_core::config::Backend;
-use barswap_core::need::Access;
-use barswap_core::scheduler::Stage;
+use barswap_core::protocol::status::{CardStatus, DieStatus, LeaseStatus, SlotStatus, Status};
+use barswap_core::schedule::Stage;
+use barswap_core::seating::need::Access;
 use barswap_core::size::Size;
-use barswap_core::status::{CardStatus, DieStatus, LeaseStatus, SlotStatus, Status};
 use barswap_core::text::{counted, joined, printable};
 
 use crate::output::table;

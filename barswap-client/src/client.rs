@@ -7,11 +7,11 @@ use std::os::unix::fs::FileExt;
 use std::os::unix::net::UnixStream;
 use std::path::Path;
 
+use barswap_core::protocol::status::Status;
 use barswap_core::protocol::{
     Acquire, Description, Grant, LeasedDie, NamedLease, OpenedWindow, Pair, Prefetch, Route,
     Transfer,
 };
-use barswap_core::status::Status;
 use barswap_core::{DieIndex, LeaseId};
 use serde::de::{DeserializeOwned, IgnoredAny};
 use serde::{Deserialize, Serialize};

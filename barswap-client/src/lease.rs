@@ -5,9 +5,9 @@ use std::io;
 use std::sync::atomic::Ordering;
 use std::sync::{Arc, OnceLock};
 
+use barswap_core::protocol::status::LeaseStatus;
 use barswap_core::protocol::{Acquire, FaultKind, Grant, OpenedWindow};
-use barswap_core::scheduler::Stage;
-use barswap_core::status::LeaseStatus;
+use barswap_core::schedule::Stage;
 use barswap_core::text::named;
 use barswap_core::{DieIndex, LeaseId};
 use barswap_memory::{KeepFlag, Mapping, MemoryType, fence};

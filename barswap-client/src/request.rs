@@ -2,8 +2,8 @@
 
 use std::time::Duration;
 
-use barswap_core::need::Access;
 use barswap_core::protocol::Acquire;
+use barswap_core::seating::need::Access;
 use barswap_core::{CardIndex, DieIndex};
 
 /// By default the board's driver is bound, if the config names one, and busy dies are an error.

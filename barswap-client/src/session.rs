@@ -3,8 +3,8 @@
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
+use barswap_core::protocol::status::Status;
 use barswap_core::protocol::{DEFAULT_SOCKET, FaultKind, Route};
-use barswap_core::status::Status;
 use barswap_core::{DieIndex, LeaseId};
 
 use crate::lease::Held;

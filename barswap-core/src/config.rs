@@ -5,8 +5,8 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use crate::boards::{Board, Boards, MAX_DIES_PER_BOARD};
 use crate::file::{self, FileError};
+use crate::machine::boards::{Board, Boards, MAX_DIES_PER_BOARD};
 
 pub const DEFAULT_CONFIG: &str = "/etc/barswap/config.toml";
 

@@ -5,10 +5,11 @@ use std::io::{self, Read};
 use std::path::{Path, PathBuf};
 
 use crate::size::{MIB, Size};
-use crate::snapshot::{MAX_SNAPSHOT_BYTES, is_snapshot};
 
 /// The largest config or rig file.
 pub const MAX_FILE_BYTES: u64 = MIB;
+pub const MAX_SNAPSHOT_BYTES: u64 = 16 * MIB;
+pub(crate) const SNAPSHOT_FORMAT: &str = "barswap-snapshot";
 
 #[derive(Debug, thiserror::Error)]
 #[non_exhaustive]
@@ -41,6 +42,19 @@ pub fn load<T>(path: &Path, parse: impl FnOnce(&str) -> Result<T, String>) -> Re
     let text = String::from_utf8(bytes)
         .map_err(|_| invalid("not UTF-8 text; save it again as UTF-8".to_owned()))?;
     parse(&text).map_err(invalid)
+}
+
+/// Whether text is meant to be a snapshot, sound or not.
+pub fn is_snapshot(text: &str) -> bool {
+    snapshot_json(text).is_some()
+}
+
+/// From the first line that opens an object, so that a prompt or a code fence does no harm.
+pub(crate) fn snapshot_json(text: &str) -> Option<&str> {
+    let text = text.trim_start_matches('\u{feff}');
+    let before = text.split_inclusive('\n').take_while(|line| !line.trim_start().starts_with('{'));
+    let json = &text[before.map(str::len).sum()..];
+    json.contains(&format!("\"{SNAPSHOT_FORMAT}\"")).then_some(json)
 }
 
 /// Parses TOML whose `version` key, if it has one, must be 1.

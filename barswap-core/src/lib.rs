@@ -10,58 +10,46 @@
 //! ```
 //! use std::time::Duration;
 //!
-//! use barswap_core::scheduler::{Action, Holder, Request, Scheduler};
+//! use barswap_core::schedule::{Action, Holder, Request, Scheduler};
 //! use barswap_core::sim::{Fabric, Rig};
-//! use barswap_core::{CardIndex, ClientId, LeaseId, config::Config, layout::Layout, route};
-//! use barswap_core::need::Want;
+//! use barswap_core::{CardIndex, ClientId, LeaseId, config::Config, layout::Layout, routing};
+//! use barswap_core::seating::need::Want;
 //!
 //! let config = Config::default();
 //! let machine = Rig::load("k80x8".as_ref(), &config.board_table())?;
 //! let mut bus = Fabric::new(machine.clone());
 //! let mut scheduler = Scheduler::new(Layout::new(machine, &config), LeaseId(1));
-//! route::plan_all(&mut bus, scheduler.layout(), scheduler.seating())?.apply(&mut bus)?;
+//! routing::plan_all(&mut bus, scheduler.layout(), scheduler.seating())?.apply(&mut bus)?;
 //!
 //! let request = Request::new(ClientId(0), Holder::default(), Want::Card(CardIndex(3)));
 //! scheduler.request(request, Duration::ZERO)?;
 //! assert_eq!(scheduler.next_action(Duration::ZERO), Some(Action::Grant(ClientId(0), LeaseId(1))));
 //!
 //! let seating = scheduler.seating();
-//! let plan = route::plan_change(&mut bus, scheduler.layout(), seating, seating.routed())?;
+//! let plan = routing::plan_change(&mut bus, scheduler.layout(), seating, seating.routed())?;
 //! assert_eq!(plan.to_string().trim(), "0000:00:03.0 2c.l=0000000b  window 0x400000000-0xbffffffff");
 //! # Ok::<(), Box<dyn std::error::Error>>(())
 //! ```
 
 #![forbid(unsafe_code)]
 
-pub mod boards;
-pub mod bus;
-pub mod capacity;
-pub mod check;
 pub mod config;
-mod decode;
 pub mod file;
 mod ids;
-pub mod inventory;
 pub mod layout;
-pub mod live;
 pub mod machine;
-pub mod need;
 pub mod pci;
-pub mod peer;
-pub mod plan;
 pub mod protocol;
 mod range;
-pub mod report;
-pub mod route;
-pub mod scheduler;
-mod search;
+mod released;
+pub mod routing;
+pub mod schedule;
 pub mod seating;
 pub mod sim;
 pub mod size;
-pub mod snapshot;
-pub mod status;
-mod target;
 pub mod text;
 
 pub use ids::{CardIndex, ClientId, DieIndex, LeaseId, SlotIndex};
 pub use range::Range;
+#[doc(hidden)]
+pub use released::*;

@@ -5,9 +5,9 @@
 use barswap_core::config::Config;
 use barswap_core::layout::Layout;
 use barswap_core::machine::Machine;
-use barswap_core::report::{Missing, Report};
+use barswap_core::machine::report::{Missing, Report};
+use barswap_core::machine::snapshot::{self, SnapshotError};
 use barswap_core::sim::{Fabric, Rig};
-use barswap_core::snapshot::{self, SnapshotError};
 use proptest::prelude::*;
 use serde_json::{Value, json};
 

@@ -1,10 +1,10 @@
 //! The GPUs in a report: those in the board table, and any other display device.
 
-use barswap_core::boards::{Board, Boards};
 use barswap_core::config::Config;
-use barswap_core::inventory::{Die, Inventory};
+use barswap_core::machine::boards::{Board, Boards};
+use barswap_core::machine::inventory::{Die, Inventory};
+use barswap_core::machine::report::Report;
 use barswap_core::pci::{BarId, PciAddress, PciId};
-use barswap_core::report::Report;
 use barswap_core::{CardIndex, DieIndex};
 use serde::Serialize;
 

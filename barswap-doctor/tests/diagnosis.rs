@@ -5,8 +5,8 @@
 use barswap_core::Range;
 use barswap_core::config::Config;
 use barswap_core::machine::Device;
+use barswap_core::machine::report::{Missing, Report, ResizableBar};
 use barswap_core::pci::BarId;
-use barswap_core::report::{Missing, Report, ResizableBar};
 use barswap_core::sim::Rig;
 use barswap_core::size::{GIB, MIB};
 use barswap_doctor::diagnosis::Cause::*;

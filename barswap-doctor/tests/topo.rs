@@ -5,8 +5,8 @@
 use barswap_core::DieIndex;
 use barswap_core::config::Config;
 use barswap_core::machine::Device;
+use barswap_core::machine::report::{Missing, Report};
 use barswap_core::pci::PciAddress;
-use barswap_core::report::{Missing, Report};
 use barswap_core::sim::Rig;
 use barswap_doctor::topo::{MAX_DIES, Topology, svg};
 use quick_xml::events::Event;

@@ -3,9 +3,9 @@
 use std::collections::BTreeSet;
 
 use barswap_core::DieIndex;
-use barswap_core::capacity::Capacity;
+use barswap_core::protocol::status::LeaseStatus;
+use barswap_core::seating::capacity::Capacity;
 use barswap_core::size::{GIB, MIB, Size};
-use barswap_core::status::LeaseStatus;
 use barswap_core::text::{counted, named};
 
 use crate::command::Launch;

@@ -4,9 +4,9 @@ use std::collections::BTreeSet;
 
 use anyhow::Result;
 use barswap_core::Range;
-use barswap_core::bus::Bus;
 use barswap_core::layout::Layout;
 use barswap_core::pci::{Header, PciAddress};
+use barswap_core::routing::bus::Bus;
 
 use crate::module::{MEMORY_WINDOW, Module, PREFETCH_WINDOW};
 

@@ -4,14 +4,14 @@ use std::io::{self, Write};
 use std::rc::Rc;
 
 use anyhow::Result;
-use barswap_core::bus::read_headers;
 use barswap_core::config::{Backend, Config};
 use barswap_core::layout::Layout;
 use barswap_core::machine::Machine;
-use barswap_core::need::Want;
-use barswap_core::plan::Plan;
-use barswap_core::route;
+use barswap_core::routing;
+use barswap_core::routing::bus::read_headers;
+use barswap_core::routing::plan::Plan;
 use barswap_core::seating::Seating;
+use barswap_core::seating::need::Want;
 use barswap_core::sim::Fabric;
 use barswap_core::size::Size;
 use barswap_core::text::{counted, printable};
@@ -44,7 +44,7 @@ pub fn print(rig: Option<Machine>, config: &Config) -> Result<()> {
         write!(out, "\n{title}: {}\n{plan}", counted(plan.writes.len(), "config write"))?;
         Ok(plan.apply(fabric)?)
     };
-    show("Start-up".to_owned(), route::plan_all(&mut fabric, &layout, &seating)?, &mut fabric)?;
+    show("Start-up".to_owned(), routing::plan_all(&mut fabric, &layout, &seating)?, &mut fabric)?;
 
     let mut previous = None;
     for card in &layout.inventory().cards {
@@ -57,7 +57,7 @@ pub fn print(rig: Option<Machine>, config: &Config) -> Result<()> {
             None => format!("Route card {}", card.index),
             Some(previous) => format!("Swap card {previous} for card {}", card.index),
         };
-        show(title, route::plan_change(&mut fabric, &layout, &next, &changed)?, &mut fabric)?;
+        show(title, routing::plan_change(&mut fabric, &layout, &next, &changed)?, &mut fabric)?;
         seating = next;
     }
     Ok(())

@@ -2,14 +2,14 @@
 
 use std::rc::Rc;
 
-use barswap_core::bus::{Bus, BusError};
-use barswap_core::check::Checked;
 use barswap_core::config::Backend;
 use barswap_core::layout::{Layout, Seat};
 use barswap_core::pci::{BarId, Header, PciAddress, PrefetchWindow};
-use barswap_core::plan::{Plan, PlanError};
+use barswap_core::routing::bus::{Bus, BusError};
+use barswap_core::routing::check::Checked;
+use barswap_core::routing::plan::{Plan, PlanError};
 use barswap_core::seating::Seating;
-use barswap_core::{Range, route};
+use barswap_core::{Range, routing};
 use log::{debug, error};
 use nix::errno::Errno;
 use nix::sys::signal::{Signal, raise};
@@ -80,16 +80,16 @@ impl Hardware {
         seating: &Seating,
         seats: &[Seat],
     ) -> Result<(), PlanError> {
-        let plan = route::plan_change(self, layout, seating, seats);
+        let plan = routing::plan_change(self, layout, seating, seats);
         if !self.drift.take_news() {
             return self.carry_out(|_| plan);
         }
         self.repairs += 1;
         hold_again(&*self.host, layout).unwrap_or_else(|error| error!("{error:#}"));
-        let repaired = self.carry_out(|bus| route::plan_all(bus, layout, seating));
+        let repaired = self.carry_out(|bus| routing::plan_all(bus, layout, seating));
         self.drift.take_news();
         repaired?;
-        self.carry_out(|bus| route::plan_change(bus, layout, seating, seats))
+        self.carry_out(|bus| routing::plan_change(bus, layout, seating, seats))
     }
 
     /// Makes a plan from the registers as they are, and carries it out.

@@ -13,7 +13,7 @@ use barswap_core::LeaseId;
 use barswap_core::config::Config;
 use barswap_core::machine::Machine;
 use barswap_core::pci::Registers;
-use barswap_core::scheduler::Lease;
+use barswap_core::schedule::Lease;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 

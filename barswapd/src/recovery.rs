@@ -4,8 +4,8 @@ use std::time::Duration;
 
 use anyhow::{Result, bail, ensure};
 use barswap_core::layout::Layout;
-use barswap_core::need::Access;
-use barswap_core::scheduler::{Lease, Scheduler, Stage, Tenure};
+use barswap_core::schedule::{Lease, Scheduler, Stage, Tenure};
+use barswap_core::seating::need::Access;
 
 use crate::clock::now;
 use crate::helper::keeper::{self, Kept, Order};

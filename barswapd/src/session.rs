@@ -5,16 +5,16 @@ use std::path::PathBuf;
 use std::rc::Rc;
 
 use anyhow::{Context, Result, bail, ensure};
-use barswap_core::bus::{measure_bars, read_headers};
 use barswap_core::config::{Backend, Config};
-use barswap_core::inventory::Inventory;
 use barswap_core::layout::Layout;
-use barswap_core::live::System;
 use barswap_core::machine::Machine;
+use barswap_core::machine::inventory::Inventory;
+use barswap_core::machine::live::System;
 use barswap_core::pci::{PciAddress, Registers};
-use barswap_core::scheduler::Scheduler;
+use barswap_core::routing::bus::{measure_bars, read_headers};
+use barswap_core::schedule::Scheduler;
 use barswap_core::text::counted;
-use barswap_core::{LeaseId, route};
+use barswap_core::{LeaseId, routing};
 use log::{info, warn};
 
 use crate::drivers::rescan::{self, Card};
@@ -89,7 +89,7 @@ impl Session {
     /// Puts everything back as it was found.
     pub fn restore(&mut self) -> Result<()> {
         let Found { machine, registers, .. } = &self.found;
-        (self.hardware.carry_out(|bus| route::plan_restore(bus, machine, registers)))
+        (self.hardware.carry_out(|bus| routing::plan_restore(bus, machine, registers)))
             .context("cannot put the registers back as they were found; a reboot will")?;
         if let Some(module) = self.hardware.host.module()? {
             module.forget()?;
@@ -159,7 +159,7 @@ impl Session {
             let leased: Vec<_> = seating.routed().iter().map(|seat| seat.die).collect();
             self.detach(Detach { remove: Card::all(layout, &leased), ..Detach::default() })
         } else {
-            Ok(self.hardware.carry_out(|bus| route::plan_all(bus, layout, seating))?)
+            Ok(self.hardware.carry_out(|bus| routing::plan_all(bus, layout, seating))?)
         }
     }
 

@@ -7,7 +7,7 @@
 use std::path::Path;
 
 use anyhow::{Result, ensure};
-use barswap_core::live::System;
+use barswap_core::machine::live::System;
 
 use crate::journal::{Found, Journal};
 

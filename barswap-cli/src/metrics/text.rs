@@ -3,8 +3,8 @@
 //! A label's value is a word from this file or the number of a die. So the series are the same from
 //! one scrape to the next, and nobody else's text needs escaping.
 
-use barswap_core::scheduler::Stage;
-use barswap_core::status::{LeaseStatus, SlotStatus, Status};
+use barswap_core::protocol::status::{LeaseStatus, SlotStatus, Status};
+use barswap_core::schedule::Stage;
 
 use crate::status::lease_on;
 

@@ -6,12 +6,12 @@ use anyhow::{Context, Result};
 use barswap_client::{Client, Error};
 use barswap_core::config::Config;
 use barswap_core::file;
-use barswap_core::inventory::Inventory;
-use barswap_core::live::System;
+use barswap_core::machine::inventory::Inventory;
+use barswap_core::machine::live::System;
+use barswap_core::machine::report::Report;
+use barswap_core::machine::snapshot;
 use barswap_core::protocol::DEFAULT_SOCKET;
-use barswap_core::report::Report;
-use barswap_core::snapshot;
-use barswap_core::status::{LeaseStatus, Status};
+use barswap_core::protocol::status::{LeaseStatus, Status};
 use barswap_plan::rig::Rig;
 use barswap_plan::{Devices, Launch, Planner};
 

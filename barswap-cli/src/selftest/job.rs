@@ -8,7 +8,7 @@ use std::sync::mpsc::{Receiver, TryRecvError, channel};
 use std::time::{Duration, Instant};
 
 use barswap_core::DieIndex;
-use barswap_core::status::{LeaseStatus, Status};
+use barswap_core::protocol::status::{LeaseStatus, Status};
 use barswap_core::text::joined;
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;

@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use barswap_client::Client;
 use barswap_core::DieIndex;
 use barswap_core::config::Backend;
-use barswap_core::status::Status;
+use barswap_core::protocol::status::Status;
 
 use super::cuda::Cuda;
 use super::interrupt::Interrupt;

@@ -5,9 +5,9 @@ use std::io::Write;
 use std::path::Path;
 
 use anyhow::{Context, Result};
-use barswap_core::capacity::Capacity;
 use barswap_core::config::Backend;
-use barswap_core::status::{CardStatus, SlotStatus, Status};
+use barswap_core::protocol::status::{CardStatus, SlotStatus, Status};
+use barswap_core::seating::capacity::Capacity;
 use barswap_core::text::joined;
 use barswap_core::{DieIndex, SlotIndex};
 use serde::Serialize;

@@ -5,9 +5,9 @@ use std::time::{Duration, Instant};
 
 use barswap_client::{Client, Error};
 use barswap_core::config::Backend;
-use barswap_core::need::Access;
+use barswap_core::protocol::status::{CardStatus, Status};
 use barswap_core::protocol::{Acquire, FaultKind, Grant, Window};
-use barswap_core::status::{CardStatus, Status};
+use barswap_core::seating::need::Access;
 use barswap_core::{DieIndex, LeaseId, SlotIndex};
 
 use super::report::Setback;

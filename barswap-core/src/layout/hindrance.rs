@@ -2,8 +2,8 @@
 
 use super::{MIN_SLOT, Tree};
 use crate::Range;
-use crate::inventory::Die;
 use crate::machine::Machine;
+use crate::machine::inventory::Die;
 use crate::pci::{BarId, PciAddress};
 use crate::size::Size;
 

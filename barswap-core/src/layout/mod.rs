@@ -3,6 +3,7 @@
 mod companions;
 mod hindrance;
 mod low;
+mod mode;
 mod tree;
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -11,12 +12,12 @@ use serde::{Deserialize, Serialize};
 
 pub use hindrance::{Hindrance, LayoutError};
 pub(crate) use low::LowSpace;
+pub use mode::{Access, Mode};
 pub(crate) use tree::{Node, Role, Tree};
 
 use crate::config::{Backend, Config};
-use crate::inventory::{Die, Inventory};
 use crate::machine::Machine;
-use crate::need::{Access, Mode};
+use crate::machine::inventory::{Die, Inventory};
 use crate::pci::{BarId, PciAddress};
 use crate::size::{GIB, Size};
 use crate::{DieIndex, Range, SlotIndex};
@@ -138,8 +139,7 @@ impl Layout {
             layout.place_companions(config);
         }
         let managed = layout.managed();
-        layout.neighbours =
-            crate::route::neighbours(&layout.machine, |device| managed.contains(&device)).collect();
+        layout.neighbours = layout.machine.neighbours(|device| managed.contains(&device)).collect();
         layout
     }
 

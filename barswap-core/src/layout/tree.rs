@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use super::MIN_SLOT;
-use crate::inventory::{Die, Inventory};
+use crate::machine::inventory::{Die, Inventory};
 use crate::machine::{Device, Machine};
 use crate::pci::PciAddress;
 use crate::{DieIndex, Range};

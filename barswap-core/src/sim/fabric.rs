@@ -1,10 +1,10 @@
 //! Config space with read-only bits where hardware has them.
 
 use crate::Range;
-use crate::bus::{Bus, BusError};
-use crate::decode::reachable;
 use crate::machine::{Device, Machine};
 use crate::pci::{BarId, Header, MemoryWindow, PciAddress, PrefetchWindow, Registers, reg};
+use crate::routing::bus::{Bus, BusError};
+use crate::routing::decode::reachable;
 
 #[derive(Debug, PartialEq, Eq, thiserror::Error)]
 pub enum AccessError {

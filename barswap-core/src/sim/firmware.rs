@@ -2,9 +2,9 @@
 
 use super::rig::{CardSpec, NeighbourSpec, Rig};
 use crate::Range;
+use crate::machine::report::Report;
 use crate::machine::{Bar, Bridge, Device, FIXED_RANGES, Machine, RootWindow};
 use crate::pci::{Link, PciAddress, PciId, RootBus};
-use crate::report::Report;
 use crate::size::{GIB, KIB, MIB, Size};
 
 const ROOT_PORT: PciId = PciId { vendor: 0x8086, device: 0x1e10 };

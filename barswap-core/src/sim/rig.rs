@@ -15,15 +15,15 @@ use interconnect::{MAX_SOCKETS, check_socket};
 pub use units::{Rate, Seconds};
 
 use super::firmware;
-use crate::boards::{Board, Boards, MAX_DIES_PER_BOARD};
 use crate::config::Config;
 use crate::file::{self, FileError, require};
-use crate::inventory::Inventory;
 use crate::machine::Machine;
+use crate::machine::boards::{Board, Boards, MAX_DIES_PER_BOARD};
+use crate::machine::inventory::Inventory;
+use crate::machine::report::{Missing, Report};
+use crate::machine::snapshot;
 use crate::pci::{Link, PciId};
-use crate::report::{Missing, Report};
 use crate::size::{GIB, MIB, Size};
-use crate::snapshot;
 use crate::text::{joined, printable};
 
 /// The most cards and other devices in one rig.

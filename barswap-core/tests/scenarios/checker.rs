@@ -1,10 +1,10 @@
 //! The checker can fail: each rule is broken by a plan that is wrong on purpose.
 
-use barswap_core::bus::{Bus, BusError};
-use barswap_core::check::Violation;
 use barswap_core::pci::{PciAddress, reg};
-use barswap_core::plan::Plan;
-use barswap_core::{DieIndex, route};
+use barswap_core::routing::bus::{Bus, BusError};
+use barswap_core::routing::check::Violation;
+use barswap_core::routing::plan::Plan;
+use barswap_core::{DieIndex, routing};
 
 use crate::host::Host;
 use crate::rigs::{K80, OLD_BOARD, P100, card, k80x8, layout, request};
@@ -29,7 +29,7 @@ fn swap() -> (Host, Plan) {
     host.wire.checked.leased.clear();
     host.scheduler.request(request(1, card(1)), host.now).unwrap();
     host.scheduler.next_action(host.now).unwrap();
-    let plan = route::plan_all(&mut host.wire, host.scheduler.layout(), host.scheduler.seating());
+    let plan = routing::plan_all(&mut host.wire, host.scheduler.layout(), host.scheduler.seating());
     (host, plan.unwrap())
 }
 

@@ -2,10 +2,10 @@
 
 use std::time::{Duration, Instant};
 
-use barswap_core::capacity::Capacity;
 use barswap_core::layout::Layout;
-use barswap_core::need::{Access, Mode, Need, Want};
-use barswap_core::scheduler::{Lease, Refusal};
+use barswap_core::schedule::{Lease, Refusal};
+use barswap_core::seating::capacity::Capacity;
+use barswap_core::seating::need::{Access, Mode, Need, Want};
 use barswap_core::size::{GIB, MIB};
 
 use crate::host::Host;

@@ -2,8 +2,8 @@
 
 use std::time::Duration;
 
-use barswap_core::need::{Access, Mode};
-use barswap_core::scheduler::Patience;
+use barswap_core::schedule::Patience;
+use barswap_core::seating::need::{Access, Mode};
 use proptest::prelude::*;
 use proptest::sample::Index;
 

@@ -2,8 +2,8 @@
 
 use std::time::Duration;
 
-use barswap_core::need::{Mode, Need};
-use barswap_core::scheduler::{Action, Request};
+use barswap_core::schedule::{Action, Request};
+use barswap_core::seating::need::{Mode, Need};
 use barswap_core::{ClientId, DieIndex};
 
 use crate::host::Host;

@@ -2,11 +2,11 @@
 
 use barswap_core::DieIndex;
 use barswap_core::Range;
-use barswap_core::capacity::Capacity;
 use barswap_core::config::Config;
 use barswap_core::layout::{Hindrance, Layout, LayoutError};
 use barswap_core::machine::{Device, Machine};
 use barswap_core::pci::Link;
+use barswap_core::seating::capacity::Capacity;
 use barswap_core::size::GIB;
 
 use crate::rigs::{K80, M40, OLD_BOARD, P100, k80x8, layout, machine};

@@ -1,8 +1,8 @@
 //! Asking a function for the sizes of BARs that the kernel gave up on.
 
-use barswap_core::bus::{Bus, BusError, measure_bars};
 use barswap_core::machine::Device;
 use barswap_core::pci::{Header, PciAddress, reg};
+use barswap_core::routing::bus::{Bus, BusError, measure_bars};
 use barswap_core::sim::Fabric;
 
 use crate::rigs::{OLD_BOARD, P100, machine};

@@ -2,8 +2,8 @@
 
 use std::time::Duration;
 
-use barswap_core::need::Want;
-use barswap_core::scheduler::{Action, Patience, Refusal, Request};
+use barswap_core::schedule::{Action, Patience, Refusal, Request};
+use barswap_core::seating::need::Want;
 use barswap_core::{ClientId, LeaseId};
 
 use crate::host::Host;

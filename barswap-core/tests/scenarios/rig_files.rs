@@ -2,7 +2,7 @@
 
 use barswap_core::config::Config;
 use barswap_core::layout::Layout;
-use barswap_core::scheduler::Action;
+use barswap_core::schedule::Action;
 use barswap_core::sim::{Rate, Rig, Seconds};
 
 use crate::host::Host;

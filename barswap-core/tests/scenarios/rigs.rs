@@ -3,8 +3,8 @@
 use barswap_core::config::Config;
 use barswap_core::layout::Layout;
 use barswap_core::machine::Machine;
-use barswap_core::need::{Access, Mode, Need, Want};
-use barswap_core::scheduler::{Holder, Lease, Patience, Request};
+use barswap_core::schedule::{Holder, Lease, Patience, Request};
+use barswap_core::seating::need::{Access, Mode, Need, Want};
 use barswap_core::sim::Rig;
 use barswap_core::size::GIB;
 use barswap_core::{CardIndex, ClientId, DieIndex};

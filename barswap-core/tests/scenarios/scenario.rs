@@ -4,8 +4,8 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use barswap_core::layout::Layout;
-use barswap_core::need::{Need, Want};
-use barswap_core::scheduler::{Action, Lease, Refusal, Request, Scheduler, Tenure};
+use barswap_core::schedule::{Action, Lease, Refusal, Request, Scheduler, Tenure};
+use barswap_core::seating::need::{Need, Want};
 use barswap_core::{CardIndex, ClientId, DieIndex, LeaseId};
 use proptest::sample::Index;
 

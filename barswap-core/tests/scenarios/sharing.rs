@@ -3,8 +3,8 @@
 use std::time::Duration;
 
 use barswap_core::layout::Layout;
-use barswap_core::need::{Access, Mode, Need, Want};
-use barswap_core::scheduler::{Action, Refusal, Stage};
+use barswap_core::schedule::{Action, Refusal, Stage};
+use barswap_core::seating::need::{Access, Mode, Need, Want};
 use barswap_core::{ClientId, LeaseId, SlotIndex};
 
 use crate::host::Host;

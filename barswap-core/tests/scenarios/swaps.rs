@@ -1,10 +1,10 @@
 //! Where dies are put, and how many writes it takes.
 
-use barswap_core::bus::Bus;
-use barswap_core::need::Want;
-use barswap_core::plan::PlanError;
-use barswap_core::scheduler::Action;
-use barswap_core::{DieIndex, route};
+use barswap_core::routing::bus::Bus;
+use barswap_core::routing::plan::PlanError;
+use barswap_core::schedule::Action;
+use barswap_core::seating::need::Want;
+use barswap_core::{DieIndex, routing};
 
 use crate::host::Host;
 use crate::rigs::{K80, M40, OLD_BOARD, P100, card, dies, k80x8, layout, places, request};
@@ -135,7 +135,7 @@ fn a_die_that_fell_off_the_bus_cannot_be_routed_but_gives_up_its_slot() {
     host.wire.checked.bus.registers.remove(&die);
 
     let (layout, seating) = (host.scheduler.layout(), host.scheduler.seating());
-    let plan = route::plan_change(&mut host.wire, layout, seating, &lease.seats);
+    let plan = routing::plan_change(&mut host.wire, layout, seating, &lease.seats);
     assert!(matches!(plan, Err(PlanError::Gone(gone)) if gone == die));
     host.release(lease.id).unwrap();
     assert_eq!(places(&host.acquire(request(0, card(4)))), [(8, 16), (9, 32)]);

@@ -2,9 +2,9 @@
 
 use std::io;
 
-use barswap_core::bus::{Bus, BusError};
-use barswap_core::check::Checked;
 use barswap_core::pci::{Header, PciAddress};
+use barswap_core::routing::bus::{Bus, BusError};
+use barswap_core::routing::check::Checked;
 use barswap_core::sim::Fabric;
 
 pub struct Wire {

@@ -1,9 +1,9 @@
 //! Why a GPU lacks its BAR. A cause is named only if the report proves it.
 
 use barswap_core::layout::MIN_SLOT;
-use barswap_core::need::{Access, Mode};
+use barswap_core::machine::report::Missing;
 use barswap_core::pci::PciAddress;
-use barswap_core::report::Missing;
+use barswap_core::seating::need::{Access, Mode};
 use barswap_core::size::Size;
 use barswap_core::text::counted;
 use serde::Serialize;

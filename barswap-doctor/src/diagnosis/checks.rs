@@ -1,6 +1,6 @@
 //! What else could get in an owner's way.
 
-use barswap_core::report::Missing;
+use barswap_core::machine::report::Missing;
 use barswap_core::size::{GIB, Size};
 use barswap_core::text::{joined, named, printable};
 use serde::Serialize;

@@ -7,7 +7,7 @@ mod remedies;
 
 use barswap_core::Range;
 use barswap_core::config::Config;
-use barswap_core::report::{Missing, Report};
+use barswap_core::machine::report::{Missing, Report};
 use barswap_core::size::GIB;
 use serde::Serialize;
 

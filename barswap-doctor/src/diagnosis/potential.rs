@@ -1,12 +1,12 @@
 //! What barswap could make of a machine, by the daemon's own layout code.
 
-use barswap_core::boards::Board;
-use barswap_core::capacity::Capacity;
 use barswap_core::config::Config;
 use barswap_core::layout::Layout;
+use barswap_core::machine::boards::Board;
+use barswap_core::machine::report::{Missing, Report};
 use barswap_core::machine::{Bar, Machine};
 use barswap_core::pci::PciId;
-use barswap_core::report::{Missing, Report};
+use barswap_core::seating::capacity::Capacity;
 
 use super::is_big;
 use crate::gpus::Gpu;

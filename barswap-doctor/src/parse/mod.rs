@@ -16,7 +16,7 @@ mod lspci;
 mod merge;
 mod names;
 
-use barswap_core::report::Report;
+use barswap_core::machine::report::Report;
 
 pub use error::ParseError;
 pub use input::read;

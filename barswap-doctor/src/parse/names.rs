@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 use std::sync::LazyLock;
 
-use barswap_core::boards::Boards;
+use barswap_core::machine::boards::Boards;
 use barswap_core::pci::PciId;
 use pci_ids::{Classes, Vendors};
 

@@ -6,7 +6,7 @@ use barswap_core::Range;
 use barswap_core::config::{Backend, Config};
 use barswap_core::layout::Layout;
 use barswap_core::machine::Machine;
-use barswap_core::report::{Missing, Report};
+use barswap_core::machine::report::{Missing, Report};
 use barswap_core::size::{GIB, MIB, Size};
 use barswap_core::text::counted;
 

@@ -9,9 +9,9 @@ mod tree;
 use std::collections::BTreeMap;
 
 use barswap_core::config::Config;
-use barswap_core::inventory::Inventory;
+use barswap_core::machine::inventory::Inventory;
+use barswap_core::machine::report::{Missing, Report};
 use barswap_core::pci::{Link, PciAddress};
-use barswap_core::report::{Missing, Report};
 use barswap_core::text::printable;
 use barswap_core::{CardIndex, DieIndex};
 use serde::Serialize;

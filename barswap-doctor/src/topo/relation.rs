@@ -1,7 +1,7 @@
 //! What lies between two dies, in the words of `nvidia-smi topo -m`.
 
+use barswap_core::machine::report::{Missing, Report};
 use barswap_core::pci::PciAddress;
-use barswap_core::report::{Missing, Report};
 use serde::{Serialize, Serializer};
 
 use super::Die;

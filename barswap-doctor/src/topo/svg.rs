@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use barswap_core::config::Config;
-use barswap_core::report::Report;
+use barswap_core::machine::report::Report;
 use barswap_core::size::GIB;
 use quick_xml::escape::escape;
 

@@ -1,7 +1,7 @@
 //! The part of the PCI tree that leads to GPUs, with each switch as one node.
 
+use barswap_core::machine::report::{Missing, Report};
 use barswap_core::pci::PciAddress;
-use barswap_core::report::{Missing, Report};
 use serde::Serialize;
 
 use super::{Card, Die};

@@ -1,5 +1,5 @@
+use barswap_core::machine::report::Missing;
 use barswap_core::pci::Link;
-use barswap_core::report::Missing;
 use barswap_core::size::{GIB, MIB};
 
 use super::*;

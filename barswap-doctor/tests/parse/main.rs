@@ -10,9 +10,9 @@ mod memory_map;
 mod trees;
 
 use barswap_core::Range;
+use barswap_core::machine::report::Report;
 use barswap_core::machine::{Bridge, Device};
 use barswap_core::pci::PciAddress;
-use barswap_core::report::Report;
 use barswap_doctor::parse;
 
 const LSPCI: &str = include_str!("fixtures/lspci.txt");

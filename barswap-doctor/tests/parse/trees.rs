@@ -1,4 +1,4 @@
-use barswap_core::report::Missing;
+use barswap_core::machine::report::Missing;
 
 use super::*;
 

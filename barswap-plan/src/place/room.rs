@@ -4,10 +4,10 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use barswap_core::layout::Layout;
-use barswap_core::need::{Access, Mode, Need, Want};
-use barswap_core::report::Missing;
-use barswap_core::scheduler::{Action, Holder, Refusal, Request, Scheduler};
-use barswap_core::status::LeaseStatus;
+use barswap_core::machine::report::Missing;
+use barswap_core::protocol::status::LeaseStatus;
+use barswap_core::schedule::{Action, Holder, Refusal, Request, Scheduler};
+use barswap_core::seating::need::{Access, Mode, Need, Want};
 use barswap_core::{ClientId, DieIndex, LeaseId};
 
 use crate::rig::Rig;

@@ -22,9 +22,9 @@ use std::path::Path;
 
 use barswap_core::config::Config;
 use barswap_core::file::{self, FileError};
-use barswap_core::inventory::Inventory;
 use barswap_core::machine::Machine;
-use barswap_core::report::{Missing, Report};
+use barswap_core::machine::inventory::Inventory;
+use barswap_core::machine::report::{Missing, Report};
 use barswap_core::sim::{self, Description, Figures, Measured};
 use barswap_core::text::printable;
 use barswap_core::{CardIndex, DieIndex};

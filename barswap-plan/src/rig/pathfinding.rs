@@ -7,8 +7,8 @@
 //! ```
 
 use barswap_core::DieIndex;
+use barswap_core::machine::report::Missing;
 use barswap_core::pci::Link;
-use barswap_core::report::Missing;
 use barswap_core::sim::{Nic, Rate, Seconds};
 
 use super::pcie::{Attachment, narrower};

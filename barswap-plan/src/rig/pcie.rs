@@ -1,6 +1,6 @@
 //! Where each die hangs in its host's PCIe tree.
 
-use barswap_core::inventory::{Die, Inventory};
+use barswap_core::machine::inventory::{Die, Inventory};
 use barswap_core::pci::{Link, PciAddress};
 use barswap_core::sim::Description;
 use barswap_core::text::named;

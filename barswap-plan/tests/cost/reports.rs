@@ -1,9 +1,9 @@
 //! Real machines, whose reports have idle links and gaps.
 
 use barswap_core::config::Config;
-use barswap_core::inventory::Inventory;
-use barswap_core::report::{Missing, Report};
-use barswap_core::{DieIndex, snapshot};
+use barswap_core::machine::inventory::Inventory;
+use barswap_core::machine::report::{Missing, Report};
+use barswap_core::{DieIndex, machine::snapshot};
 use barswap_plan::rig::Rig;
 
 use crate::support::*;

@@ -11,9 +11,9 @@ use std::process::{Command, Stdio};
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
-use barswap_core::live::System;
+use barswap_core::machine::live::System;
 use barswap_core::pci::PciAddress;
-use barswap_core::scheduler::DeviceNode;
+use barswap_core::schedule::DeviceNode;
 use barswap_core::{DieIndex, Range};
 use serde::{Deserialize, Serialize};
 pub use vfio::{DRIVER as VFIO_DRIVER, iommu_group};

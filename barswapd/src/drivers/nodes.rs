@@ -5,7 +5,7 @@ use std::os::unix::fs::{FileTypeExt, MetadataExt, PermissionsExt, chown};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
-use barswap_core::scheduler::DeviceNode;
+use barswap_core::schedule::DeviceNode;
 use rustix::fs::{CWD, FileType, Mode, makedev, mknodat};
 
 use super::{Die, VFIO_DRIVER, sysfs};

@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
 use barswap_core::layout::Layout;
-use barswap_core::live::System;
+use barswap_core::machine::live::System;
 use barswap_core::pci::{BarId, PciAddress, PciId};
 use barswap_core::size::Size;
 use barswap_core::{DieIndex, Range};

@@ -9,8 +9,8 @@ use std::os::unix::fs::{FileExt, OpenOptionsExt};
 use std::path::PathBuf;
 
 use anyhow::{Context, Result, bail};
-use barswap_core::live::System;
 use barswap_core::machine::Machine;
+use barswap_core::machine::live::System;
 use barswap_core::pci::{BarId, PciAddress, reg};
 use barswap_core::{LeaseId, Range};
 use barswap_memory::{Mapping, MemoryType};

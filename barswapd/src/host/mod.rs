@@ -9,9 +9,9 @@ use std::os::fd::OwnedFd;
 use std::rc::Rc;
 
 use anyhow::Result;
-use barswap_core::bus::{Bus, BusError};
 use barswap_core::machine::Machine;
 use barswap_core::pci::{BarId, Header, PciAddress, PrefetchWindow, reg};
+use barswap_core::routing::bus::{Bus, BusError};
 use barswap_core::{LeaseId, Range};
 use barswap_memory::Mapping;
 pub use live::Live;

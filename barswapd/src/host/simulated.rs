@@ -9,9 +9,9 @@ use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
-use barswap_core::bus::Bus;
 use barswap_core::machine::Machine;
 use barswap_core::pci::{BarId, Header, PciAddress};
+use barswap_core::routing::bus::Bus;
 use barswap_core::sim::Fabric;
 use barswap_core::{LeaseId, Range};
 use barswap_memory::{Mapping, MemoryType};

@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 use barswap_core::LeaseId;
-use barswap_core::scheduler::DeviceNode;
+use barswap_core::schedule::DeviceNode;
 
 use super::{Job, State, device_filter};
 

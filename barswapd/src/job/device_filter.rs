@@ -7,7 +7,7 @@ use std::fs::File;
 use std::io;
 use std::os::fd::{AsRawFd, FromRawFd, OwnedFd};
 
-use barswap_core::scheduler::DeviceNode;
+use barswap_core::schedule::DeviceNode;
 
 const MISC: u32 = 10;
 const NVIDIA: u32 = 195;

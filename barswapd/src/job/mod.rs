@@ -7,7 +7,7 @@ mod simulated;
 use std::os::fd::BorrowedFd;
 
 use anyhow::Result;
-use barswap_core::scheduler::DeviceNode;
+use barswap_core::schedule::DeviceNode;
 pub use cgroup::Cgroup;
 pub use simulated::Marked;
 

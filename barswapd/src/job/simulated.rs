@@ -11,7 +11,7 @@ use std::path::Path;
 
 use anyhow::{Context, Result};
 use barswap_core::LeaseId;
-use barswap_core::scheduler::DeviceNode;
+use barswap_core::schedule::DeviceNode;
 use rustix::io::Errno;
 use rustix::process::{Pid, Resource, Rlimit, Signal, kill_process, prlimit};
 

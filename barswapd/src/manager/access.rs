@@ -3,14 +3,14 @@
 use std::os::fd::OwnedFd;
 
 use anyhow::{Context, Result};
-use barswap_core::bus::Bus;
-use barswap_core::need::Access;
 use barswap_core::protocol::{
     Fault, FaultKind, Grant, LeasedDie, OpenedWindow, Pair, Route, Transfer,
 };
-use barswap_core::scheduler::{Holder, check_dies};
+use barswap_core::routing::bus::Bus;
+use barswap_core::schedule::{Holder, check_dies};
+use barswap_core::seating::need::Access;
 use barswap_core::text::named;
-use barswap_core::{DieIndex, LeaseId, Range, peer};
+use barswap_core::{DieIndex, LeaseId, Range, routing::peer};
 use barswap_memory::Mapping;
 
 use super::{Manager, failed};

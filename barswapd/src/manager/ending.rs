@@ -5,9 +5,9 @@ use std::time::Duration;
 use std::{fs, io};
 
 use anyhow::{Context, Result, bail};
-use barswap_core::need::Access;
 use barswap_core::protocol::{Fault, FaultKind};
-use barswap_core::scheduler::{Holder, Stage};
+use barswap_core::schedule::{Holder, Stage};
+use barswap_core::seating::need::Access;
 use barswap_core::{ClientId, LeaseId};
 use log::{error, log, warn};
 use nix::poll::{PollFd, PollFlags, poll};

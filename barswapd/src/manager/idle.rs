@@ -1,7 +1,7 @@
 //! Dies that are routed for no lease: prefetching them, and parking those that must give way.
 
 use barswap_core::protocol::Fault;
-use barswap_core::scheduler::Holder;
+use barswap_core::schedule::Holder;
 use barswap_core::text::named;
 use barswap_core::{ClientId, DieIndex};
 use log::{error, warn};

@@ -5,7 +5,7 @@ use std::time::Duration;
 use anyhow::{Result, ensure};
 use barswap_core::LeaseId;
 use barswap_core::protocol::{Fault, FaultKind};
-use barswap_core::scheduler::{Holder, Stage, Tenure};
+use barswap_core::schedule::{Holder, Stage, Tenure};
 use nix::sys::epoll::EpollFlags;
 
 use super::{Manager, Step, failed};

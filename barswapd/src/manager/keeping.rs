@@ -3,7 +3,7 @@
 use std::os::fd::OwnedFd;
 
 use anyhow::Result;
-use barswap_core::scheduler::{Stage, Tenure};
+use barswap_core::schedule::{Stage, Tenure};
 use barswap_core::{ClientId, LeaseId};
 use barswap_memory::KeepFlag;
 use log::warn;

@@ -28,14 +28,14 @@ use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::time::Duration;
 
 use anyhow::Result;
-use barswap_core::capacity::Capacity;
 use barswap_core::layout::Seat;
-use barswap_core::need::{Access, Mode, Need};
+use barswap_core::protocol::status::{Counters, Status};
 use barswap_core::protocol::{Description, Fault, FaultKind, Grant};
-use barswap_core::scheduler::{Action, Holder, Lease, Request, Scheduler, Stage, Tenure};
-use barswap_core::status::{Counters, Status};
+use barswap_core::schedule::{Action, Holder, Lease, Request, Scheduler, Stage, Tenure};
+use barswap_core::seating::capacity::Capacity;
+use barswap_core::seating::need::{Access, Mode, Need};
 use barswap_core::text::counted;
-use barswap_core::{ClientId, DieIndex, LeaseId, route};
+use barswap_core::{ClientId, DieIndex, LeaseId, routing};
 use barswap_memory::KeepFlag;
 use log::{Level, error, info, warn};
 use nix::sys::epoll::{Epoll, EpollCreateFlags, EpollEvent, EpollFlags, EpollTimeout};
@@ -402,7 +402,7 @@ impl Manager {
         if !seats.is_empty()
             && let Err(error) = self.apply(seats)
         {
-            if !route::are_parked(&mut self.session.hardware, self.scheduler.layout(), seats) {
+            if !routing::are_parked(&mut self.session.hardware, self.scheduler.layout(), seats) {
                 return Err(error.context("its dies cannot be parked"));
             }
             warn!("the dies are parked, but: {error:#}");

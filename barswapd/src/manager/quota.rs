@@ -1,7 +1,7 @@
 //! The limits on one user's leases and requests.
 
 use barswap_core::protocol::{Fault, FaultKind};
-use barswap_core::scheduler::{Holder, Request};
+use barswap_core::schedule::{Holder, Request};
 
 use super::{Manager, is_privileged};
 

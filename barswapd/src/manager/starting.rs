@@ -4,9 +4,9 @@ use std::collections::BTreeSet;
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
-use barswap_core::need::Access;
 use barswap_core::protocol::Grant;
-use barswap_core::scheduler::Stage;
+use barswap_core::schedule::Stage;
+use barswap_core::seating::need::Access;
 use barswap_core::text::named;
 use barswap_core::{ClientId, LeaseId};
 use log::{error, log};

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
 use barswap_core::LeaseId;
-use barswap_core::scheduler::Stage;
+use barswap_core::schedule::Stage;
 use log::{error, warn};
 use nix::sys::epoll::{EpollEvent, EpollFlags};
 

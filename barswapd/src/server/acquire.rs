@@ -3,9 +3,9 @@
 use std::time::Duration;
 
 use barswap_core::ClientId;
-use barswap_core::need::{Access, Mode, Need, Want};
 use barswap_core::protocol::{Acquire, Fault, FaultKind};
-use barswap_core::scheduler::{Holder, Patience, Request};
+use barswap_core::schedule::{Holder, Patience, Request};
+use barswap_core::seating::need::{Access, Mode, Need, Want};
 
 use crate::manager::Manager;
 

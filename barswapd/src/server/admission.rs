@@ -5,7 +5,7 @@ use std::collections::HashMap;
 use anyhow::Result;
 use barswap_core::config::Quota;
 use barswap_core::protocol::{Fault, FaultKind};
-use barswap_core::scheduler::Holder;
+use barswap_core::schedule::Holder;
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 
 use crate::manager::{is_privileged, over_limit};

@@ -11,7 +11,7 @@ use barswap_core::ClientId;
 use barswap_core::protocol::{
     Acquire, BUFFER_BYTES, Fault, FaultKind, Grant, LeasedDie, MAX_CALL_BYTES, MAX_GRANT_WINDOWS,
 };
-use barswap_core::scheduler::Holder;
+use barswap_core::schedule::Holder;
 use barswap_core::size::Size;
 use nix::sys::epoll::EpollFlags;
 use serde::Serialize;

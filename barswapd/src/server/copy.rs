@@ -5,7 +5,7 @@ use std::os::unix::fs::FileExt;
 
 use anyhow::Context;
 use barswap_core::protocol::{BUFFER_BYTES, Fault, FaultKind, Transfer};
-use barswap_core::scheduler::Holder;
+use barswap_core::schedule::Holder;
 use barswap_core::size::{KIB, Size};
 
 use crate::manager::{Manager, failed};

@@ -11,8 +11,8 @@ use barswap_core::config::Config;
 use barswap_core::machine::Machine;
 use barswap_core::pci::{Header, Registers};
 use barswap_core::protocol::Acquire;
+use barswap_core::protocol::status::Status;
 use barswap_core::sim::{Fabric, Rig};
-use barswap_core::status::Status;
 use barswap_core::{CardIndex, DieIndex, Range};
 
 use serde_json::Value;

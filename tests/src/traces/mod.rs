@@ -9,8 +9,8 @@ use std::time::Duration;
 
 use barswap_core::config::Config;
 use barswap_core::layout::Layout;
-use barswap_core::need::{Mode, Need, Want};
-use barswap_core::scheduler::{Action, Holder, Patience, Request, Scheduler};
+use barswap_core::schedule::{Action, Holder, Patience, Request, Scheduler};
+use barswap_core::seating::need::{Mode, Need, Want};
 use barswap_core::sim::Rig;
 use barswap_core::{ClientId, DieIndex, LeaseId};
 pub use baselines::optimum;

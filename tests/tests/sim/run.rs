@@ -4,8 +4,8 @@ use std::fs;
 
 use barswap_client::Error;
 use barswap_core::DieIndex;
-use barswap_core::need::Access;
 use barswap_core::protocol::FaultKind;
+use barswap_core::seating::need::Access;
 use nix::sys::signal::Signal;
 
 use barswap_tests::sim::background::Background;

@@ -3,9 +3,9 @@
 use std::fs::{self, File};
 
 use barswap_core::config::Config;
-use barswap_core::report::Report;
+use barswap_core::machine::report::Report;
+use barswap_core::machine::snapshot;
 use barswap_core::sim::Rig;
-use barswap_core::snapshot;
 use serde_json::Value;
 
 use barswap_tests::sim::sandbox::{Sandbox, succeeded};

@@ -1,7 +1,7 @@
 //! Leases through the kernel's own vfio-pci, whose clients cannot be cut off.
 
 use barswap_core::protocol::Grant;
-use barswap_core::scheduler::Stage;
+use barswap_core::schedule::Stage;
 use barswap_tests::vm::{Card, Kernel, Rig, Steps, Vm};
 
 use crate::guest::{ALLOW_UNDECLARED, BUSY, Guest, in_middle_slot};

@@ -5,15 +5,15 @@ mod hotplug;
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
-use barswap_core::bus::{BusError, read_headers};
-use barswap_core::check::Checked;
 use barswap_core::layout::{Layout, Seat};
-use barswap_core::need::Access;
 use barswap_core::pci::{BarId, Registers};
-use barswap_core::plan::{Plan, PlanError};
-use barswap_core::scheduler::{Action, Lease, Request, Scheduler, Stage, Tenure};
+use barswap_core::routing::bus::{BusError, read_headers};
+use barswap_core::routing::check::Checked;
+use barswap_core::routing::plan::{Plan, PlanError};
+use barswap_core::schedule::{Action, Lease, Request, Scheduler, Stage, Tenure};
+use barswap_core::seating::need::Access;
 use barswap_core::sim::{Fabric, SparseMemory};
-use barswap_core::{ClientId, DieIndex, LeaseId, Range, route};
+use barswap_core::{ClientId, DieIndex, LeaseId, Range, routing};
 
 use crate::wire::Wire;
 
@@ -93,7 +93,7 @@ impl Host {
             assert!(seated, "{lease} was lost in a restart");
         }
         let plan =
-            route::plan_all(&mut self.wire, self.scheduler.layout(), self.scheduler.seating());
+            routing::plan_all(&mut self.wire, self.scheduler.layout(), self.scheduler.seating());
         self.carry_out(plan)?;
         self.note_set_up(self.upset.clone());
         self.check_settled();
@@ -104,7 +104,7 @@ impl Host {
     pub fn stop(&mut self) -> Result<(), Killed> {
         assert!(self.journal.is_empty(), "a daemon with leases leaves the registers alone");
         let machine = self.scheduler.layout().machine();
-        let plan = route::plan_restore(&mut self.wire, machine, &self.original);
+        let plan = routing::plan_restore(&mut self.wire, machine, &self.original);
         self.carry_out(plan)?;
         let booted = Fabric::new(self.layout().machine().clone());
         for (device, header) in &self.fabric().registers {
@@ -169,7 +169,7 @@ impl Host {
         let has_gone = self.has_gone(seats);
         if has_gone {
             let (layout, seating) = (self.scheduler.layout(), self.scheduler.seating());
-            let plan = route::plan_change(&mut self.wire, layout, seating, seats);
+            let plan = routing::plan_change(&mut self.wire, layout, seating, seats);
             assert!(matches!(plan, Err(PlanError::Gone(_))), "{plan:?}, for a card that has gone");
         }
         has_gone
@@ -236,7 +236,7 @@ impl Host {
     fn park(&mut self, seats: &[Seat]) -> Result<(), Killed> {
         self.change(seats)?;
         // Of a card that has gone it may be in doubt.
-        let is_parked = route::are_parked(&mut self.wire, self.scheduler.layout(), seats);
+        let is_parked = routing::are_parked(&mut self.wire, self.scheduler.layout(), seats);
         assert!(is_parked || self.has_gone(seats));
         Ok(())
     }
@@ -244,7 +244,7 @@ impl Host {
     fn change(&mut self, seats: &[Seat]) -> Result<(), Killed> {
         let seats = [seats, &self.scheduler.take_displaced()].concat();
         let (layout, seating) = (self.scheduler.layout(), self.scheduler.seating());
-        let plan = route::plan_change(&mut self.wire, layout, seating, &seats);
+        let plan = routing::plan_change(&mut self.wire, layout, seating, &seats);
         self.carry_out(plan)?;
         self.note_set_up(seats.iter().map(|seat| seat.die));
         self.check_settled();

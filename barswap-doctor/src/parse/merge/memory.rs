@@ -3,9 +3,9 @@
 use std::collections::BTreeSet;
 
 use barswap_core::Range;
+use barswap_core::machine::report::{Missing, Report};
 use barswap_core::machine::{FIXED_RANGES, Machine, RootWindow};
 use barswap_core::pci::RootBus;
-use barswap_core::report::{Missing, Report};
 use barswap_core::size::{GIB, MIB};
 
 use crate::parse::iomem::Map;

@@ -4,9 +4,9 @@ mod devices;
 mod memory;
 mod tree;
 
-use barswap_core::boards::Boards;
 use barswap_core::machine::Device;
-use barswap_core::report::{Missing, Report};
+use barswap_core::machine::boards::Boards;
+use barswap_core::machine::report::{Missing, Report};
 
 use super::function::Functions;
 use super::{MAX_FUNCTIONS, MAX_RANGES, ParseError, Sources};

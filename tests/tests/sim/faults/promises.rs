@@ -6,7 +6,7 @@ use std::io::Read;
 
 use barswap_client::{Client, Error};
 use barswap_core::config::Config;
-use barswap_core::inventory::Inventory;
+use barswap_core::machine::inventory::Inventory;
 use barswap_core::protocol::{Acquire, Grant};
 use barswap_core::sim::Rig;
 use barswap_core::{DieIndex, LeaseId};

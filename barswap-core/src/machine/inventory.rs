@@ -1,6 +1,6 @@
 //! Finding the dies in a machine, and grouping them into cards.
 
-use crate::boards::{Board, Boards};
+use crate::machine::boards::{Board, Boards};
 use crate::machine::{Bar, Device, Machine};
 use crate::pci::{BarId, Link, PciAddress};
 use crate::{CardIndex, DieIndex};

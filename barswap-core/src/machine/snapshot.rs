@@ -2,16 +2,15 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::file::require;
+pub use crate::file::{MAX_SNAPSHOT_BYTES, is_snapshot};
+use crate::file::{SNAPSHOT_FORMAT, require, snapshot_json};
+use crate::machine::report::{Missing, Report};
 use crate::machine::{Device, Machine};
-use crate::report::{Missing, Report};
-use crate::size::{MIB, Size};
+use crate::size::Size;
 use crate::text::printable;
 
-const FORMAT: &str = "barswap-snapshot";
 const VERSION: u64 = 1;
 
-pub const MAX_SNAPSHOT_BYTES: u64 = 16 * MIB;
 /// The most functions in a snapshot, and the most entries in any other list of it.
 pub const MAX_DEVICES: usize = 4096;
 /// The most bridges above one function.
@@ -34,11 +33,6 @@ pub enum SnapshotError {
     Unfit(String),
 }
 
-/// Whether text is meant to be a snapshot, sound or not.
-pub fn is_snapshot(text: &str) -> bool {
-    json_in(text).is_some()
-}
-
 /// # Errors
 /// If [`parse`] would refuse the result.
 pub fn to_json(report: &Report) -> Result<String, SnapshotError> {
@@ -50,7 +44,7 @@ pub fn to_json(report: &Report) -> Result<String, SnapshotError> {
         report: &'a Report,
     }
     validate(report).map_err(SnapshotError::Unfit)?;
-    serde_json::to_string_pretty(&Snapshot { format: FORMAT, version: VERSION, report })
+    serde_json::to_string_pretty(&Snapshot { format: SNAPSHOT_FORMAT, version: VERSION, report })
         .map_err(|error| SnapshotError::Unfit(error.to_string()))
 }
 
@@ -66,12 +60,12 @@ pub fn parse(text: &str) -> Result<Report, SnapshotError> {
     if text.len() as u64 > MAX_SNAPSHOT_BYTES {
         return Err(SnapshotError::TooLarge);
     }
-    let json = json_in(text).ok_or(SnapshotError::NotASnapshot)?;
+    let json = snapshot_json(text).ok_or(SnapshotError::NotASnapshot)?;
     let damaged = |error: serde_json::Error| SnapshotError::Damaged(printable(&error.to_string()));
     let reader = || serde_json::Deserializer::from_str(json);
     let label = Label::deserialize(&mut reader()).map_err(damaged)?;
     match label.version {
-        _ if label.format != FORMAT => return Err(SnapshotError::NotASnapshot),
+        _ if label.format != SNAPSHOT_FORMAT => return Err(SnapshotError::NotASnapshot),
         0 => return Err(SnapshotError::Damaged("there is no version 0".to_owned())),
         VERSION => {}
         newer => return Err(SnapshotError::Newer(newer)),
@@ -80,14 +74,6 @@ pub fn parse(text: &str) -> Result<Report, SnapshotError> {
     validate(&report).map_err(SnapshotError::Damaged)?;
     make_printable(&mut report);
     Ok(report)
-}
-
-/// From the first line that opens an object, so that a prompt or a code fence does no harm.
-fn json_in(text: &str) -> Option<&str> {
-    let text = text.trim_start_matches('\u{feff}');
-    let before = text.split_inclusive('\n').take_while(|line| !line.trim_start().starts_with('{'));
-    let json = &text[before.map(str::len).sum()..];
-    json.contains(&format!("\"{FORMAT}\"")).then_some(json)
 }
 
 fn make_printable(report: &mut Report) {

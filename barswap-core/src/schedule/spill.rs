@@ -3,7 +3,7 @@
 use super::refusal::{check_dies, check_possible};
 use super::{Lease, Refusal, Scheduler};
 use crate::DieIndex;
-use crate::need::{Need, Want};
+use crate::seating::need::{Need, Want};
 use crate::text::named;
 
 impl Scheduler {

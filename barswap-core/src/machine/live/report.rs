@@ -4,10 +4,10 @@ use std::collections::BTreeSet;
 use std::fs;
 
 use super::{LiveError, System, hex, read};
-use crate::boards::Boards;
+use crate::machine::boards::Boards;
+use crate::machine::report::{Missing, Report, ResizableBar};
 use crate::machine::{Bridge, Device};
 use crate::pci::{BarId, Header, PciAddress};
-use crate::report::{Missing, Report, ResizableBar};
 use crate::size::MIB;
 
 /// The first byte of config space that only root may read.

@@ -4,8 +4,8 @@ use std::collections::BTreeSet;
 
 use super::{Lease, Patience, Scheduler};
 use crate::layout::Layout;
-use crate::need::{Access, Mode, Need, Want};
-use crate::search::{any_seating, max_routed};
+use crate::seating::need::{Access, Mode, Need, Want};
+use crate::seating::search::{any_seating, max_routed};
 use crate::size::Size;
 use crate::text::{counted, joined};
 use crate::{DieIndex, LeaseId};

@@ -43,7 +43,7 @@ pub struct Boards {
 impl Boards {
     /// An entry for a built-in board changes only the keys that it gives.
     pub fn with(extra: &[Board]) -> Self {
-        let mut table: Self = toml::from_str(include_str!("../data/boards.toml"))
+        let mut table: Self = toml::from_str(include_str!("../../data/boards.toml"))
             .expect("the built-in board table is valid");
         for mut board in extra.iter().cloned() {
             if let Some(built_in) = table.get(board.id) {

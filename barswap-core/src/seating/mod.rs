@@ -1,12 +1,16 @@
 //! Where every die sits now, and the choice of where the next ones go.
 
+pub mod capacity;
+pub mod need;
+pub(crate) mod search;
+
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::ControlFlow;
 
 use crate::layout::{Layout, Seat};
-use crate::need::{Mode, Need, Want};
-use crate::search::{Stop, any_seating, each_seating, each_seating_without};
+use crate::seating::need::{Mode, Need, Want};
+use crate::seating::search::{Stop, any_seating, each_seating, each_seating_without};
 use crate::{DieIndex, Range};
 
 /// How many ways to seat a request are compared.

@@ -8,7 +8,7 @@ use std::time::Duration;
 use super::refusal::check_dies;
 use super::{Holder, LOOKAHEAD, Lease, Refusal, Scheduler, Stage, Tenure};
 use crate::layout::Seat;
-use crate::need::{Mode, Need, Want};
+use crate::seating::need::{Mode, Need, Want};
 use crate::{ClientId, DieIndex, LeaseId};
 
 /// The most dies in one client's hint.

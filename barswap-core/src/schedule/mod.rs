@@ -32,7 +32,7 @@ use self::fairness::Prospects;
 use self::forecast::Forecast;
 use self::queue::{Queue, Waiter};
 use crate::layout::{Layout, Seat};
-use crate::need::{Access, Mode, Want};
+use crate::seating::need::{Access, Mode, Want};
 use crate::seating::{Seating, Terms};
 use crate::{ClientId, DieIndex, LeaseId, Range};
 

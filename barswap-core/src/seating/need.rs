@@ -5,6 +5,7 @@ use std::fmt;
 use serde::{Deserialize, Serialize};
 
 use crate::layout::Layout;
+pub use crate::layout::{Access, Mode};
 use crate::text::{counted, named};
 use crate::{CardIndex, DieIndex, SlotIndex};
 
@@ -15,30 +16,6 @@ pub enum Want {
     Dies(Vec<DieIndex>),
     /// This many dies, on as few cards as the rig allows.
     Count(usize),
-}
-
-/// How a lease's holder reaches its dies.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "lowercase")]
-pub enum Access {
-    /// Through the big BAR alone, with no driver.
-    Raw,
-    /// Through the board's driver. A die whose board has none is raw.
-    #[default]
-    Driver,
-    /// Through a VFIO device descriptor.
-    Vfio,
-}
-
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Mode {
-    pub access: Access,
-    /// Whether the lease takes turns on its slots, its processes frozen while its dies are parked.
-    pub shared: bool,
-}
-
-impl Mode {
-    pub const RAW: Self = Self { access: Access::Raw, shared: false };
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]

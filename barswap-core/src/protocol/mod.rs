@@ -2,6 +2,8 @@
 //!
 //! Fields are only ever added, so replies may hold more than a client knows.
 
+pub mod status;
+
 use std::path::PathBuf;
 
 use serde::{Deserialize, Serialize};
@@ -9,17 +11,18 @@ use serde::{Deserialize, Serialize};
 use crate::config::Config;
 use crate::layout::{Layout, Seat};
 use crate::machine::Machine;
-use crate::need::Access;
+use crate::machine::report::Report;
+use crate::machine::snapshot::{self, SnapshotError};
 use crate::pci::PciAddress;
-use crate::report::Report;
-use crate::scheduler::{Lease, Refusal};
+pub use crate::routing::peer::{Route, RouteKind};
+use crate::schedule::{Lease, Refusal};
+use crate::seating::need::Access;
 use crate::size::{KIB, MIB};
-use crate::snapshot::{self, SnapshotError};
 use crate::{CardIndex, DieIndex, LeaseId, SlotIndex};
 
 pub const DEFAULT_SOCKET: &str = "/run/barswap/barswap.sock";
 pub const INTERFACE: &str = "io.barswap.Manager";
-pub const INTERFACE_DESCRIPTION: &str = include_str!("../data/io.barswap.Manager.varlink");
+pub const INTERFACE_DESCRIPTION: &str = include_str!("../../data/io.barswap.Manager.varlink");
 
 /// The longest call, with its final NUL.
 pub const MAX_CALL_BYTES: u64 = 64 * KIB;
@@ -89,29 +92,6 @@ pub struct Prefetch {
 pub struct Pair {
     pub from: DieIndex,
     pub to: DieIndex,
-}
-
-/// The reply to `Route`.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[non_exhaustive]
-pub struct Route {
-    pub kind: RouteKind,
-    pub reason: String,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "lowercase")]
-pub enum RouteKind {
-    /// The dies can reach each other by DMA, through their card's switch.
-    Peer,
-    /// Data must go through host memory.
-    Relay,
-}
-
-impl RouteKind {
-    pub fn because(self, reason: impl Into<String>) -> Route {
-        Route { kind: self, reason: reason.into() }
-    }
 }
 
 /// The reply to `OpenWindow`.

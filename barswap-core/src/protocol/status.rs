@@ -4,12 +4,12 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use crate::capacity::Capacity;
 use crate::config::Backend;
-use crate::need::Access;
 use crate::pci::{Link, PciAddress, PciId};
 use crate::protocol::{Grant, Window};
-use crate::scheduler::{Holder, Scheduler, Stage, Tenure};
+use crate::schedule::{Holder, Scheduler, Stage, Tenure};
+use crate::seating::capacity::Capacity;
+use crate::seating::need::Access;
 use crate::{CardIndex, DieIndex, LeaseId, SlotIndex};
 
 #[derive(Clone, Debug, Serialize, Deserialize)]

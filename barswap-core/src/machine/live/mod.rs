@@ -13,9 +13,9 @@ mod watchers;
 use std::path::{Path, PathBuf};
 use std::{fs, io};
 
-use crate::boards::Boards;
-use crate::inventory::Inventory;
 use crate::machine::Machine;
+use crate::machine::boards::Boards;
+use crate::machine::inventory::Inventory;
 use crate::pci::PciAddress;
 
 #[derive(Debug, thiserror::Error)]

@@ -1,5 +1,11 @@
 //! A description of a machine, wherever it came from: sysfs, the simulator or a file.
 
+pub mod boards;
+pub mod inventory;
+pub mod live;
+pub mod report;
+pub mod snapshot;
+
 use serde::{Deserialize, Serialize};
 
 use crate::Range;
@@ -165,6 +171,16 @@ impl Machine {
     /// The functions directly below a bridge, or on the root buses for `None`.
     pub fn children(&self, parent: Option<PciAddress>) -> impl Iterator<Item = &Device> {
         self.devices.iter().filter(move |device| device.parent == parent)
+    }
+
+    /// The BARs that barswap leaves where they are.
+    pub(crate) fn neighbours(
+        &self,
+        is_managed: impl Fn(PciAddress) -> bool,
+    ) -> impl Iterator<Item = (PciAddress, Range)> {
+        (self.devices.iter())
+            .filter(move |device| !device.bars.is_empty() && !self.may_move(device, &is_managed))
+            .flat_map(|device| device.assigned_ranges().map(|range| (device.address, range)))
     }
 
     /// Whether barswap may move a function's BARs, given which functions it may write to.

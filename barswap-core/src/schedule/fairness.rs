@@ -10,8 +10,8 @@ use std::ops::ControlFlow;
 
 use super::Scheduler;
 use crate::layout::{Layout, Seat};
-use crate::need::{Need, Want};
-use crate::search::{Stop, any_seating, each_seating};
+use crate::seating::need::{Need, Want};
+use crate::seating::search::{Stop, any_seating, each_seating};
 
 /// Bounds the sets of leases that are tried for one way to seat a waiter.
 const MAX_SETS: usize = 256;

@@ -1,9 +1,33 @@
 //! Whether two dies can reach each other by DMA.
 
+use serde::{Deserialize, Serialize};
+
 use crate::DieIndex;
-use crate::bus::{Bus, BusError};
 use crate::layout::{Layout, Seat};
-use crate::protocol::{Route, RouteKind};
+use crate::routing::bus::{Bus, BusError};
+
+/// How data can go from one die to another, and why.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Route {
+    pub kind: RouteKind,
+    pub reason: String,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum RouteKind {
+    /// The dies can reach each other by DMA, through their card's switch.
+    Peer,
+    /// Data must go through host memory.
+    Relay,
+}
+
+impl RouteKind {
+    pub fn because(self, reason: impl Into<String>) -> Route {
+        Route { kind: self, reason: reason.into() }
+    }
+}
 
 /// `seat` gives the place of a die that the caller holds, and that is routed.
 ///

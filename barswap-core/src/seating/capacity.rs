@@ -3,8 +3,8 @@
 use serde::{Deserialize, Serialize};
 
 use crate::layout::Layout;
-use crate::need::{Access, Mode, Need, Want};
-use crate::search::{any_seating, max_routed};
+use crate::seating::need::{Access, Mode, Need, Want};
+use crate::seating::search::{any_seating, max_routed};
 use crate::text::{counted, named};
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]

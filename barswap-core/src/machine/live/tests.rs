@@ -7,11 +7,11 @@ use std::os::unix::fs::symlink;
 use tempfile::TempDir;
 
 use super::{LiveError, System};
-use crate::boards::Boards;
+use crate::machine::boards::Boards;
+use crate::machine::report::{Missing, Report};
 use crate::pci::PciAddress;
-use crate::report::{Missing, Report};
 use crate::size::{GIB, MIB};
-use crate::{Range, snapshot};
+use crate::{Range, machine::snapshot};
 
 const PORT: &str = "sys/devices/pci0000:00/0000:00:01.0";
 const GPU: &str = "sys/devices/pci0000:00/0000:00:01.0/0000:01:00.0";

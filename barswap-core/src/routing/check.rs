@@ -7,28 +7,12 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+pub use super::violation::Violation;
 use crate::Range;
-use crate::bus::{Bus, BusError, read_headers};
-use crate::decode::{Reach, reachable};
 use crate::machine::Machine;
 use crate::pci::{BarId, Header, PciAddress, Registers};
-
-#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
-#[non_exhaustive]
-pub enum Violation {
-    #[error("{addresses} reaches both {first} and {second}")]
-    TwoDevices { addresses: Range, first: BarId, second: BarId },
-    #[error("sibling bridges {first} and {second} both forward {addresses}")]
-    SiblingsOverlap { addresses: Range, first: PciAddress, second: PciAddress },
-    #[error("the window {window} of {bridge} covers {range}, which is {owner}")]
-    Covers { bridge: PciAddress, window: Range, range: Range, owner: String },
-    #[error("{bar} is leased at {window}, but does not answer there")]
-    NotRouted { bar: BarId, window: Range },
-    #[error("{bar}, which barswap does not manage, no longer answers at {window}")]
-    NeighbourLost { bar: BarId, window: Range },
-    #[error("a write went to {0}, which barswap does not manage")]
-    NeighbourWritten(PciAddress),
-}
+use crate::routing::bus::{Bus, BusError, read_headers};
+use crate::routing::decode::{Reach, reachable};
 
 /// A bus that checks the rules after every write.
 pub struct Checked<B> {

@@ -2,7 +2,7 @@
 
 use std::io;
 
-use crate::check::Violation;
+use super::violation::Violation;
 use crate::machine::{Bar, Device};
 use crate::pci::{Header, PciAddress, PrefetchWindow, Registers, reg};
 

@@ -7,7 +7,7 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 use crate::layout::Seat;
-use crate::need::{Mode, Need};
+use crate::seating::need::{Mode, Need};
 use crate::text::named;
 use crate::{ClientId, DieIndex, LeaseId};
 

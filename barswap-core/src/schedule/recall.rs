@@ -8,8 +8,8 @@ use super::fairness::add;
 use super::{LOOKAHEAD, Lease, Scheduler, Stage};
 use crate::LeaseId;
 use crate::layout::Seat;
-use crate::need::Need;
-use crate::search::{Stop, each_seating_without};
+use crate::seating::need::Need;
+use crate::seating::search::{Stop, each_seating_without};
 
 /// Kept leases that are in a waiter's way.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]

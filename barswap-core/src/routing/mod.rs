@@ -1,15 +1,23 @@
 //! Plans that start from what the hardware holds now. Nothing is cached, so a plan also repairs
 //! whatever has been changed behind barswap's back among the registers that it covers.
 
+pub mod bus;
+pub mod check;
+pub(crate) mod decode;
+pub mod peer;
+pub mod plan;
+mod target;
+mod violation;
+
 use std::collections::BTreeSet;
 
-use crate::bus::Bus;
 use crate::layout::{Layout, Role, Seat};
 use crate::machine::Machine;
 use crate::pci::{Header, PciAddress, Registers, reg};
-use crate::plan::{Plan, PlanError, Steps};
+use crate::routing::bus::Bus;
+use crate::routing::plan::{Plan, PlanError, Steps};
 use crate::seating::Seating;
-use crate::{DieIndex, Range, target};
+use crate::{DieIndex, Range};
 
 /// The writes that give every managed register its value for `seating`.
 ///
@@ -101,7 +109,7 @@ pub fn plan_restore(
             header.set_prefetch_window(found.prefetch_window());
         }
     }
-    let keep: Vec<_> = neighbours(machine, |device| original.contains_key(&device)).collect();
+    let keep: Vec<_> = machine.neighbours(|device| original.contains_key(&device)).collect();
     Plan::between(machine, &from, &to, &keep)
 }
 
@@ -165,16 +173,6 @@ fn plan(
         from.append(&mut read_present(bus, machine, unread)?);
         Plan::between(machine, &from, &to, &keep)
     })
-}
-
-/// The BARs that barswap leaves where they are.
-pub(crate) fn neighbours(
-    machine: &Machine,
-    is_managed: impl Fn(PciAddress) -> bool,
-) -> impl Iterator<Item = (PciAddress, Range)> {
-    (machine.devices.iter())
-        .filter(move |device| !device.bars.is_empty() && !machine.may_move(device, &is_managed))
-        .flat_map(|device| device.assigned_ranges().map(|range| (device.address, range)))
 }
 
 /// The headers of those functions that are still what `machine` says they are.

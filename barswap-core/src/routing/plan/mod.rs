@@ -19,9 +19,9 @@ use std::fmt;
 pub use write::{Effect, Write};
 
 use crate::Range;
-use crate::bus::{Bus, BusError, write_verified};
 use crate::machine::Machine;
 use crate::pci::{Header, MemoryWindow, PciAddress, PrefetchWindow, Registers, reg};
+use crate::routing::bus::{Bus, BusError, write_verified};
 
 #[derive(Debug, thiserror::Error)]
 #[non_exhaustive]

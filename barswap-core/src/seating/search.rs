@@ -3,9 +3,9 @@
 use std::ops::{ControlFlow, RangeInclusive};
 
 use crate::DieIndex;
-use crate::inventory::Card;
 use crate::layout::{Layout, Seat};
-use crate::need::{Mode, Need, Want};
+use crate::machine::inventory::Card;
+use crate::seating::need::{Mode, Need, Want};
 
 /// Bounds one search, so that a request on a large rig cannot hold up the daemon.
 const MAX_STEPS: usize = 20_000;

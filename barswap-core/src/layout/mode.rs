@@ -1,0 +1,27 @@
+//! How a lease uses its dies, which decides the seats that suit it.
+
+use serde::{Deserialize, Serialize};
+
+/// How a lease's holder reaches its dies.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Access {
+    /// Through the big BAR alone, with no driver.
+    Raw,
+    /// Through the board's driver. A die whose board has none is raw.
+    #[default]
+    Driver,
+    /// Through a VFIO device descriptor.
+    Vfio,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Mode {
+    pub access: Access,
+    /// Whether the lease takes turns on its slots, its processes frozen while its dies are parked.
+    pub shared: bool,
+}
+
+impl Mode {
+    pub const RAW: Self = Self { access: Access::Raw, shared: false };
+}

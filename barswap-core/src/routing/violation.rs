@@ -1,0 +1,21 @@
+//! The ways in which a safety rule can be broken.
+
+use crate::Range;
+use crate::pci::{BarId, PciAddress};
+
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[non_exhaustive]
+pub enum Violation {
+    #[error("{addresses} reaches both {first} and {second}")]
+    TwoDevices { addresses: Range, first: BarId, second: BarId },
+    #[error("sibling bridges {first} and {second} both forward {addresses}")]
+    SiblingsOverlap { addresses: Range, first: PciAddress, second: PciAddress },
+    #[error("the window {window} of {bridge} covers {range}, which is {owner}")]
+    Covers { bridge: PciAddress, window: Range, range: Range, owner: String },
+    #[error("{bar} is leased at {window}, but does not answer there")]
+    NotRouted { bar: BarId, window: Range },
+    #[error("{bar}, which barswap does not manage, no longer answers at {window}")]
+    NeighbourLost { bar: BarId, window: Range },
+    #[error("a write went to {0}, which barswap does not manage")]
+    NeighbourWritten(PciAddress),
+}
