@@ -33,6 +33,12 @@ struct barswap_mapping {
 	__u64 address;	/* where to start looking; set to the end of what was found */
 };
 
+/* Windows of different dies can have the same range. 0 is the owner of an OPEN_WINDOW's. */
+struct barswap_owned {
+	struct barswap_range range;
+	__u64 owner;
+};
+
 #define BARSWAP_IOCTL_TYPE 0xb5
 
 /* Sets where the kernel believes a function's BARs and windows are. Devices may share addresses. */
@@ -47,5 +53,9 @@ struct barswap_mapping {
 #define BARSWAP_REVOKE		_IOW(BARSWAP_IOCTL_TYPE, 0x44, struct barswap_range)
 /* Returns a descriptor for the next character device that a process has mapped, or ENOENT. */
 #define BARSWAP_DUP_MAPPING	_IOWR(BARSWAP_IOCTL_TYPE, 0x45, struct barswap_mapping)
+/* As OPEN_WINDOW, with an owner of the caller's choice. */
+#define BARSWAP_OPEN_OWNED	_IOW(BARSWAP_IOCTL_TYPE, 0x46, struct barswap_owned)
+/* Cuts off every window of an owner. With owner 0, only those that overlap the range. */
+#define BARSWAP_REVOKE_OWNED	_IOW(BARSWAP_IOCTL_TYPE, 0x47, struct barswap_owned)
 
 #endif

@@ -40,6 +40,7 @@ static long barswap_ioctl(struct file *file, unsigned int command, unsigned long
 		struct barswap_device device;
 		struct barswap_range range;
 		struct barswap_mapping mapping;
+		struct barswap_owned owned;
 	} request;
 	const struct barswap_range *range = &request.range;
 	int result;
@@ -65,11 +66,18 @@ static long barswap_ioctl(struct file *file, unsigned int command, unsigned long
 		result = barswap_forget();
 		break;
 	case BARSWAP_OPEN_WINDOW:
-		result = barswap_check_range(range, PAGE_SIZE) ?: barswap_open_window(range);
+		request.owned.owner = 0;
+		fallthrough;
+	case BARSWAP_OPEN_OWNED:
+		result = barswap_check_range(range, PAGE_SIZE) ?:
+			 barswap_open_window(range, request.owned.owner);
 		break;
 	case BARSWAP_REVOKE:
 		/* This only takes away, so it may sweep across RAM. */
-		result = check_bounds(range, PAGE_SIZE) ?: barswap_revoke(range);
+		result = check_bounds(range, PAGE_SIZE) ?: barswap_revoke(range, NULL);
+		break;
+	case BARSWAP_REVOKE_OWNED:
+		result = barswap_revoke(range, &request.owned.owner);
 		break;
 	default:
 		result = -ENOTTY;

@@ -13,6 +13,7 @@
 struct window {
 	struct list_head link;
 	struct barswap_range range;
+	u64 owner;
 	struct address_space mapping;	/* its own, so that revoking unmaps no other window */
 	struct rw_semaphore faults;	/* read-held from the check until the page is in */
 	bool revoked;
@@ -116,7 +117,7 @@ static const struct file_operations window_operations = {
 	.release = window_release,
 };
 
-int barswap_open_window(const struct barswap_range *range)
+int barswap_open_window(const struct barswap_range *range, u64 owner)
 {
 	struct window *window = kzalloc(sizeof(*window), GFP_KERNEL);
 	struct file *file;
@@ -125,6 +126,7 @@ int barswap_open_window(const struct barswap_range *range)
 	if (!window)
 		return -ENOMEM;
 	window->range = *range;
+	window->owner = owner;
 	init_rwsem(&window->faults);
 	INIT_LIST_HEAD(&window->pieces);
 	fd = claim_memory_type(window) ?: get_unused_fd_flags(O_CLOEXEC);
@@ -149,13 +151,15 @@ fail:
 	return fd;
 }
 
-int barswap_revoke(const struct barswap_range *range)
+int barswap_revoke(const struct barswap_range *range, const u64 *owner)
 {
 	struct window *window;
 
 	list_for_each_entry(window, &windows, link) {
-		if (window->range.start >= range->start + range->size ||
-		    range->start >= window->range.start + window->range.size)
+		bool overlaps = window->range.start < range->start + range->size &&
+				range->start < window->range.start + window->range.size;
+
+		if (owner ? window->owner != *owner || !(*owner || overlaps) : !overlaps)
 			continue;
 		down_write(&window->faults);
 		WRITE_ONCE(window->revoked, true);

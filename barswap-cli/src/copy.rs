@@ -14,6 +14,7 @@ use serde_json::json;
 
 use crate::args::Copy;
 use crate::output::Output;
+use crate::queue;
 
 /// A copy that is done sooner shows no bar.
 const QUIET: Duration = Duration::from_millis(300);
@@ -24,7 +25,6 @@ pub fn run(socket: &Path, args: &Copy, output: Output) -> Result<()> {
     let leases = session.status()?.leases;
     let [source, target] = [from, to].map(|die| own_lease(&session, &leases, die));
     let (source, target) = (source?, target?);
-    let wait = args.wait.map_or(Duration::ZERO, |limit| limit.unwrap_or(Duration::MAX));
 
     let style = ProgressStyle::with_template(
         "{wide_bar} {bytes} of {total_bytes}, {bytes_per_sec}, {eta} left",
@@ -32,19 +32,27 @@ pub fn run(socket: &Path, args: &Copy, output: Output) -> Result<()> {
     let bar =
         ProgressBar::with_draw_target(Some(length), ProgressDrawTarget::hidden()).with_style(style);
     let (began, mut is_shown) = (Instant::now(), false);
-    let copied = session.copy(
-        Place { die: from, offset: args.from_offset.0, lease: source.as_ref() },
-        Place { die: to, offset: args.to_offset.0, lease: target.as_ref() },
-        length,
-        wait,
-        |done| {
-            if began.elapsed() > QUIET && !std::mem::replace(&mut is_shown, true) {
-                bar.set_draw_target(ProgressDrawTarget::stderr());
-            }
-            bar.set_position(done);
-            ControlFlow::Continue(())
-        },
-    );
+    let mut copy = |wait| {
+        session.copy(
+            Place { die: from, offset: args.from_offset.0, lease: source.as_ref() },
+            Place { die: to, offset: args.to_offset.0, lease: target.as_ref() },
+            length,
+            wait,
+            |done| {
+                if began.elapsed() > QUIET && !std::mem::replace(&mut is_shown, true) {
+                    bar.set_draw_target(ProgressDrawTarget::stderr());
+                }
+                bar.set_position(done);
+                ControlFlow::Continue(())
+            },
+        )
+    };
+    // Only a copy that is still in the queue can begin again: one that has begun has failed.
+    let copied = queue::persist(socket, queue::patience(args.wait), |wait| match copy(wait) {
+        copied if bar.position() > 0 => Ok(copied),
+        copied => copied.map(Ok),
+    })
+    .flatten();
     bar.finish_and_clear();
     let copied = match (copied, bar.position()) {
         (copied, 0) => copied?,

@@ -1,22 +1,19 @@
-//! `demo`: the daemon's scheduler and routing, on a simulated rig inside this process.
-
-use std::time::Duration;
+//! `demo`: the daemon's lease engine, on a simulated rig inside this process.
 
 use anyhow::{Context, Result, bail, ensure};
 use barswap_core::config::Config;
-use barswap_core::layout::{Layout, Seat};
-use barswap_core::protocol::status::{Counters, Status};
+use barswap_core::layout::Layout;
+use barswap_core::lease::{Answer, Ask, Caller, Engine, Event, Kind, Wish};
+use barswap_core::protocol::status::Status;
 use barswap_core::protocol::{Grant, Window};
-use barswap_core::routing::bus::read_headers;
-use barswap_core::routing::check::Checked;
 use barswap_core::routing::plan::Plan;
-use barswap_core::schedule::{Action, Holder, Request, Scheduler};
+use barswap_core::schedule::Holder;
 use barswap_core::seating::capacity::Capacity;
-use barswap_core::seating::need::Want;
-use barswap_core::sim::{Fabric, Rig, SparseMemory};
+use barswap_core::seating::need::{Access, Want};
+use barswap_core::sim::{BusExecutor, Rig, SparseMemory};
 use barswap_core::size::Size;
 use barswap_core::text::{counted, named};
-use barswap_core::{CardIndex, ClientId, LeaseId, routing};
+use barswap_core::{CardIndex, ClientId, LeaseId};
 use serde_json::json;
 
 use crate::output::Output;
@@ -26,14 +23,14 @@ const PATTERN_BYTES: u64 = 4096;
 
 pub fn run(output: Output) -> Result<()> {
     let mut rig = DemoRig::start()?;
-    let layout = rig.scheduler.layout().clone();
+    let layout = rig.engine.layout().clone();
     let cards: Vec<_> = layout.inventory().cards.iter().map(|card| card.index).collect();
     let mut memory = SparseMemory::default();
 
     for &card in &cards {
         let (grant, _) = rig.acquire(Want::Card(card))?;
         for (address, pattern) in grant.dies.iter().flat_map(patterns) {
-            memory.write(&rig.bus.bus, address, &pattern)?;
+            memory.write(&rig.executor.bus.bus, address, &pattern)?;
         }
         rig.release(grant.lease)?;
     }
@@ -47,7 +44,7 @@ pub fn run(output: Output) -> Result<()> {
         for window in &grant.dies {
             for (address, pattern) in patterns(window) {
                 let mut found = vec![0; pattern.len()];
-                memory.read(&rig.bus.bus, address, &mut found)?;
+                memory.read(&rig.executor.bus.bus, address, &mut found)?;
                 ensure!(found == pattern, "die {} gave back the wrong data", window.index);
             }
             verified += 1;
@@ -57,9 +54,9 @@ pub fn run(output: Output) -> Result<()> {
 
     let (card, _) = rig.acquire(Want::Card(CardIndex(3)))?;
     rig.acquire(Want::Count(1))?;
-    let mut status =
-        Status::of(&rig.scheduler, Capacity::of(&layout), rig.counters, Duration::ZERO);
+    let mut status = Status::of_engine(&rig.engine, Capacity::of(&layout), rig.executor.now);
     status.simulated = true;
+    status.counters.config_writes = rig.executor.written.writes.len() as u64;
     let mut result = json!(status);
     result["verified_dies"] = verified.into();
     result["writes_per_card_swap"] = swap.writes.len().into();
@@ -78,7 +75,7 @@ pub fn run(output: Output) -> Result<()> {
             size = Size(card.dies[0].size),
             bits = machine.address_bits,
             slots = layout.slots().len(),
-            writes = rig.counters.config_writes,
+            writes = status.counters.config_writes,
             per_swap = counted(swap.writes.len(), "config write"),
             pair = named("die", card.dies.iter().map(|die| die.index)),
             map = slot_map(&status),
@@ -96,57 +93,38 @@ fn patterns(window: &Window) -> [(u64, Vec<u8>); 2] {
 }
 
 struct DemoRig {
-    bus: Checked<Fabric>,
-    scheduler: Scheduler,
-    counters: Counters,
+    engine: Engine,
+    executor: BusExecutor,
 }
 
 impl DemoRig {
     fn start() -> Result<Self> {
         let config = Config::default();
         let machine = Rig::load("k80x8".as_ref(), &config.board_table())?;
-        let layout = Layout::new(machine.clone(), &config);
-        let mut fabric = Fabric::new(machine.clone());
-        let original = read_headers(&mut fabric, layout.managed())?;
-        let mut bus = Checked::new(fabric, machine, &original)?;
-        let scheduler = Scheduler::new(layout, LeaseId(1));
-        let plan = routing::plan_all(&mut bus, scheduler.layout(), scheduler.seating())?;
-        let mut rig = Self { bus, scheduler, counters: Counters::default() };
-        rig.apply(&plan)?;
-        Ok(rig)
+        let engine = Engine::new(Layout::new(machine, &config), LeaseId(1), Holder::default());
+        Ok(Self { executor: BusExecutor::start(&engine)?, engine })
     }
 
     fn acquire(&mut self, want: Want) -> Result<(Grant, Plan)> {
-        let request = Request::new(ClientId(0), Holder::default(), want);
-        self.scheduler.request(request, Duration::ZERO)?;
-        let lease = match self.scheduler.next_action(Duration::ZERO) {
-            Some(Action::Grant(_, id)) => self.scheduler.lease(id).context("no lease")?.clone(),
-            other => bail!("the scheduler answered {other:?}"),
-        };
-        let plan = self.change(&lease.seats)?;
-        let layout = self.scheduler.layout();
-        self.bus.leased.extend(lease.seats.iter().filter_map(|seat| layout.window(seat)));
-        self.bus.check()?;
-        self.counters.swaps += 1;
-        Ok((Grant::of(layout, &lease), plan))
+        let ask = Ask::new(Wish::Dies(want, Access::Raw), Kind::Tied);
+        match self.call(|caller| Event::Acquire(caller, ask))? {
+            (Answer::Granted(id), plan) => {
+                Ok((Grant::of(self.engine.layout(), self.engine.lease(id)), plan))
+            }
+            (other, _) => bail!("the engine answered {other:?}"),
+        }
     }
 
     fn release(&mut self, id: LeaseId) -> Result<Plan> {
-        let lease = self.scheduler.end(id).context("no such lease")?;
-        let (layout, routed) = (self.scheduler.layout(), self.scheduler.seating().routed());
-        self.bus.leased = routed.iter().filter_map(|seat| layout.window(seat)).collect();
-        self.change(&lease.seats)
+        Ok(self.call(|caller| Event::Release(caller, id))?.1)
     }
 
-    fn change(&mut self, seats: &[Seat]) -> Result<Plan> {
-        let (layout, seating) = (self.scheduler.layout(), self.scheduler.seating());
-        let plan = routing::plan_change(&mut self.bus, layout, seating, seats)?;
-        self.apply(&plan)?;
-        Ok(plan)
-    }
-
-    fn apply(&mut self, plan: &Plan) -> Result<()> {
-        self.counters.config_writes += plan.writes.len() as u64;
-        Ok(plan.apply(&mut self.bus)?)
+    /// The answer, and the writes that it took.
+    fn call(&mut self, call: impl FnOnce(Caller) -> Event) -> Result<(Answer, Plan)> {
+        let caller = Caller { client: ClientId(0), holder: Holder::default(), is_privileged: true };
+        let (before, mut plan) = (self.executor.written.writes.len(), Plan::default());
+        self.executor.settle(&mut self.engine, call(caller));
+        plan.writes = self.executor.written.writes[before..].to_vec();
+        Ok((self.executor.answers.pop_front().context("the engine gave no answer")?.1?, plan))
     }
 }

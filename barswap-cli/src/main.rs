@@ -9,6 +9,7 @@ mod manuals;
 mod metrics;
 mod output;
 mod plan;
+mod queue;
 mod run;
 mod selftest;
 mod snapshot;
@@ -80,7 +81,7 @@ fn execute(args: Args, output: Output) -> Result<ExitCode> {
             let status = connect()?.status()?;
             output.print(&status, || status::render(&status))
         }
-        Command::Reserve(reserve) => lease::reserve(&mut connect()?, &reserve, output),
+        Command::Reserve(reserve) => lease::reserve(&args.socket, &reserve, output),
         Command::Release { lease } => lease::release(&mut connect()?, lease, output),
         Command::Read(read) => window::read(&mut connect()?, &read, output),
         Command::Copy(copy) => copy::run(&args.socket, &copy, output),

@@ -8,6 +8,7 @@ use std::io::ErrorKind;
 use std::os::unix::process::{CommandExt, ExitStatusExt};
 use std::path::Path;
 use std::process::{Command, ExitCode, ExitStatus};
+use std::time::Duration;
 
 use anyhow::{Context, Result};
 use barswap_client::{Client, Error};
@@ -20,7 +21,7 @@ use nix::sys::signalfd::{SfdFlags, SignalFd};
 use nix::unistd::Pid;
 
 use crate::args::Run;
-use crate::lease::milliseconds;
+use crate::queue;
 
 /// Those that are passed on, and the one that says that the command has ended.
 const HANDLED: [Signal; 8] = [SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2, SIGALRM, SIGCHLD];
@@ -28,14 +29,13 @@ const HANDLED: [Signal; 8] = [SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2
 const FROM_KERNEL: i32 = 0x80;
 
 pub fn run(socket: &Path, args: &Run) -> Result<ExitCode> {
-    let mut client = Client::connect(socket)?;
     let mut acquire = args.which.acquire(args.raw);
     acquire.share = args.share.then_some(true);
-    let grant = match client.acquire(&acquire) {
+    // The lease is tied to this connection until the command has joined it.
+    let (_connection, grant) = match queue::acquire(socket, acquire.clone(), Duration::ZERO) {
         Err(Error::Refused(busy)) if busy.is(FaultKind::Busy) => {
             eprintln!("barswap: waiting: {busy}");
-            acquire.wait_ms = Some(args.wait.flatten().map_or(-1, milliseconds));
-            client.acquire(&acquire)?
+            queue::acquire(socket, acquire, args.wait.flatten().unwrap_or(Duration::MAX))?
         }
         grant => grant?,
     };

@@ -48,7 +48,7 @@ impl Client {
     }
 
     pub fn acquire(&mut self, request: &Acquire) -> Result<Grant, Error> {
-        Ok(self.call("Acquire", request)?.0)
+        Ok(self.take(request, OnSignal::GoOn)?.0)
     }
 
     /// As [`Client::acquire`], with the reply's descriptors. A connection whose call a signal has
@@ -58,7 +58,18 @@ impl Client {
         request: &Acquire,
         on_signal: OnSignal,
     ) -> Result<(Grant, Vec<OwnedFd>), Error> {
-        wire::call(&self.stream, "Acquire", request, on_signal)
+        let granted = wire::call(&self.stream, "Acquire", request, on_signal)?;
+        // The daemon withdraws a grant that lies unread, as while this process is suspended.
+        if request.wait_ms.is_some() && wire::is_closed(&self.stream) {
+            return Err(Error::Disconnected);
+        }
+        Ok(granted)
+    }
+
+    /// Makes a lease outlive its connection. Unlike with `Acquire`'s `reserve`, the caller knows
+    /// its number even if the daemon dies before it replies.
+    pub fn reserve(&mut self, lease: LeaseId) -> Result<(), Error> {
+        self.call::<IgnoredAny>("Reserve", &NamedLease { lease }).map(drop)
     }
 
     /// Names the dies that this connection will want next, soonest first.

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use barswap_core::protocol::{FaultKind, Route};
 use barswap_memory::PinnedBuffer;
-use rustix::process::{Resource, getrlimit};
+use nix::sys::resource::{Resource, getrlimit};
 use serde::Serialize;
 
 use crate::{Error, Lease, Request, Session, Window};
@@ -63,7 +63,7 @@ impl Session {
             let message = format!("the two ranges overlap on die {}; copy in two steps", to.die);
             return Err(FaultKind::InvalidRequest.saying(message).into());
         }
-        let lockable = getrlimit(Resource::Memlock).current.unwrap_or(u64::MAX) / 2;
+        let lockable = getrlimit(Resource::RLIMIT_MEMLOCK).map_or(u64::MAX, |(soft, _)| soft / 2);
         let bytes = RELAY_BYTES.min(lockable).min(length).max(1).next_multiple_of(2 * PAGE);
         let buffer = pinned_buffer(usize::try_from(bytes).unwrap_or(usize::MAX))?;
         let mut relay = Relay { from, to, length, buffer, progress };
@@ -86,7 +86,8 @@ impl Session {
             },
         };
         let [source, target] = [(from, to), (to, from)].map(|(end, other)| {
-            let lease = end.lease.or(other.lease.filter(|_| other.die == end.die)).or(own.as_ref());
+            let same_die = if other.die == end.die { other.lease } else { None };
+            let lease = end.lease.or(same_die).or(own.as_ref());
             relay.window(lease.expect("each die that lacked a lease has one now"), end)
         });
         relay.at_once(source?, target?)?;

@@ -23,7 +23,8 @@ pub enum Error {
     )]
     NoPermission(PathBuf),
     #[error(
-        "barswapd closed the connection: it has stopped or restarted, which ends the connection's leases. Try again"
+        "barswapd closed the connection: it has stopped or restarted, or had no answer. Only reservations \
+         and jobs outlive a connection, and `barswap status` lists them. Try again"
     )]
     Disconnected,
     #[error("cannot talk to barswapd: {0}")]

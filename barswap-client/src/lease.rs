@@ -144,7 +144,11 @@ impl Lease {
         };
         let (link, id) = held.unmap();
         let request = next.clone().with(|acquire| acquire.release = Some(id));
-        Ok(Self::new(session, Held::take(link, &request)?))
+        let taken = Held::take(link.clone(), &request).inspect_err(|_| {
+            // A request that fails its checks releases nothing. After any other this finds no lease.
+            let _ = link.call(|client| client.release(id));
+        });
+        Ok(Self::new(session, taken?))
     }
 
     /// Takes another die of the same card as an overflow tier: `sibling`, or else the first. The

@@ -1,13 +1,12 @@
 //! One call and its reply, with the reply's descriptors.
 
-use std::io::{self, ErrorKind, IoSliceMut};
-use std::mem::MaybeUninit;
-use std::os::fd::OwnedFd;
+use std::io::{self, ErrorKind};
+use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 
-use barswap_core::protocol::{INTERFACE, MAX_GRANT_WINDOWS};
-use rustix::io::{Errno, retry_on_intr};
-use rustix::net::{RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendFlags, recvmsg, send};
+use barswap_core::protocol::INTERFACE;
+use barswap_memory::{receive_with_descriptors, send_with_descriptors};
+use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
@@ -37,7 +36,7 @@ pub fn call<T: DeserializeOwned>(
     call.extend(b"}\0");
     // A daemon that turns a client away says why first, so a failed send waits for the reply.
     let (reply, descriptors) = match send_all(stream, &call) {
-        Err(error) if error != Errno::PIPE => return Err(io::Error::from(error).into()),
+        Err(error) if error.kind() != ErrorKind::BrokenPipe => return Err(error.into()),
         _ => receive(stream, on_signal)?,
     };
     match serde_json::from_slice(&reply) {
@@ -49,10 +48,17 @@ pub fn call<T: DeserializeOwned>(
     }
 }
 
-/// Without SIGPIPE, which would kill a C program whose daemon has gone.
-fn send_all(stream: &UnixStream, mut bytes: &[u8]) -> Result<(), Errno> {
+/// Whether the daemon has closed the connection, whatever is left to read.
+pub fn is_closed(stream: &UnixStream) -> bool {
+    poll(&mut [PollFd::new(stream.as_fd(), PollFlags::empty())], PollTimeout::ZERO) == Ok(1)
+}
+
+fn send_all(stream: &UnixStream, mut bytes: &[u8]) -> io::Result<()> {
     while !bytes.is_empty() {
-        bytes = &bytes[retry_on_intr(|| send(stream, bytes, SendFlags::NOSIGNAL))?..];
+        match send_with_descriptors(stream, bytes, &[]) {
+            Err(error) if error.kind() == ErrorKind::Interrupted => {}
+            sent => bytes = &bytes[sent?..],
+        }
     }
     Ok(())
 }
@@ -60,29 +66,17 @@ fn send_all(stream: &UnixStream, mut bytes: &[u8]) -> Result<(), Errno> {
 /// The reply to the one call in flight, without its final NUL.
 fn receive(stream: &UnixStream, on_signal: OnSignal) -> io::Result<(Vec<u8>, Vec<OwnedFd>)> {
     let (mut message, mut descriptors) = (Vec::new(), Vec::new());
-    let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(MAX_GRANT_WINDOWS + 1))];
     while message.pop_if(|last| *last == 0).is_none() {
-        let mut control = RecvAncillaryBuffer::new(&mut space);
         // Most replies are small, and a large one doubles the room each time.
         let filled = message.len();
         message.resize(filled + filled.max(512), 0);
-        let mut data = [IoSliceMut::new(&mut message[filled..])];
-        let received = match recvmsg(stream, &mut data, &mut control, RecvFlags::CMSG_CLOEXEC) {
-            Err(Errno::INTR) if on_signal == OnSignal::GoOn => {
+        match receive_with_descriptors(stream, &mut message[filled..], &mut descriptors) {
+            Err(error) if error.kind() == ErrorKind::Interrupted && on_signal == OnSignal::GoOn => {
                 message.truncate(filled);
-                continue;
             }
-            received => received?,
-        };
-        for control in control.drain() {
-            if let RecvAncillaryMessage::ScmRights(rights) = control {
-                descriptors.extend(rights);
-            }
-        }
-        match received.bytes {
-            0 => return Err(ErrorKind::UnexpectedEof.into()),
+            Ok(0) => return Err(ErrorKind::UnexpectedEof.into()),
             _ if filled > MAX_REPLY_BYTES => return Err(io::Error::other("endless reply")),
-            count => message.truncate(filled + count),
+            count => message.truncate(filled + count?),
         }
     }
     Ok((message, descriptors))

@@ -1,33 +1,32 @@
 //! The logic of barswap: which dies a machine has, where their big BARs can go, who gets them, and
 //! the config writes that swap one for another.
 //!
-//! Data flows one way, and everything from [`machine`] to [`plan`] is free of I/O and clocks:
+//! Data flows one way. Each folder uses only those before it, and everything from [`layout`] to
+//! [`protocol`] is free of I/O and clocks:
 //!
 //! ```text
-//! live | sim  ->  machine  ->  layout  ->  scheduler  ->  plan  ->  bus
+//! pci -> machine -> config -> layout -> seating -> routing -> schedule -> lease -> protocol -> sim
 //! ```
 //!
 //! ```
-//! use std::time::Duration;
-//!
-//! use barswap_core::schedule::{Action, Holder, Request, Scheduler};
-//! use barswap_core::sim::{Fabric, Rig};
-//! use barswap_core::{CardIndex, ClientId, LeaseId, config::Config, layout::Layout, routing};
-//! use barswap_core::seating::need::Want;
+//! use barswap_core::lease::{Answer, Ask, Caller, Engine, Event, Kind, Wish};
+//! use barswap_core::seating::need::{Access, Want};
+//! use barswap_core::sim::{BusExecutor, Rig};
+//! use barswap_core::{CardIndex, ClientId, LeaseId, config::Config, layout::Layout};
 //!
 //! let config = Config::default();
 //! let machine = Rig::load("k80x8".as_ref(), &config.board_table())?;
-//! let mut bus = Fabric::new(machine.clone());
-//! let mut scheduler = Scheduler::new(Layout::new(machine, &config), LeaseId(1));
-//! routing::plan_all(&mut bus, scheduler.layout(), scheduler.seating())?.apply(&mut bus)?;
+//! let mut engine = Engine::new(Layout::new(machine, &config), LeaseId(1), Default::default());
+//! let mut executor = BusExecutor::start(&engine)?;
+//! executor.written.writes.clear();
 //!
-//! let request = Request::new(ClientId(0), Holder::default(), Want::Card(CardIndex(3)));
-//! scheduler.request(request, Duration::ZERO)?;
-//! assert_eq!(scheduler.next_action(Duration::ZERO), Some(Action::Grant(ClientId(0), LeaseId(1))));
+//! let caller = Caller { client: ClientId(0), holder: Default::default(), is_privileged: true };
+//! let ask = Ask::new(Wish::Dies(Want::Card(CardIndex(3)), Access::Raw), Kind::Tied);
+//! executor.settle(&mut engine, Event::Acquire(caller, ask));
 //!
-//! let seating = scheduler.seating();
-//! let plan = routing::plan_change(&mut bus, scheduler.layout(), seating, seating.routed())?;
-//! assert_eq!(plan.to_string().trim(), "0000:00:03.0 2c.l=0000000b  window 0x400000000-0xbffffffff");
+//! assert_eq!(executor.answers, [(ClientId(0), Ok(Answer::Granted(LeaseId(1))))]);
+//! let write = "0000:00:03.0 2c.l=0000000b  window 0x400000000-0xbffffffff";
+//! assert_eq!(executor.written.to_string().trim(), write);
 //! # Ok::<(), Box<dyn std::error::Error>>(())
 //! ```
 
@@ -37,6 +36,7 @@ pub mod config;
 pub mod file;
 mod ids;
 pub mod layout;
+pub mod lease;
 pub mod machine;
 pub mod pci;
 pub mod protocol;

@@ -56,6 +56,26 @@ impl Range {
         self.intersection(other).is_some()
     }
 
+    /// `sorted` is lowest first, and its ranges lie apart.
+    pub(crate) fn overlaps_any(self, sorted: &[Self]) -> bool {
+        let next = sorted.partition_point(|other| other.last() < self.start());
+        sorted.get(next).is_some_and(|other| other.overlaps(self))
+    }
+
+    /// The same addresses, as sorted ranges that lie apart.
+    pub(crate) fn merged(ranges: impl IntoIterator<Item = Self>) -> Vec<Self> {
+        let mut ranges: Vec<_> = ranges.into_iter().collect();
+        ranges.sort_unstable_by_key(|range| range.start());
+        ranges.dedup_by(|next, kept| {
+            let overlaps = kept.overlaps(*next);
+            if overlaps {
+                *kept = kept.join(*next);
+            }
+            overlaps
+        });
+        ranges
+    }
+
     pub fn intersection(self, other: Self) -> Option<Self> {
         Self::new(self.start.max(other.start), self.last.min(other.last))
     }

@@ -2,12 +2,14 @@
 //!
 //! The client libraries and the daemon's copies have all their `unsafe` here.
 
+mod descriptors;
 mod guard;
 mod keep;
 mod mapping;
 mod pinned;
 mod stream;
 
+pub use descriptors::{receive_with_descriptors, send_with_descriptors};
 pub use keep::KeepFlag;
 pub use mapping::{Mapping, MemoryType, Revoked};
 pub use pinned::PinnedBuffer;

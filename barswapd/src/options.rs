@@ -49,7 +49,7 @@ pub struct Options {
     pub write_manuals: Option<PathBuf>,
 
     #[arg(long, hide = true)]
-    pub helper: Option<crate::helper::Role>,
+    pub helper: Option<crate::linux::helper::Role>,
 
     #[command(flatten)]
     pub trials: Trials,

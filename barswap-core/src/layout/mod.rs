@@ -113,7 +113,8 @@ impl Layout {
         for die in &inventory.dies {
             dies.extend(swapped.remove(&die.index).map(Ok));
             if let Some(hindrance) = left_alone.remove(&die.index) {
-                let fixed = stay_in_place(&machine, die).filter(|_| !hindrance.is_ownership());
+                let fixed =
+                    if hindrance.is_ownership() { None } else { stay_in_place(&machine, die) };
                 slots.extend(fixed.iter().map(|fixed| fixed.seats[0].slots));
                 dies.push(fixed.ok_or(hindrance));
             }
@@ -194,7 +195,7 @@ impl Layout {
     /// The driver that barswap binds to a die for a lease.
     pub fn driver_for(&self, die: DieIndex) -> Option<&str> {
         let own = self.inventory.card_of(die).board.driver.as_deref();
-        own.or(self.config.driver.as_deref()).filter(|_| self.is_swapped(die))
+        if self.is_swapped(die) { own.or(self.config.driver.as_deref()) } else { None }
     }
 
     /// Why some dies of one card cannot be leased in shared mode.
@@ -227,8 +228,10 @@ impl Layout {
             Access::Driver => self.driver_for(die).is_some(),
             Access::Vfio => true,
         };
-        let flanked = self.usable(die).and_then(|die| die.flanked.as_deref());
-        flanked.filter(|_| needs_companions).unwrap_or(self.seats(die))
+        match self.usable(die).and_then(|die| die.flanked.as_deref()) {
+            Some(flanked) if needs_companions => flanked,
+            _ => self.seats(die),
+        }
     }
 
     /// Whether a die may be seated like this in some mode.
@@ -304,20 +307,48 @@ impl Layout {
                 |seat: &Seat| self.is_swapped(seat.die).then(|| self.inventory.die(seat.die).card);
             return card(seat).is_none_or(|own| taken.iter().filter_map(card).all(|c| c == own));
         }
-        let window = |depth: usize, node: usize, extra: Option<Range>| {
-            let below = taken.iter().filter(|other| self.path(other.die).get(depth) == Some(&node));
-            Range::hull(below.map(Seat::span).chain(extra).chain(self.tree.nodes[node].pinned))
-        };
         let path = self.path(seat.die);
+        let mut spans = Vec::new();
         path.iter().enumerate().all(|(depth, &node)| {
-            let Some(own) = window(depth, node, Some(seat.span())) else { return false };
-            let mut siblings = taken.iter().filter_map(|other| {
-                let other = self.path(other.die);
-                other.get(depth).filter(|&&n| n != node && other[..depth] == path[..depth])
-            });
+            let on_this_bus = |other: &Seat| {
+                let (above, rest) = self.path(other.die).split_at_checked(depth)?;
+                (above == &path[..depth]).then_some((*rest.first()?, other.span()))
+            };
+            spans.clear();
+            spans.extend(taken.iter().filter_map(on_this_bus));
+            let window = |(node, span): (usize, Range)| {
+                self.tree.nodes[node].pinned.map_or(span, |pinned| pinned.join(span))
+            };
+            let own = spans.extract_if(.., |(other, _)| *other == node);
+            let own = window((node, own.fold(seat.span(), |own, (_, span)| own.join(span))));
+            join_by_bridge(&mut spans);
             self.tree.nodes[node].has_room_for(own)
-                && !siblings.any(|&n| window(depth, n, None).is_some_and(|w| w.overlaps(own)))
+                && !spans.iter().any(|&sibling| window(sibling).overlaps(own))
         })
+    }
+
+    /// Adds all of `seats` to `taken` if they fit, and otherwise none.
+    pub(crate) fn add(&self, taken: &mut Vec<Seat>, seats: &[Seat]) -> bool {
+        let before = taken.len();
+        for seat in seats {
+            if !self.fits(taken, seat) {
+                taken.truncate(before);
+                return false;
+            }
+            taken.push(*seat);
+        }
+        true
+    }
+
+    /// The addresses that the root ports must forward for `seats`, lowest first.
+    pub(crate) fn root_port_windows<'a>(
+        &self,
+        seats: impl Iterator<Item = &'a Seat>,
+    ) -> Vec<Range> {
+        let mut spans =
+            seats.filter_map(|seat| Some((*self.path(seat.die).first()?, seat.span()))).collect();
+        join_by_bridge(&mut spans);
+        Range::merged(spans.into_iter().map(|(_, window)| window))
     }
 
     /// What bounds the slot table, as a sentence.
@@ -342,6 +373,17 @@ impl Layout {
         }
         text
     }
+}
+
+/// Leaves one span for each bridge, which covers all that it had.
+fn join_by_bridge(spans: &mut Vec<(usize, Range)>) {
+    spans.sort_unstable_by_key(|&(bridge, _)| bridge);
+    spans.dedup_by(|(next, span), (bridge, window)| {
+        if next == bridge {
+            *window = window.join(*span);
+        }
+        next == bridge
+    });
 }
 
 /// The dies that have at least one seat.
@@ -371,7 +413,10 @@ const MAX_SEATS: usize = 512;
 
 /// A die that needs nothing from barswap has one seat: the place that the kernel gave it.
 fn stay_in_place(machine: &Machine, die: &Die) -> Option<Usable> {
-    let (big_bar, bar) = die.big_bar(machine).filter(|_| die.has_its_bars(machine))?;
+    if !die.has_its_bars(machine) {
+        return None;
+    }
+    let (big_bar, bar) = die.big_bar(machine)?;
     let slots = bar.assigned_range()?;
     let seats = vec![Seat { die: die.index, slots, flank: None }];
     Some(Usable { big_bar, big_bar_size: slots.size(), path: Vec::new(), seats, flanked: None })

@@ -3,7 +3,7 @@
 use serde::{Deserialize, Serialize};
 
 /// How a lease's holder reaches its dies.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Access {
     /// Through the big BAR alone, with no driver.
@@ -15,7 +15,7 @@ pub enum Access {
     Vfio,
 }
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct Mode {
     pub access: Access,
     /// Whether the lease takes turns on its slots, its processes frozen while its dies are parked.

@@ -5,6 +5,7 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 use crate::config::Backend;
+use crate::lease::Engine;
 use crate::pci::{Link, PciAddress, PciId};
 use crate::protocol::{Grant, Window};
 use crate::schedule::{Holder, Scheduler, Stage, Tenure};
@@ -112,6 +113,15 @@ pub struct Counters {
 }
 
 impl Status {
+    /// With what only the hardware's owner knows left false or zero.
+    pub fn of_engine(engine: &Engine, capacity: Capacity, now: Duration) -> Self {
+        let counters =
+            Counters { swaps: engine.swaps(), grants: engine.grants(), ..Counters::default() };
+        let mut status = Self::of(engine.scheduler(), capacity, counters, now);
+        status.leases.iter_mut().for_each(|lease| lease.parked = engine.is_parked(lease.lease));
+        status
+    }
+
     /// With `simulated` and `module` false: the scheduler knows of neither.
     pub fn of(
         scheduler: &Scheduler,

@@ -58,6 +58,16 @@ impl<B: Bus> Checked<B> {
         &self.inherited
     }
 
+    /// Sets the BARs that leases hold, and checks them if any is new.
+    ///
+    /// # Errors
+    /// As [`Checked::check`].
+    pub fn promise(&mut self, leased: Vec<(BarId, Range)>) -> Result<(), BusError> {
+        let has_news = leased.iter().any(|bar| !self.leased.contains(bar));
+        self.leased = leased;
+        if has_news { self.check() } else { Ok(()) }
+    }
+
     /// # Errors
     /// With the first rule that the registers break now.
     pub fn check(&mut self) -> Result<(), BusError> {

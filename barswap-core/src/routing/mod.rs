@@ -50,7 +50,9 @@ pub fn plan_change(
         let path = layout.path(seat.die).iter();
         let path = path.filter(|&&node| routed || layout.tree.nodes[node].role != Role::Inner);
         needed.extend(path.clone().map(|&node| layout.tree.nodes[node].address));
-        needed.extend(die.functions.iter().filter(|_| routed));
+        if routed {
+            needed.extend(&die.functions);
+        }
 
         let is_parked_as_it_is = |&die: &DieIndex| {
             seating.routed_seat(die).is_none()
@@ -109,8 +111,8 @@ pub fn plan_restore(
             header.set_prefetch_window(found.prefetch_window());
         }
     }
-    let keep: Vec<_> = machine.neighbours(|device| original.contains_key(&device)).collect();
-    Plan::between(machine, &from, &to, &keep)
+    let reachable: Vec<_> = machine.neighbours(|device| original.contains_key(&device)).collect();
+    Plan::between(machine, &from, &to, &reachable)
 }
 
 fn plan(
@@ -165,13 +167,13 @@ fn plan(
 
     let address = |seat: &Seat| layout.inventory().die(seat.die).address;
     let routed = seating.live().map(|seat| (address(seat), seat.span()));
-    let keep: Vec<_> = routed.chain(layout.neighbours().iter().copied()).collect();
-    Plan::search(machine, &from, &to, &keep, Steps::Within).or_else(|_| {
+    let reachable: Vec<_> = routed.chain(layout.neighbours().iter().copied()).collect();
+    Plan::search(machine, &from, &to, &reachable, Steps::Within).or_else(|_| {
         let bridges = to.iter().filter(|(_, header)| header.is_bridge());
         let beside = bridges.flat_map(|(&bridge, _)| layout.bridges_beside(bridge).iter().copied());
         let unread: BTreeSet<_> = beside.filter(|bridge| !from.contains_key(bridge)).collect();
         from.append(&mut read_present(bus, machine, unread)?);
-        Plan::between(machine, &from, &to, &keep)
+        Plan::between(machine, &from, &to, &reachable)
     })
 }
 

@@ -5,18 +5,13 @@
 //! starts no later for it, in whatever order the present leases end.
 
 use std::cell::OnceCell;
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::ops::ControlFlow;
 
 use super::Scheduler;
 use crate::layout::{Layout, Seat};
 use crate::seating::need::{Need, Want};
-use crate::seating::search::{Stop, any_seating, each_seating};
-
-/// Bounds the sets of leases that are tried for one way to seat a waiter.
-const MAX_SETS: usize = 256;
-/// Bounds the failed searches for other seats for the waiters that one request would pass.
-pub(super) const MAX_SEARCHES: usize = 64;
+use crate::seating::search::{Budget, Stop, any_seating_within, each_seating};
 
 /// What a waiter can hope for from the present leases.
 pub(super) struct Prospects<'a> {
@@ -38,42 +33,37 @@ impl<'a> Prospects<'a> {
     }
 
     /// Whether granting `seats` could make the waiter wait longer. In doubt, it could.
-    pub fn are_hurt_by(&self, seats: &[Seat], searches_left: &mut usize) -> bool {
+    pub fn are_hurt_by(&self, seats: &[Seat], budget: &Budget) -> bool {
         // Shared leases keep it from their dies but not from their slots, which a chance cannot tell.
         if self.need.mode.shared && matches!(self.need.want, Want::Count(_)) {
             return true;
         }
         let layout = self.scheduler.layout();
-        let Some(chances) = self.chances.get_or_init(|| self.list_chances()) else { return true };
+        let Some(chances) = self.chances.get_or_init(|| self.list_chances(budget)) else {
+            return true;
+        };
         chances.iter().any(|chance| {
             let taken = [chance.staying.as_slice(), seats].concat();
-            if add(layout, &mut taken.clone(), &chance.seats) {
-                return false;
-            }
-            let Some(left) = searches_left.checked_sub(1) else { return true };
-            let is_hurt = any_seating(layout, self.need, &taken).is_none();
-            // Only a search that finds nothing is slow.
-            if is_hurt {
-                *searches_left = left;
-            }
-            is_hurt
+            budget.spend(taken.len()).is_break()
+                || !layout.add(&mut taken.clone(), &chance.seats)
+                    && any_seating_within(layout, self.need, &taken, budget).is_none()
         })
     }
 
     /// One chance for each largest set of leases that the waiter fits beside.
-    fn list_chances(&self) -> Option<Vec<Chance>> {
+    fn list_chances(&self, budget: &Budget) -> Option<Vec<Chance>> {
         let layout = self.scheduler.layout();
         let named = self.need.want.named_dies(layout);
         let leases = self.scheduler.leases().filter(|l| !l.dies().any(|die| named.contains(&die)));
         let leases: Vec<_> = leases.map(|lease| lease.seats.as_slice()).collect();
         // With slots to spare it waits only for its dies, and its seatings are too many to list.
         let staying = leases.concat();
-        if let Some(seats) = any_seating(layout, self.need, &staying) {
+        if let Some(seats) = any_seating_within(layout, self.need, &staying, budget) {
             return Some(vec![Chance { seats, staying }]);
         }
         let mut chances = BTreeMap::new();
-        let outcome = each_seating(layout, self.need, &[], |seats| {
-            each_largest_set(layout, seats.to_vec(), &leases, &mut 0, &mut |mut seats_first| {
+        let outcome = each_seating(layout, self.need, &[], &BTreeSet::new(), budget, |seats| {
+            each_largest_set(layout, seats.to_vec(), &leases, budget, &mut |mut seats_first| {
                 let staying = seats_first.split_off(seats.len());
                 let dies: Vec<_> = staying.iter().map(|seat| seat.die).collect();
                 chances.entry(dies).or_insert(Chance { seats: seats_first, staying });
@@ -91,35 +81,20 @@ fn each_largest_set(
     layout: &Layout,
     mut taken: Vec<Seat>,
     leases: &[&[Seat]],
-    steps: &mut usize,
+    budget: &Budget,
     visit: &mut impl FnMut(Vec<Seat>),
 ) -> ControlFlow<Stop> {
-    *steps += 1;
-    if *steps > MAX_SETS {
-        return ControlFlow::Break(Stop::TooLong);
-    }
+    // Each lease is tried beside all the others.
+    budget.spend(1 + leases.len() * leases.len() / 4)?;
     let mut leases = leases.to_vec();
-    leases.retain(|seats| add(layout, &mut taken.clone(), seats));
+    leases.retain(|seats| layout.add(&mut taken.clone(), seats));
     let mut all = taken.clone();
-    let Some(clash) = leases.iter().position(|seats| !add(layout, &mut all, seats)) else {
+    let Some(clash) = leases.iter().position(|seats| !layout.add(&mut all, seats)) else {
         visit(all);
         return ControlFlow::Continue(());
     };
     let clash = leases.remove(clash);
-    each_largest_set(layout, taken.clone(), &leases, steps, visit)?;
+    each_largest_set(layout, taken.clone(), &leases, budget, visit)?;
     taken.extend(clash);
-    each_largest_set(layout, taken, &leases, steps, visit)
-}
-
-/// Adds all of `seats` to `taken` if they fit, and otherwise none.
-pub(super) fn add(layout: &Layout, taken: &mut Vec<Seat>, seats: &[Seat]) -> bool {
-    let before = taken.len();
-    for seat in seats {
-        if !layout.fits(taken, seat) {
-            taken.truncate(before);
-            return false;
-        }
-        taken.push(*seat);
-    }
-    true
+    each_largest_set(layout, taken, &leases, budget, visit)
 }

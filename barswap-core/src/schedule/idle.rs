@@ -8,7 +8,9 @@ use std::time::Duration;
 use super::refusal::check_dies;
 use super::{Holder, LOOKAHEAD, Lease, Refusal, Scheduler, Stage, Tenure};
 use crate::layout::Seat;
+use crate::seating::Terms;
 use crate::seating::need::{Mode, Need, Want};
+use crate::seating::search::Budget;
 use crate::{ClientId, DieIndex, LeaseId};
 
 /// The most dies in one client's hint.
@@ -20,14 +22,27 @@ impl Scheduler {
     /// # Errors
     /// If one of them is not there, or they are too many.
     pub fn hint(&mut self, client: ClientId, dies: Vec<DieIndex>) -> Result<(), Refusal> {
+        self.check_hint(&dies)?;
+        self.set_hint(client, dies);
+        Ok(())
+    }
+
+    pub(crate) fn check_hint(&self, dies: &[DieIndex]) -> Result<(), Refusal> {
         if dies.len() > MAX_HINT {
             return Err(Refusal::Invalid(format!("name at most {MAX_HINT} dies to come")));
         }
-        check_dies(&self.layout, &dies)?;
+        check_dies(&self.layout, dies)
+    }
+
+    pub(super) fn set_hint(&mut self, client: ClientId, dies: Vec<DieIndex>) {
         self.hints.remove(&client);
         self.hints.extend((!dies.is_empty()).then_some((client, dies)));
         self.may_prefetch = true;
-        Ok(())
+    }
+
+    /// Whether [`Scheduler::next_prefetch`] is worth a call.
+    pub(crate) fn has_hints_to_try(&self) -> bool {
+        self.may_prefetch && !self.hints.is_empty()
     }
 
     /// Routes some hinted dies, at no cost to any that is wanted sooner. The caller makes the
@@ -37,7 +52,9 @@ impl Scheduler {
             return None;
         }
         self.rank_idle();
-        let seats = self.hints.values().take(LOOKAHEAD).find_map(|dies| self.prefetchable(dies))?;
+        let budget = Budget::full();
+        let mut hints = self.hints.values().take(LOOKAHEAD);
+        let seats = hints.find_map(|dies| self.prefetchable(dies, &budget))?;
         self.may_prefetch = self.seating.route(&self.layout, &seats);
         self.seating.leave_idle(&self.layout, &seats);
         Some(seats)
@@ -55,7 +72,7 @@ impl Scheduler {
     }
 
     /// Keeps the slots of idle dies that would not park, under a lease that is already ending.
-    pub fn impound(&mut self, seats: Vec<Seat>, holder: Holder) -> Option<LeaseId> {
+    pub fn quarantine(&mut self, seats: Vec<Seat>, holder: Holder) -> Option<LeaseId> {
         let id = self.next_lease;
         self.next_lease.0 += 1;
         let mut lease = Lease::new(id, holder, seats, Mode::RAW, Tenure::Reserved);
@@ -105,7 +122,7 @@ impl Scheduler {
     }
 
     /// Seats for the first of a hint's dies that is not routed, with its siblings that follow it.
-    fn prefetchable(&self, hint: &[DieIndex]) -> Option<Vec<Seat>> {
+    fn prefetchable(&self, hint: &[DieIndex], budget: &Budget) -> Option<Vec<Seat>> {
         let (layout, seating) = (&self.layout, &self.seating);
         let is_lacking = |die: DieIndex| {
             layout.is_swapped(die) && seating.routed_seat(die).is_none() && !seating.is_suspect(die)
@@ -118,10 +135,17 @@ impl Scheduler {
         let dies = &rest[..rest.iter().enumerate().take_while(is_new).count()];
         (1..=dies.len()).rev().find_map(|count| {
             let due = dies[..count].iter().map(|&die| self.due(die)).max()?;
+            // Otherwise two hinted dies could push each other out without end.
+            if seating.soonest_surplus(count).is_some_and(|victim| victim <= due) {
+                return None;
+            }
             let need = Need::new(Want::Dies(dies[..count].to_vec()), Mode::RAW);
-            seating.choose_among(layout, &need, &Default::default(), |seats| {
-                seating.soonest_displaced(layout, seats).is_none_or(|victim| victim > due)
-            })
+            seating.choose_among(
+                layout,
+                &need,
+                &Terms { budget: Some(budget), ..Terms::BRIEF },
+                |seats| seating.soonest_displaced(layout, seats).is_none_or(|victim| victim > due),
+            )
         })
     }
 
@@ -129,7 +153,8 @@ impl Scheduler {
     fn due(&self, die: DieIndex) -> u64 {
         let mut waiters = self.queue().take(LOOKAHEAD);
         let waited = waiters.position(|it| it.need.want.named_dies(&self.layout).contains(&die));
-        let hints = self.hints.values().take(LOOKAHEAD);
+        let to_come = self.queue().take(LOOKAHEAD).filter_map(|it| it.next.as_ref());
+        let hints = self.hints.values().take(LOOKAHEAD).chain(to_come);
         let hinted = || hints.filter_map(|dies| dies.iter().position(|&own| own == die)).min();
         match waited.or_else(|| Some(LOOKAHEAD + hinted()?)) {
             Some(position) => position as u64,

@@ -52,6 +52,8 @@ pub struct Request {
     pub lingers: bool,
     pub kept: bool,
     pub spill_of: Option<LeaseId>,
+    /// The client's hint from the grant on. A request that is refused leaves none.
+    pub next: Option<Vec<DieIndex>>,
 }
 
 impl Request {
@@ -69,6 +71,7 @@ impl Request {
             lingers: false,
             kept: false,
             spill_of: None,
+            next: None,
         }
     }
 }
@@ -107,6 +110,8 @@ pub struct DeviceNode {
     pub uuid: Option<String>,
 }
 
+/// A lease as the journal and `status` have it. In the engine, its `stage` follows from its state
+/// and its flags from its kind.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Lease {

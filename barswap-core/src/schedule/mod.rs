@@ -26,6 +26,7 @@ use std::time::Duration;
 pub use idle::MAX_HINT;
 pub use lease::{DeviceNode, Holder, Lease, Patience, Request, Stage, Tenure};
 pub use recall::Recalls;
+pub(crate) use refusal::check_possible;
 pub use refusal::{Refusal, check_dies};
 
 use self::fairness::Prospects;
@@ -33,11 +34,16 @@ use self::forecast::Forecast;
 use self::queue::{Queue, Waiter};
 use crate::layout::{Layout, Seat};
 use crate::seating::need::{Access, Mode, Want};
+use crate::seating::search::Budget;
 use crate::seating::{Seating, Terms};
 use crate::{ClientId, DieIndex, LeaseId, Range};
 
 /// How many waiters, and how many clients' hints, bear on which dies stay routed or are recalled.
 const LOOKAHEAD: usize = 64;
+
+/// The steps of search that all who would pass the first in line have between them, at each try.
+/// Those that it does not reach wait their turn.
+const PASSING_STEPS: usize = 4096;
 
 /// What the caller must do next.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -65,6 +71,8 @@ pub struct Scheduler {
     next_lease: LeaseId,
     /// Whether the queue has been tried since a slot, die or place in it last came free.
     settled: bool,
+    /// The grants since a waiter's time ran out that it has been left waiting for.
+    late_grants: usize,
     /// The dies that each client will want next, soonest first.
     hints: BTreeMap<ClientId, Vec<DieIndex>>,
     /// Whether a hint or a slot has come since the hints were last tried.
@@ -86,6 +94,7 @@ impl Scheduler {
             resting: BTreeSet::new(),
             next_lease,
             settled: true,
+            late_grants: 0,
             hints: BTreeMap::new(),
             may_prefetch: false,
             forecast: Forecast::default(),
@@ -155,7 +164,13 @@ impl Scheduler {
     /// # Errors
     /// If it could not be met even on an idle machine.
     pub fn request(&mut self, request: Request, now: Duration) -> Result<(), Refusal> {
-        refusal::check_possible(&self.layout, &request.need)?;
+        check_possible(self, &request.need)?;
+        self.enqueue(request, now);
+        Ok(())
+    }
+
+    /// As [`Scheduler::request`], for one that is known to be possible.
+    pub(crate) fn enqueue(&mut self, request: Request, now: Duration) {
         // Two clients that each hold dies and wait for more could wait for each other.
         let gives_up = match request.patience {
             _ if self.holds_dies(&request) => Some(now),
@@ -165,7 +180,6 @@ impl Scheduler {
         let size = request.need.want.count(&self.layout);
         self.queue.push(Waiter { request, size, gives_up, first_passed: None });
         self.settled = false;
-        Ok(())
     }
 
     /// Takes a departed client out of the queue, and returns the leases that must end with it.
@@ -215,26 +229,46 @@ impl Scheduler {
 
     /// The next thing to do. Call it until it returns `None`, after every other call.
     pub fn next_action(&mut self, now: Duration) -> Option<Action> {
-        let is_due = |time: Option<Duration>| time.is_some_and(|time| time <= now);
-        if let Some(lease) = self.leases.values_mut().find(|lease| is_due(lease.expires)) {
-            lease.expires = None;
-            return Some(Action::Expire(lease.id));
+        if let Some(lease) = self.next_expiry(now) {
+            return Some(Action::Expire(lease));
         }
-        if !self.settled {
-            if let Some(grant) = self.grant(now) {
-                return Some(grant);
-            }
-            self.settled = true;
+        if let Some((client, lease)) = self.next_grant(now) {
+            return Some(Action::Grant(client, lease));
         }
-        if let Some(lease) = self.next_turn() {
-            return Some(Action::Turn(lease));
+        let turn = self.next_turn().map(Action::Turn);
+        turn.or_else(|| self.next_refusal(now).map(|(client, why)| Action::Refuse(client, why)))
+    }
+
+    pub(crate) fn next_expiry(&mut self, now: Duration) -> Option<LeaseId> {
+        let lease = self.leases.values_mut().find(|it| it.expires.is_some_and(|at| at <= now))?;
+        lease.expires = None;
+        Some(lease.id)
+    }
+
+    /// Tries the queue, if anything has changed.
+    pub(crate) fn next_grant(&mut self, now: Duration) -> Option<(ClientId, LeaseId)> {
+        let granted = if self.settled { None } else { self.grant(now) };
+        self.settled = granted.is_none() || self.queue.waiters().is_empty();
+        let is_late = self.next_give_up().is_some_and(|time| time <= now);
+        self.late_grants = if is_late { self.late_grants + 1 } else { 0 };
+        granted
+    }
+
+    /// A waiter whose time is up, once it has had its chance: when the queue has been tried, or
+    /// when every slot could have been granted since, for under load the queue never settles.
+    pub(crate) fn next_refusal(&mut self, now: Duration) -> Option<(ClientId, Refusal)> {
+        if self.next_give_up()? > now
+            || !self.settled && self.late_grants <= self.layout.slots().len()
+        {
+            return None;
         }
-        self.next_give_up().filter(|&time| time <= now)?;
-        let position = self.queue.waiters().iter().position(|waiter| is_due(waiter.gives_up))?;
+        let is_due = |waiter: &Waiter| waiter.gives_up.is_some_and(|time| time <= now);
+        let position = self.queue.waiters().iter().position(is_due)?;
         let refusal = refusal::busy(self, position);
         let waiter = self.queue.remove(position)?;
-        self.settled = position == self.queue.waiters().len();
-        Some(Action::Refuse(waiter.request.client, refusal))
+        self.settled &= position == self.queue.waiters().len();
+        self.late_grants = 0;
+        Some((waiter.request.client, refusal))
     }
 
     /// When [`Scheduler::next_action`] next has something to say, if nothing happens first.
@@ -245,8 +279,8 @@ impl Scheduler {
 
     /// None while a kept lease's driver is being unbound, since it may be ending for that waiter.
     fn next_give_up(&self) -> Option<Duration> {
-        let first = self.queue.first_give_up();
-        first.filter(|_| !self.leases().any(|lease| lease.kept && lease.is_leaving()))
+        let first = self.queue.first_give_up()?;
+        (!self.leases().any(|lease| lease.kept && lease.is_leaving())).then_some(first)
     }
 
     /// A kept lease that is put down does not count, since a recall takes it at once.
@@ -266,31 +300,45 @@ impl Scheduler {
         // The kernel places a card whole, and takes it away whole.
         let is_kernel_busy = layout.is_by_kernel()
             && self.seating.routed().iter().any(|seat| layout.is_swapped(seat.die));
-        let mut ahead: Vec<Prospects> = Vec::new();
-        self.queue().enumerate().find_map(|(position, request)| {
-            let need = &request.need;
-            if ahead.iter().any(|waiter| waiter.need == need) {
-                return None;
+        let budget = Budget::of(PASSING_STEPS);
+        let (mut ahead, mut tried) = (Vec::<Prospects>::new(), BTreeSet::new());
+        // Those that are held, and those that a waiter has named.
+        let mut excluded: BTreeSet<_> = self.leases().flat_map(Lease::dies).collect();
+        for (position, request) in self.queue().enumerate() {
+            let (need, named) = (&request.need, request.need.want.named_dies(layout));
+            if budget.spend(1).is_break() {
+                break;
             }
-            let mut searches_left = fairness::MAX_SEARCHES;
-            let kept = ahead.iter().flat_map(|waiter| waiter.need.want.named_dies(layout));
-            let kept: Vec<_> = kept.copied().collect();
-            let terms = Terms { kept: &kept, shared: &shared, is_long: !request.lingers };
-            let seats = self.seating.choose_among(layout, need, &terms, |seats| {
-                // Two shared leases contend only for dies, and those that are named are kept.
+            if !tried.insert(need) {
+                continue;
+            }
+            let terms = Terms {
+                excluded: &excluded,
+                budget: (position > 0).then_some(&budget),
+                shared: &shared,
+                is_long: !request.lingers,
+            };
+            let is_fair = |seats: &[Seat]| {
+                // Two shared leases contend only for dies, and the named ones are excluded.
                 let mut rivals = ahead.iter().filter(|Prospects { need: other, .. }| {
                     !(need.mode.shared && other.mode.shared) || matches!(other.want, Want::Count(_))
                 });
                 !(is_kernel_busy && seats.iter().any(|seat| layout.is_swapped(seat.die)))
                     && (need.mode.shared || self.leaves_turns(seats))
-                    && !rivals.any(|waiter| waiter.are_hurt_by(seats, &mut searches_left))
-            });
+                    && !rivals.any(|waiter| waiter.are_hurt_by(seats, &budget))
+            };
+            if !named.iter().any(|die| excluded.contains(die))
+                && let Some(seats) = self.seating.choose_among(layout, need, &terms, is_fair)
+            {
+                return Some((position, seats));
+            }
+            excluded.extend(named);
             ahead.push(Prospects::new(self, need));
-            Some((position, seats?))
-        })
+        }
+        None
     }
 
-    fn grant(&mut self, now: Duration) -> Option<Action> {
+    fn grant(&mut self, now: Duration) -> Option<(ClientId, LeaseId)> {
         // Only a shared request can have slots that are taken.
         let is_too_large =
             self.queue.smallest()? + self.seating.routed().len() > self.layout.slots().len();
@@ -300,8 +348,9 @@ impl Scheduler {
         self.rank_idle();
         let (position, seats) = self.first_hit(now).or_else(|| self.first_in_line())?;
         let layout = &self.layout;
-        let Request { client, holder, need, reserved, limit, lingers, kept, spill_of, .. } =
-            self.queue.remove(position)?.request;
+        let Request {
+            client, holder, need, reserved, limit, lingers, kept, spill_of, next, ..
+        } = self.queue.remove(position)?.request;
         let mut mode = need.mode;
         if mode.access == Access::Driver && seats.iter().all(|s| layout.driver_for(s.die).is_none())
         {
@@ -315,6 +364,9 @@ impl Scheduler {
         (lease.lingers, lease.kept, lease.spill_of) =
             (lingers && mode == Mode::RAW, kept, spill_of);
         self.forecast.note_grant(lease.dies());
+        if let Some(dies) = next {
+            self.set_hint(client, dies);
+        }
         if let Some(hint) = self.hints.get_mut(&client) {
             let came = hint.iter().take_while(|&&die| lease.dies().any(|own| own == die)).count();
             hint.drain(..came.min(lease.seats.len()));
@@ -322,6 +374,6 @@ impl Scheduler {
         }
         let seated = if mode.shared { self.reinstate_parked(lease) } else { self.reinstate(lease) };
         assert!(seated, "the chosen seats are free");
-        Some(Action::Grant(client, id))
+        Some((client, id))
     }
 }

@@ -4,12 +4,11 @@ use std::collections::BTreeSet;
 use std::ops::ControlFlow;
 use std::time::Duration;
 
-use super::fairness::add;
 use super::{LOOKAHEAD, Lease, Scheduler, Stage};
 use crate::LeaseId;
 use crate::layout::Seat;
 use crate::seating::need::Need;
-use crate::seating::search::{Stop, each_seating_without};
+use crate::seating::search::{Budget, Stop, each_seating};
 
 /// Kept leases that are in a waiter's way.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -34,11 +33,12 @@ impl Scheduler {
         kept.sort_by_cached_key(|lease| (is_idle(lease.id), std::cmp::Reverse(lease.id)));
         let mut recalls = Recalls::default();
         let mut seen = Vec::new();
+        let budget = Budget::full();
         for waiter in self.queue.waiters().iter().take(LOOKAHEAD) {
             let (need, waits) = (&waiter.request.need, waiter.gives_up.is_none_or(|at| at > now));
             if !seen.contains(&(need, waits)) {
                 seen.push((need, waits));
-                let blockers = self.blockers(need, &kept);
+                let blockers = self.blockers(need, &kept, &budget);
                 if waits {
                     recalls.firm.extend(blockers);
                 } else if blockers.iter().all(|&lease| is_idle(lease)) {
@@ -49,13 +49,13 @@ impl Scheduler {
         recalls
     }
 
-    /// None if other leases shut the request out anyway.
-    fn blockers(&self, need: &Need, kept: &[&Lease]) -> Vec<LeaseId> {
+    /// None if other leases shut the request out anyway. In doubt a kept lease is in the way.
+    fn blockers(&self, need: &Need, kept: &[&Lease], budget: &Budget) -> Vec<LeaseId> {
         let goes_with_kept = |lease: &Lease| kept.iter().any(|own| lease.is_or_spills(own.id));
         let firm =
             self.leases().filter(|it| !(goes_with_kept(it) || it.is_leaving() || it.mode.shared));
         let mut staying: Vec<_> = firm.flat_map(|lease| &lease.seats).copied().collect();
-        let is_shut_out = |staying: &[Seat]| !self.could_seat(need, staying);
+        let is_shut_out = |staying: &[Seat]| !self.could_seat(need, staying, budget);
         if is_shut_out(&staying) {
             return Vec::new();
         }
@@ -72,11 +72,11 @@ impl Scheduler {
     }
 
     /// Beside the shared leases, and these seats of exclusive ones.
-    fn could_seat(&self, need: &Need, exclusive: &[Seat]) -> bool {
-        let held: Vec<_> = self.shared().flat_map(Lease::dies).collect();
-        let outcome = each_seating_without(&self.layout, need, exclusive, &held, |seats| {
+    fn could_seat(&self, need: &Need, exclusive: &[Seat], budget: &Budget) -> bool {
+        let held = self.shared().flat_map(Lease::dies).collect();
+        let outcome = each_seating(&self.layout, need, exclusive, &held, budget, |seats| {
             let has_turns =
-                |it: &Lease| add(&self.layout, &mut [exclusive, seats].concat(), &it.seats);
+                |it: &Lease| self.layout.add(&mut [exclusive, seats].concat(), &it.seats);
             match need.mode.shared || self.shared().all(has_turns) {
                 true => ControlFlow::Break(Stop::Visitor),
                 false => ControlFlow::Continue(()),

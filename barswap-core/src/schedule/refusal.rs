@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use super::{Lease, Patience, Scheduler};
 use crate::layout::Layout;
 use crate::seating::need::{Access, Mode, Need, Want};
-use crate::seating::search::{any_seating, max_routed};
+use crate::seating::search::any_seating;
 use crate::size::Size;
 use crate::text::{counted, joined};
 use crate::{DieIndex, LeaseId};
@@ -39,7 +39,9 @@ pub fn check_dies(layout: &Layout, dies: &[DieIndex]) -> Result<(), Refusal> {
     dies.iter().try_for_each(|die| exists("die", die.0, layout.inventory().dies.len()))
 }
 
-pub(super) fn check_possible(layout: &Layout, need: &Need) -> Result<(), Refusal> {
+/// Fails if `need` could not be met even on an idle machine.
+pub(crate) fn check_possible(scheduler: &Scheduler, need: &Need) -> Result<(), Refusal> {
+    let layout = scheduler.layout();
     let want = &need.want;
     let inventory = layout.inventory();
     if let Want::Card(card) = want {
@@ -63,12 +65,12 @@ pub(super) fn check_possible(layout: &Layout, need: &Need) -> Result<(), Refusal
     if let Some(slot) = need.slot {
         exists("slot", slot.0, layout.slots().len())?;
     }
-    check_mode(layout, need).map_err(Refusal::NeverFits)?;
+    check_mode(layout, need)?;
     if count <= inventory.dies.len() && any_seating(layout, need, &[]).is_some() {
         return Ok(());
     }
     let usable = inventory.dies.iter().filter(|die| layout.hindrance(die.index).is_none()).count();
-    let most = max_routed(layout, Mode::RAW);
+    let most = scheduler.seating().most_routed;
     let would_fit = |change: &dyn Fn(&mut Need)| {
         let mut other = need.clone();
         change(&mut other);
@@ -80,7 +82,9 @@ pub(super) fn check_possible(layout: &Layout, need: &Need) -> Result<(), Refusal
     let limit = layout.slot_limit();
     let reason = if count > usable {
         format!("this machine has {} that can be leased", counted(usable, "die"))
-    } else if let Some(slot) = need.slot.filter(|_| would_fit(&|need| need.slot = None)) {
+    } else if let Some(slot) = need.slot
+        && would_fit(&|need| need.slot = None)
+    {
         format!(
             "they do not fit from slot {slot} on; `barswap status --json` lists each die's slots"
         )
@@ -105,21 +109,24 @@ pub(super) fn check_possible(layout: &Layout, need: &Need) -> Result<(), Refusal
     Err(Refusal::NeverFits(format!("{want} can never be routed: {reason}")))
 }
 
-fn check_mode(layout: &Layout, need: &Need) -> Result<(), String> {
-    let Need { want, mode, slot } = need;
+fn check_mode(layout: &Layout, Need { want, mode, slot }: &Need) -> Result<(), Refusal> {
     let named = want.named_dies(layout);
-    if slot.is_some() && layout.is_by_kernel() {
-        return Err("under the rescan backend the kernel chooses the slots".to_owned());
-    }
-    if mode.shared && mode.access == Access::Vfio {
-        return Err("a VFIO lease cannot be shared: its client cannot be cut off".to_owned());
-    }
-    let cards = layout.inventory().cards.iter();
-    let mut groups = cards.map(|card| card.dies.iter().copied().filter(|die| named.contains(die)));
-    match groups.find_map(|dies| layout.sharing_obstacle(&dies.collect::<Vec<_>>())) {
-        Some(reason) if mode.shared => Err(format!("{want} cannot be shared: {reason}")),
-        _ => Ok(()),
-    }
+    let obstacle = |&die: &DieIndex| {
+        let on_card = layout.inventory().card_of(die).dies.iter().copied();
+        layout.sharing_obstacle(&on_card.filter(|die| named.contains(die)).collect::<Vec<_>>())
+    };
+    let reason = if slot.is_some() && layout.is_by_kernel() {
+        "under the rescan backend the kernel chooses the slots".to_owned()
+    } else if mode.shared && mode.access == Access::Vfio {
+        "a VFIO lease cannot be shared: its client cannot be cut off".to_owned()
+    } else if mode.shared
+        && let Some(reason) = layout.sharing_obstacle(&[]).or(named.iter().find_map(obstacle))
+    {
+        format!("{want} cannot be shared: {reason}")
+    } else {
+        return Ok(());
+    };
+    Err(Refusal::NeverFits(reason))
 }
 
 /// Why the request at `position` in the queue has not been granted.

@@ -51,7 +51,7 @@ impl Scheduler {
         }
         let mut together = [held.as_slice(), &siblings].concat();
         together.sort_unstable();
-        check_possible(&self.layout, &Need::new(Want::Dies(together), lease.mode))?;
+        check_possible(self, &Need::new(Want::Dies(together), lease.mode))?;
         Ok(Need::new(Want::Dies(siblings), lease.mode))
     }
 }

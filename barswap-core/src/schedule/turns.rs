@@ -3,8 +3,7 @@
 //! They wait for each other only a turn at a time. Towards an exclusive lease each is an ordinary
 //! holder: were it pushed aside, its program would stay frozen for as long as that lease lasts.
 
-use super::fairness::add;
-use super::{Lease, Scheduler};
+use super::{LOOKAHEAD, Lease, Scheduler};
 use crate::LeaseId;
 use crate::layout::Seat;
 
@@ -17,12 +16,12 @@ impl Scheduler {
     /// Whether a routed shared lease is in the way of a parked one.
     pub fn has_rival(&self, id: LeaseId) -> bool {
         let Some(own) = self.lease(id).filter(|lease| lease.mode.shared) else { return false };
-        let routed = self.shared().filter(|lease| !self.is_parked(lease.id));
+        let routed = self.shared().filter(|lease| self.is_routed(lease));
         self.waiting().any(|waiting| {
             // A riser's window can shut a lease out through two others, and through neither alone.
             self.clash(own, waiting)
                 || !routed.clone().any(|other| self.clash(other, waiting))
-                    && !add(&self.layout, &mut self.seating.routed().to_vec(), &waiting.seats)
+                    && !self.layout.add(&mut self.seating.routed().to_vec(), &waiting.seats)
         })
     }
 
@@ -63,9 +62,9 @@ impl Scheduler {
     }
 
     /// Begins the turn of the first parked lease that fits, and delays none before it.
-    pub(super) fn next_turn(&mut self) -> Option<LeaseId> {
+    pub(crate) fn next_turn(&mut self) -> Option<LeaseId> {
         let (_, next) = self.waiting().enumerate().find(|&(place, lease)| {
-            add(&self.layout, &mut self.seating.routed().to_vec(), &lease.seats)
+            self.layout.add(&mut self.seating.routed().to_vec(), &lease.seats)
                 && !self.waiting().take(place).any(|earlier| self.delays(lease, earlier))
         })?;
         let id = next.id;
@@ -77,7 +76,7 @@ impl Scheduler {
         let exclusive = self.leases().filter(|lease| !lease.mode.shared);
         let taken: Vec<_> =
             exclusive.flat_map(|lease| &lease.seats).chain(seats).copied().collect();
-        self.shared().all(|lease| add(&self.layout, &mut taken.clone(), &lease.seats))
+        self.shared().all(|lease| self.layout.add(&mut taken.clone(), &lease.seats))
     }
 
     pub(super) fn shared(&self) -> impl Iterator<Item = &Lease> + Clone {
@@ -89,18 +88,23 @@ impl Scheduler {
             .iter()
             .filter(|id| !self.resting.contains(id))
             .filter_map(|id| self.leases.get(id))
+            .take(LOOKAHEAD)
     }
 
     /// Whether `waiting` would be shut out by `passer` once the turns that clash with it end.
     ///
     /// A clash alone is not the test: several cards on a riser can shut it out only together.
     fn delays(&self, passer: &Lease, waiting: &Lease) -> bool {
-        let staying = self.leases().filter(|l| !self.is_parked(l.id) && !self.clash(l, waiting));
+        let staying = self.leases().filter(|l| self.is_routed(l) && !self.clash(l, waiting));
         let mut taken = staying.chain([passer]).flat_map(|lease| &lease.seats).copied().collect();
-        !add(&self.layout, &mut taken, &waiting.seats)
+        !self.layout.add(&mut taken, &waiting.seats)
+    }
+
+    fn is_routed(&self, lease: &Lease) -> bool {
+        self.seating.routed().contains(&lease.seats[0])
     }
 
     fn clash(&self, a: &Lease, b: &Lease) -> bool {
-        !add(&self.layout, &mut a.seats.clone(), &b.seats)
+        !self.layout.add(&mut a.seats.clone(), &b.seats)
     }
 }

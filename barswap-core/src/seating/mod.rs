@@ -10,24 +10,33 @@ use std::ops::ControlFlow;
 
 use crate::layout::{Layout, Seat};
 use crate::seating::need::{Mode, Need, Want};
-use crate::seating::search::{Stop, any_seating, each_seating, each_seating_without};
+use crate::seating::search::{Budget, Stop, any_seating, each_seating, max_routed};
 use crate::{DieIndex, Range};
 
 /// How many ways to seat a request are compared.
 const MAX_CHOICES: usize = 1024;
 
+/// Weighing a choice is a walk over the slots. Past this many, no other dies are tried.
+const MAX_SLOTS_WALKED: usize = 1536;
+
 /// Bounds the work of weighing each choice against the idle dies.
 const MAX_IDLE: usize = 16;
 
 /// What else bears on a choice of seats.
-#[derive(Default)]
 pub(crate) struct Terms<'a> {
     /// Dies that may not be chosen.
-    pub kept: &'a [DieIndex],
+    pub excluded: &'a BTreeSet<DieIndex>,
+    /// Without one, each search is a full one.
+    pub budget: Option<&'a Budget>,
     /// The seats of shared leases, routed or not. They are open to a request that is shared too.
     pub shared: &'a [Seat],
     /// Whether the lease may last long, so that the room beside it counts for more than a swap.
     pub is_long: bool,
+}
+
+impl Terms<'_> {
+    pub const BRIEF: Terms<'static> =
+        Terms { excluded: &BTreeSet::new(), budget: None, shared: &[], is_long: false };
 }
 
 /// The registers are a function of this and the layout.
@@ -45,6 +54,8 @@ pub struct Seating {
     suspects: BTreeSet<DieIndex>,
     /// For each kind of card, the ranges in which a whole one can be routed, lowest first.
     card_shapes: BTreeSet<Vec<Range>>,
+    /// The most raw dies that can be routed at once.
+    pub(crate) most_routed: usize,
 }
 
 impl Seating {
@@ -68,7 +79,7 @@ impl Seating {
                 round.push(seat);
             }
             let mut shape = BTreeSet::new();
-            let _ = each_seating(layout, &whole, &[], |seats| {
+            let _ = each_seating(layout, &whole, &[], &BTreeSet::new(), &Budget::full(), |seats| {
                 shape.extend(Range::hull(seats.iter().map(Seat::span)));
                 ControlFlow::Continue(())
             });
@@ -81,6 +92,7 @@ impl Seating {
             displaced: Vec::new(),
             suspects: BTreeSet::new(),
             card_shapes,
+            most_routed: max_routed(layout, Mode::RAW),
         }
     }
 
@@ -113,11 +125,8 @@ impl Seating {
     #[must_use]
     pub fn route(&mut self, layout: &Layout, seats: &[Seat]) -> bool {
         let mut routed = self.routed.clone();
-        for seat in seats {
-            if !layout.allows(seat) || !layout.fits(&routed, seat) {
-                return false;
-            }
-            routed.push(*seat);
+        if !seats.iter().all(|seat| layout.allows(seat)) || !layout.add(&mut routed, seats) {
+            return false;
         }
         let victims: Vec<_> = self.victims(layout, seats).map(|&(seat, _)| seat).collect();
         self.displace(|seat| seats.contains(seat) || victims.contains(seat));
@@ -170,6 +179,11 @@ impl Seating {
             .map(|&(_, due)| due)
     }
 
+    /// How soon the first die is wanted that `count` more idle ones could push past the limit.
+    pub(crate) fn soonest_surplus(&self, count: usize) -> Option<u64> {
+        self.idle.get(MAX_IDLE.saturating_sub(count)).map(|&(_, due)| due)
+    }
+
     /// The idle seats that cannot stay beside `seats`. Those that are wanted sooner stay first.
     fn victims(&self, layout: &Layout, seats: &[Seat]) -> impl Iterator<Item = &(Seat, u64)> {
         let mut live =
@@ -197,7 +211,7 @@ impl Seating {
         need: &Need,
         acceptable: impl FnMut(&[Seat]) -> bool,
     ) -> Option<Vec<Seat>> {
-        self.choose_among(layout, need, &Terms { is_long: true, ..Terms::default() }, acceptable)
+        self.choose_among(layout, need, &Terms { is_long: true, ..Terms::BRIEF }, acceptable)
     }
 
     /// As [`Seating::choose`], but with suspects as a last resort.
@@ -207,7 +221,7 @@ impl Seating {
         &self,
         layout: &Layout,
         need: &Need,
-        &Terms { kept, shared, is_long }: &Terms,
+        &Terms { excluded, budget, shared, is_long }: &Terms,
         mut acceptable: impl FnMut(&[Seat]) -> bool,
     ) -> Option<Vec<Seat>> {
         let mut taken = self.routed.clone();
@@ -218,17 +232,23 @@ impl Seating {
             let cards = shared.iter().filter(overlaps).map(|s| layout.inventory().die(s.die).card);
             cards.collect::<BTreeSet<_>>().len()
         };
-        let mut best = |shunned: &[DieIndex]| {
-            let mut choices = Vec::new();
-            let _ = each_seating_without(layout, need, &taken, shunned, |seats| {
-                choices.push(seats.to_vec());
-                match choices.len() {
-                    MAX_CHOICES => ControlFlow::Break(Stop::Visitor),
-                    _ => ControlFlow::Continue(()),
+        let mut best = |excluded: &BTreeSet<DieIndex>| {
+            let full = Budget::full();
+            let budget = budget.unwrap_or(&full);
+            let mut choices: Vec<Vec<Seat>> = Vec::new();
+            let _ = each_seating(layout, need, &taken, excluded, budget, |seats| {
+                let has_enough = choices.len() * layout.slots().len() >= MAX_SLOTS_WALKED;
+                let is_new = |seat: &Seat| !choices[0].iter().any(|first| first.die == seat.die);
+                if choices.len() == MAX_CHOICES || has_enough && seats.iter().any(is_new) {
+                    return ControlFlow::Break(Stop::Visitor);
                 }
+                choices.push(seats.to_vec());
+                ControlFlow::Continue(())
             });
+            let _ = budget.spend(choices.len());
             choices.sort_by_cached_key(|seats| {
-                let room = Reverse(self.room_after(layout, &[&taken, shared, seats].concat()));
+                let room =
+                    Reverse(self.room_after(layout, taken.iter().chain(shared).chain(seats)));
                 let misses = seats.iter().filter(|&seat| !self.idle().any(|idle| idle == seat));
                 let victim = self.soonest_displaced(layout, seats).unwrap_or(u64::MAX);
                 (
@@ -242,10 +262,9 @@ impl Seating {
             });
             choices.into_iter().find(|seats| acceptable(seats))
         };
-        let kept: Vec<_> = kept.iter().copied().chain(shared.iter().map(|seat| seat.die)).collect();
-        let mut seats = match best(&kept.iter().chain(&self.suspects).copied().collect::<Vec<_>>())
-        {
-            None if !self.suspects.is_empty() => best(&kept)?,
+        let excluded = excluded.iter().copied().chain(shared.iter().map(|seat| seat.die)).collect();
+        let mut seats = match best(&(&self.suspects | &excluded)) {
+            None if !self.suspects.is_empty() => best(&excluded)?,
             seats => seats?,
         };
         seats.sort_by_key(|seat| seat.die);
@@ -253,15 +272,13 @@ impl Seating {
     }
 
     /// How many whole cards, and how many slots, would be free beside `seats`.
-    fn room_after(&self, layout: &Layout, seats: &[Seat]) -> (usize, usize) {
-        let mut windows: BTreeMap<usize, Range> = BTreeMap::new();
-        for seat in seats {
-            if let Some(&root_port) = layout.path(seat.die).first() {
-                let window = windows.entry(root_port).or_insert(seat.span());
-                *window = window.join(seat.span());
-            }
-        }
-        let is_free = |range: &&Range| !windows.values().any(|window| window.overlaps(**range));
+    fn room_after<'a>(
+        &self,
+        layout: &Layout,
+        seats: impl Iterator<Item = &'a Seat>,
+    ) -> (usize, usize) {
+        let windows = layout.root_port_windows(seats);
+        let is_free = |range: &&Range| !range.overlaps_any(&windows);
         let mut cards = 0;
         for shape in &self.card_shapes {
             let mut next = 0;

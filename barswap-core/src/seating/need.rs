@@ -9,7 +9,7 @@ pub use crate::layout::{Access, Mode};
 use crate::text::{counted, named};
 use crate::{CardIndex, DieIndex, SlotIndex};
 
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub enum Want {
     /// Every die of a card.
     Card(CardIndex),
@@ -18,7 +18,7 @@ pub enum Want {
     Count(usize),
 }
 
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 #[non_exhaustive]
 pub struct Need {
     pub want: Want,

@@ -1,14 +1,38 @@
 //! Enumerating the ways in which a request can be seated.
 
+use std::cell::Cell;
+use std::collections::BTreeSet;
 use std::ops::{ControlFlow, RangeInclusive};
 
-use crate::DieIndex;
 use crate::layout::{Layout, Seat};
 use crate::machine::inventory::Card;
 use crate::seating::need::{Mode, Need, Want};
+use crate::{DieIndex, Range};
 
-/// Bounds one search, so that a request on a large rig cannot hold up the daemon.
-const MAX_STEPS: usize = 20_000;
+/// The steps of a search that must not give up early, as for the first request in line.
+const FULL_SEARCH: usize = 20_000;
+
+/// The steps that some searches may still take between them. A step tries one seat.
+pub(crate) struct Budget(Cell<usize>);
+
+impl Budget {
+    pub fn of(steps: usize) -> Self {
+        Self(steps.into())
+    }
+
+    pub fn full() -> Self {
+        Self::of(FULL_SEARCH)
+    }
+
+    pub fn spend(&self, steps: usize) -> ControlFlow<Stop> {
+        self.0.set(self.0.get().saturating_sub(steps));
+        if self.is_spent() { ControlFlow::Break(Stop::TooLong) } else { ControlFlow::Continue(()) }
+    }
+
+    pub fn is_spent(&self) -> bool {
+        self.0.get() == 0
+    }
+}
 
 /// Why a search stopped before it had tried everything.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -17,61 +41,47 @@ pub(crate) enum Stop {
     TooLong,
 }
 
-/// Calls `visit` with each way to seat `need` beside `taken`, low cards and low slots first.
+/// Calls `visit` with each way to seat `need` beside `taken`, with none of the `excluded` dies.
+/// Low cards and low slots come first.
 pub(crate) fn each_seating(
     layout: &Layout,
     need: &Need,
     taken: &[Seat],
-    visit: impl FnMut(&[Seat]) -> ControlFlow<Stop>,
-) -> ControlFlow<Stop> {
-    each_seating_without(layout, need, taken, &[], visit)
-}
-
-/// As [`each_seating`], but with none of the `shunned` dies.
-pub(crate) fn each_seating_without(
-    layout: &Layout,
-    need: &Need,
-    taken: &[Seat],
-    shunned: &[DieIndex],
+    excluded: &BTreeSet<DieIndex>,
+    budget: &Budget,
     mut visit: impl FnMut(&[Seat]) -> ControlFlow<Stop>,
 ) -> ControlFlow<Stop> {
     let (named, count) = (need.want.named_dies(layout), need.want.count(layout));
     let mut visit = |seats: &[Seat]| {
-        let first = seats.iter().map(|seat| layout.slot_of(seat)).min();
-        if need.slot.is_none_or(|slot| first == Some(slot)) {
-            visit(seats)
-        } else {
-            ControlFlow::Continue(())
+        let first = || seats.iter().map(|seat| layout.slot_of(seat)).min();
+        match need.slot {
+            Some(slot) if first() != Some(slot) => ControlFlow::Continue(()),
+            _ => visit(seats),
         }
     };
     if count == 0 || taken.len() + count > layout.slots().len() {
         return ControlFlow::Continue(());
     }
-    let usable = |card: &Card| -> Vec<DieIndex> {
-        card.dies.iter().copied().filter(|&die| layout.usable(die).is_some()).collect()
-    };
+    let is_usable = |die: &DieIndex| layout.usable(*die).is_some();
     let inventory = layout.inventory();
     let mut cards: Vec<_> = match named {
         [] => inventory.cards.iter().collect(),
-        named => named
-            .iter()
-            .filter(|&&die| layout.usable(die).is_some())
-            .map(|&die| inventory.card_of(die))
-            .collect(),
+        named => {
+            named.iter().copied().filter(is_usable).map(|die| inventory.card_of(die)).collect()
+        }
     };
+    budget.spend(cards.len())?;
     cards.sort_unstable_by_key(|card| card.index);
     cards.dedup_by_key(|card| card.index);
-    let size = |card: &&Card| card.dies.iter().filter(|&&die| layout.usable(die).is_some()).count();
-    let mut sizes: Vec<_> = cards.iter().map(size).collect();
+    let usable = |card: &&'_ Card| card.dies.iter().copied().filter(is_usable).collect::<Vec<_>>();
+    let mut offers: Vec<_> = cards.iter().map(usable).collect();
+    let mut sizes: Vec<_> = offers.iter().map(Vec::len).collect();
     sizes.sort_unstable_by(|a, b| b.cmp(a));
-    let offers: Vec<Vec<_>> = (cards.into_iter().map(usable))
-        .map(|mut dies| {
-            dies.retain(|die| !shunned.contains(die) && !taken.iter().any(|seat| seat.die == *die));
-            dies.retain(|die| named.is_empty() || named.contains(die));
-            dies
-        })
-        .filter(|dies| !dies.is_empty())
-        .collect();
+    offers.retain_mut(|dies| {
+        dies.retain(|die| !excluded.contains(die) && !taken.iter().any(|seat| seat.die == *die));
+        dies.retain(|die| named.is_empty() || named.contains(die));
+        !dies.is_empty()
+    });
     let fewest_cards = (1..=sizes.len()).find(|&n| sizes[..n].iter().sum::<usize>() >= count);
     let cards = if named.is_empty() { fewest_cards.unwrap_or(0) } else { offers.len() };
     let mut search = Search {
@@ -80,7 +90,8 @@ pub(crate) fn each_seating_without(
         widest: sizes.first().copied().unwrap_or(0),
         seats: taken.to_vec(),
         first_new: taken.len(),
-        steps: 0,
+        taken: Range::merged(taken.iter().map(Seat::span)),
+        budget,
         visit: &mut visit,
     };
     search.pick_dies(&offers, count, cards)
@@ -88,8 +99,17 @@ pub(crate) fn each_seating_without(
 
 /// The first way to seat `need` beside `taken`.
 pub(crate) fn any_seating(layout: &Layout, need: &Need, taken: &[Seat]) -> Option<Vec<Seat>> {
+    any_seating_within(layout, need, taken, &Budget::full())
+}
+
+pub(crate) fn any_seating_within(
+    layout: &Layout,
+    need: &Need,
+    taken: &[Seat],
+    budget: &Budget,
+) -> Option<Vec<Seat>> {
     let mut found = None;
-    let _ = each_seating(layout, need, taken, |seats| {
+    let _ = each_seating(layout, need, taken, &BTreeSet::new(), budget, |seats| {
         found = Some(seats.to_vec());
         ControlFlow::Break(Stop::Visitor)
     });
@@ -122,7 +142,9 @@ struct Search<'a> {
     /// Those taken, then those chosen so far.
     seats: Vec<Seat>,
     first_new: usize,
-    steps: usize,
+    /// The addresses of those taken.
+    taken: Vec<Range>,
+    budget: &'a Budget,
     visit: &'a mut dyn FnMut(&[Seat]) -> ControlFlow<Stop>,
 }
 
@@ -168,19 +190,19 @@ impl Search<'_> {
             return self.pick_dies(rest.0, rest.1, rest.2);
         };
         let layout = self.layout;
-        let follows = |seat: &&Seat| match previous.filter(|_| layout.is_swapped(die)) {
-            None => true,
-            Some(previous) => (seat.span().start().checked_sub(previous.span().end()))
-                .is_some_and(|gap| gap < seat.slots.size()),
+        let is_swapped = layout.is_swapped(die);
+        let follows = |seat: &&Seat| match previous {
+            Some(previous) if is_swapped => {
+                (seat.span().start().checked_sub(previous.span().end()))
+                    .is_some_and(|gap| gap < seat.slots.size())
+            }
+            _ => true,
         };
         for seat in layout.seats_for(die, self.mode).iter().filter(follows) {
-            self.steps += 1;
-            if self.steps > MAX_STEPS {
-                return ControlFlow::Break(Stop::TooLong);
-            }
-            if layout.fits(&self.seats, seat) {
+            self.budget.spend(1)?;
+            if !seat.span().overlaps_any(&self.taken) && layout.fits(&self.seats, seat) {
                 self.seats.push(*seat);
-                self.seat_row(others, Some(*seat).filter(|_| layout.is_swapped(die)), rest)?;
+                self.seat_row(others, is_swapped.then_some(*seat), rest)?;
                 self.seats.pop();
             }
         }

@@ -1,10 +1,12 @@
 //! A simulated machine: a PCI fabric at the level of registers, and memory on its dies.
 
+mod executor;
 mod fabric;
 mod firmware;
 mod memory;
 mod rig;
 
+pub use executor::BusExecutor;
 pub use fabric::{AccessError, Fabric};
 pub use memory::SparseMemory;
 pub use rig::{

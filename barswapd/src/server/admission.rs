@@ -2,15 +2,15 @@
 
 use std::collections::HashMap;
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use barswap_core::config::Quota;
-use barswap_core::protocol::{Fault, FaultKind};
-use barswap_core::schedule::Holder;
+use barswap_core::lease::{Caller, Denial};
+use barswap_core::protocol::Fault;
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 
-use crate::manager::{is_privileged, over_limit};
-
 const MAX_CONNECTIONS: u64 = 4096;
+/// With fewer, the shares of root and of each user come to nothing.
+const MIN_CONNECTIONS: u64 = 8;
 /// A connection can hold its socket, its buffer, and a descriptor on its way out. A grant has more,
 /// but there are no more of those than slots.
 const DESCRIPTORS_PER_CONNECTION: u64 = 3;
@@ -28,9 +28,15 @@ impl Admission {
     /// Raises the limit on descriptors as far as it needs to, or can.
     pub fn new(quota: Quota) -> Result<Self> {
         let (_, hard) = getrlimit(Resource::RLIMIT_NOFILE)?;
+        let least = OWN_DESCRIPTORS + MIN_CONNECTIONS * DESCRIPTORS_PER_CONNECTION;
+        ensure!(
+            hard >= least,
+            "a limit of {hard} open files leaves no room for clients; raise it to {least} or more, \
+             with `ulimit -n` or the unit's LimitNOFILE="
+        );
         let descriptors = hard.min(OWN_DESCRIPTORS + MAX_CONNECTIONS * DESCRIPTORS_PER_CONNECTION);
         setrlimit(Resource::RLIMIT_NOFILE, descriptors, hard)?;
-        let most = descriptors.saturating_sub(OWN_DESCRIPTORS) / DESCRIPTORS_PER_CONNECTION;
+        let most = (descriptors - OWN_DESCRIPTORS) / DESCRIPTORS_PER_CONNECTION;
         let most = usize::try_from(most)?;
         Ok(Self {
             most,
@@ -40,25 +46,27 @@ impl Admission {
         })
     }
 
-    pub fn admit(&mut self, peer: &Holder) -> Result<(), Fault> {
-        let own = self.by_user.entry(peer.uid).or_default();
-        let is_limited = !is_privileged(peer);
+    pub fn admit(&mut self, caller: &Caller) -> Result<(), Fault> {
+        let own = self.by_user.entry(caller.holder.uid).or_default();
+        let is_limited = !caller.is_privileged;
         if is_limited && *own >= self.most_per_user {
-            return Err(over_limit(peer, "connections", self.most_per_user));
+            let (user, most) = (caller.holder.user.clone(), self.most_per_user);
+            return Err(
+                Denial::OverQuota { user, what: "connections", most, holders: vec![] }.into()
+            );
         }
         // Root can always get in to put things right.
         let most = if is_limited { self.most - self.most / 8 } else { self.most };
         if self.total >= most {
-            let message = format!("barswapd has its limit of {most} clients");
-            return Err(FaultKind::Busy.saying(message).with("holders", Vec::<u64>::new()));
+            return Err(Fault::busy(format!("barswapd has its limit of {most} clients"), &[]));
         }
         *own += 1;
         self.total += 1;
         Ok(())
     }
 
-    pub fn leave(&mut self, peer: &Holder) {
-        self.by_user.entry(peer.uid).and_modify(|own| *own -= 1);
+    pub fn leave(&mut self, caller: &Caller) {
+        self.by_user.entry(caller.holder.uid).and_modify(|own| *own -= 1);
         self.total -= 1;
     }
 }

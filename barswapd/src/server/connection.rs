@@ -3,49 +3,49 @@
 
 use std::fs::File;
 use std::io;
-use std::os::fd::OwnedFd;
+use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 use std::time::Duration;
 
-use barswap_core::ClientId;
+use barswap_core::LeaseId;
+use barswap_core::lease::{Caller, Event};
 use barswap_core::protocol::{
-    Acquire, BUFFER_BYTES, Fault, FaultKind, Grant, LeasedDie, MAX_CALL_BYTES, MAX_GRANT_WINDOWS,
+    BUFFER_BYTES, Fault, FaultKind, Grant, LeasedDie, MAX_CALL_BYTES, MAX_GRANT_WINDOWS, Transfer,
 };
-use barswap_core::schedule::Holder;
 use barswap_core::size::Size;
 use nix::sys::epoll::EpollFlags;
 use serde::Serialize;
 use serde_json::json;
 
-use super::acquire;
 use super::call::{Call, Method};
 use super::copy::{Copy, Direction};
 use super::wire::{Incoming, Wire};
-use crate::manager::{Answer, Manager, failed};
-use crate::memfd;
+use crate::executor::{Answer, Service, failed};
+use crate::linux::{memfd, syscalls};
 
-/// How long a client may take to finish sending a call, or to make room for a reply.
+/// How long a client may take to finish sending a call, to make room for a reply, or to read a
+/// grant that it has waited for.
 pub const STALL_LIMIT: Duration = Duration::from_secs(10);
 
-enum Task {
+enum Phase {
     Idle,
-    /// For the manager's answer.
-    Waiting,
-    /// For a release, after which this goes on.
-    Advancing(Acquire),
-    /// For a grant, with which the lease's windows are sent.
-    Opening,
+    /// For the engine's answer. A grant may come with its windows, and long after it was asked for.
+    Waiting {
+        with_windows: bool,
+        may_queue: bool,
+    },
     Copying(Copy),
 }
 
 pub struct Connection {
-    id: ClientId,
-    pub peer: Holder,
+    pub caller: Caller,
     pub wire: Wire,
-    task: Task,
+    phase: Phase,
     /// Whether the call in hand wants no reply.
     oneway: bool,
     buffer: Option<File>,
+    /// A lease that it has waited for, and may not have read of. A suspended client never does.
+    pub unclaimed: Option<LeaseId>,
     /// Counts the calls taken, which tells progress from a stall.
     pub calls: u64,
     /// Whether it has sent more during the call in hand. Few do, so until then epoll is left
@@ -54,13 +54,13 @@ pub struct Connection {
 }
 
 impl Connection {
-    pub fn new(id: ClientId, stream: UnixStream, peer: Holder) -> Self {
+    pub fn new(stream: UnixStream, caller: Caller) -> Self {
         let wire = Wire::new(stream);
         Self {
-            id,
-            peer,
+            caller,
+            unclaimed: None,
             wire,
-            task: Task::Idle,
+            phase: Phase::Idle,
             oneway: false,
             buffer: None,
             calls: 0,
@@ -69,15 +69,14 @@ impl Connection {
     }
 
     /// Does one bounded piece of work.
-    pub fn step(&mut self, manager: &mut Manager) -> io::Result<()> {
+    pub fn step(&mut self, service: &mut Service) -> io::Result<()> {
         self.wire.flush()?;
         self.is_muted = !self.is_listening();
-        let outcome = match (&mut self.task, &self.buffer) {
-            (Task::Copying(copy), Some(buffer)) => {
-                (copy.step(manager, &self.peer, buffer)).map(|finished| finished.then(Reply::empty))
-            }
-            (Task::Idle, _) if !self.wire.is_sending() => match self.wire.receive()? {
-                Some(incoming) => self.take(incoming, manager),
+        let outcome = match (&mut self.phase, &self.buffer) {
+            (Phase::Copying(copy), Some(buffer)) => (copy.step(service, &self.caller, buffer))
+                .map(|finished| finished.then(Reply::empty)),
+            (Phase::Idle, _) if !self.wire.is_sending() => match self.wire.receive()? {
+                Some(incoming) => self.take(incoming, service),
                 None => Ok(None),
             },
             _ => Ok(None),
@@ -86,28 +85,28 @@ impl Connection {
     }
 
     /// Takes what the call in hand was waiting for.
-    pub fn hear(&mut self, answer: Result<Answer, Fault>, manager: &mut Manager) -> io::Result<()> {
-        let reply = match (std::mem::replace(&mut self.task, Task::Idle), answer) {
-            (Task::Advancing(call), Ok(Answer::Released)) => match self.acquire(call, manager) {
-                Ok(()) => return Ok(()),
-                Err(fault) => Err(fault),
-            },
-            (task, Ok(Answer::Granted(mut grant, flag))) => {
-                let mut descriptors = Vec::from_iter(flag);
-                if matches!(task, Task::Opening) {
-                    descriptors.extend(self.open_windows(&mut grant, manager));
+    pub fn on_answer(
+        &mut self,
+        answer: Result<Answer, Fault>,
+        service: &mut Service,
+    ) -> io::Result<()> {
+        let reply = answer.map(|answer| {
+            let Answer::Granted(mut grant, flag) = answer else { return Reply::empty() };
+            let mut descriptors = Vec::from_iter(flag);
+            if let Phase::Waiting { with_windows, may_queue } = self.phase {
+                self.unclaimed = may_queue.then_some(grant.lease);
+                if with_windows {
+                    descriptors.extend(self.open_windows(&mut grant, service));
                 }
-                Ok(Reply { descriptors, ..Reply::of(&grant) })
             }
-            (_, Ok(Answer::Released)) => Ok(Reply::empty()),
-            (_, Err(fault)) => Err(fault),
-        };
+            Reply { descriptors, ..Reply::of(&grant) }
+        });
         self.reply(reply)
     }
 
     /// Ends the call in hand.
     pub fn reply(&mut self, reply: Result<Reply, Fault>) -> io::Result<()> {
-        self.task = Task::Idle;
+        self.phase = Phase::Idle;
         if std::mem::take(&mut self.oneway) {
             return Ok(());
         }
@@ -119,8 +118,8 @@ impl Connection {
     }
 
     /// The reply, or `None` if it comes later.
-    fn take(&mut self, incoming: Incoming, manager: &mut Manager) -> Result<Option<Reply>, Fault> {
-        self.calls += 1;
+    fn take(&mut self, incoming: Incoming, service: &mut Service) -> Result<Option<Reply>, Fault> {
+        (self.calls, self.unclaimed) = (self.calls + 1, None);
         let invalid = |message| Err(FaultKind::InvalidRequest.saying(message));
         let call = match &incoming {
             Incoming::Message(message) => Call::parse(message)?,
@@ -137,66 +136,64 @@ impl Connection {
             }
         };
         self.oneway = call.oneway;
-        let (direction, transfer) = match call.method()? {
-            Method::Introspect(description) => return Ok(Some(Reply::of(&description))),
-            Method::Status => return Ok(Some(Reply::of(&manager.status()))),
-            Method::Describe => return manager.describe().map(|machine| Some(Reply::of(&machine))),
-            Method::Release(release) => {
-                manager.release(self.id, &self.peer, release.lease)?;
-                self.task = Task::Waiting;
-                return Ok(None);
+        let caller = || self.caller.clone();
+        let (mut with_windows, mut may_queue) = (false, false);
+        let event = match call.method()? {
+            Method::Acquire(call) => {
+                (with_windows, may_queue) =
+                    (call.windows == Some(true), call.wait_ms.unwrap_or(0) != 0);
+                Event::Acquire(caller(), call.try_into()?)
             }
-            Method::Join(join) => {
-                return manager.join(&self.peer, join.lease).map(|()| Some(Reply::empty()));
+            Method::Reserve(named) => Event::Reserve(caller(), named.lease),
+            Method::Join(named) => Event::Join(caller(), named.lease),
+            Method::Release(named) => Event::Release(caller(), named.lease),
+            Method::Prefetch(hint) => Event::Prefetch(self.caller.client, hint.dies),
+            Method::Read(part) => return self.start_copy(service, Direction::FromDie, part),
+            Method::Write(part) => return self.start_copy(service, Direction::ToDie, part),
+            Method::Introspect(description) => return Ok(Some(Reply::of(&description))),
+            Method::Status => return Ok(Some(Reply::of(&service.status()))),
+            Method::Describe => return Ok(Some(Reply::of(&service.describe()?))),
+            Method::Route(pair) => {
+                return Ok(Some(Reply::of(&service.route_between(&self.caller, pair)?)));
             }
             Method::OpenWindow(die) => {
-                let (opened, window) = manager.open_window(&self.peer, die)?;
+                let (opened, window) = service.open_window(&self.caller, die)?;
                 return Ok(Some(Reply { descriptors: vec![window], ..Reply::of(&opened) }));
             }
             Method::OpenDevice(die) => {
-                return manager.open_device(&self.peer, die).map(|fd| Some(fd.into()));
-            }
-            Method::Acquire(acquire) => {
-                match acquire.release {
-                    Some(lease) => {
-                        manager.release(self.id, &self.peer, lease)?;
-                        self.task = Task::Advancing(acquire);
-                    }
-                    None => self.acquire(acquire, manager)?,
-                }
-                return Ok(None);
-            }
-            Method::Prefetch(hint) => {
-                return manager.hint(self.id, hint.dies).map(|()| Some(Reply::empty()));
-            }
-            Method::Route(pair) => {
-                return manager.route_between(&self.peer, pair).map(|it| Some(Reply::of(&it)));
+                return Ok(Some(service.open_device(&self.caller, die)?.into()));
             }
             Method::OpenBuffer => return self.open_buffer().map(Some).map_err(|e| failed(&e)),
-            Method::Read(transfer) => (Direction::FromDie, transfer),
-            Method::Write(transfer) => (Direction::ToDie, transfer),
         };
-        let copy = Copy::start(manager, &self.peer, direction, transfer)?;
-        if self.buffer.is_none() {
-            return invalid("this connection has no buffer yet; call OpenBuffer first".to_owned());
-        }
-        self.task = Task::Copying(copy);
+        self.phase = Phase::Waiting { with_windows, may_queue };
+        service.handle(event);
         Ok(None)
     }
 
-    fn acquire(&mut self, call: Acquire, manager: &mut Manager) -> Result<(), Fault> {
-        let task = if call.windows == Some(true) { Task::Opening } else { Task::Waiting };
-        acquire::submit(manager, self.id, &self.peer, call)?;
-        self.task = task;
-        Ok(())
+    fn start_copy(
+        &mut self,
+        service: &mut Service,
+        direction: Direction,
+        transfer: Transfer,
+    ) -> Result<Option<Reply>, Fault> {
+        let copy = Copy::start(service, &self.caller, direction, transfer)?;
+        if self.buffer.is_none() {
+            let message = "this connection has no buffer yet; call OpenBuffer first";
+            return Err(FaultKind::InvalidRequest.saying(message));
+        }
+        self.phase = Phase::Copying(copy);
+        Ok(None)
     }
 
     /// All of a grant's windows, or none. `OpenWindow` then tells the client why not.
-    fn open_windows(&self, grant: &mut Grant, manager: &mut Manager) -> Vec<OwnedFd> {
+    fn open_windows(&self, grant: &mut Grant, service: &mut Service) -> Vec<OwnedFd> {
         let lease = grant.lease;
-        let dies = grant.dies.iter().filter(|_| grant.dies.len() <= MAX_GRANT_WINDOWS);
+        if grant.dies.len() > MAX_GRANT_WINDOWS {
+            return Vec::new();
+        }
+        let dies = grant.dies.iter();
         let opened =
-            dies.map(|die| manager.open_window(&self.peer, LeasedDie { lease, die: die.index }));
+            dies.map(|die| service.open_window(&self.caller, LeasedDie { lease, die: die.index }));
         let (kinds, windows): (Vec<_>, _) = opened.collect::<Result<_, _>>().unwrap_or_default();
         grant.windows = kinds.first().copied();
         windows
@@ -210,26 +207,44 @@ impl Connection {
     }
 
     fn is_listening(&self) -> bool {
-        matches!(self.task, Task::Idle) && !self.wire.is_sending()
+        matches!(self.phase, Phase::Idle) && !self.wire.is_sending()
     }
 
     /// Whether [`Connection::step`] has work to do with no help from the socket.
     pub fn has_work(&self) -> bool {
-        matches!(self.task, Task::Copying(_)) || self.is_listening() && self.wire.has_message()
+        matches!(self.phase, Phase::Copying(_)) || self.is_listening() && self.wire.has_message()
     }
 
     /// Whether that work must wait for a shared lease's turn.
-    pub fn is_paused(&self, manager: &Manager) -> bool {
-        matches!(&self.task, Task::Copying(copy) if copy.is_paused(manager))
+    pub fn is_paused(&self, service: &Service) -> bool {
+        matches!(&self.phase, Phase::Copying(copy) if copy.is_paused(service))
     }
 
     pub fn is_waiting(&self) -> bool {
-        matches!(self.task, Task::Waiting | Task::Advancing(_) | Task::Opening)
+        matches!(self.phase, Phase::Waiting { .. })
     }
 
-    /// Whether the next move is the client's, and it has begun and not finished it.
-    pub fn is_stalled(&self) -> bool {
-        self.wire.is_sending() || self.is_listening() && self.wire.is_mid_message()
+    /// Whether the next move is the client's, and it may not have made it.
+    pub fn may_be_stalled(&self) -> bool {
+        self.wire.is_sending() || self.is_mid_call() || self.unclaimed.is_some()
+    }
+
+    /// What it has failed to do in time, if anything.
+    pub fn stall(&mut self) -> Option<String> {
+        self.unclaimed.take_if(|_| syscalls::has_unread_output(self.wire.as_fd()) != Ok(true));
+        let seconds = STALL_LIMIT.as_secs();
+        match self.unclaimed {
+            Some(lease) => {
+                Some(format!("it has not read its grant of lease {lease} for {seconds} s"))
+            }
+            None if self.wire.is_sending() => Some(format!("it has read no reply for {seconds} s")),
+            None => (self.is_mid_call())
+                .then(|| format!("a message stayed incomplete, with no NUL, for {seconds} s")),
+        }
+    }
+
+    fn is_mid_call(&self) -> bool {
+        self.is_listening() && self.wire.is_mid_message()
     }
 
     pub fn is_finished(&self) -> bool {

@@ -4,11 +4,11 @@ use std::fs::File;
 use std::os::unix::fs::FileExt;
 
 use anyhow::Context;
+use barswap_core::lease::Caller;
 use barswap_core::protocol::{BUFFER_BYTES, Fault, FaultKind, Transfer};
-use barswap_core::schedule::Holder;
 use barswap_core::size::{KIB, Size};
 
-use crate::manager::{Manager, failed};
+use crate::executor::{Service, failed};
 
 /// Uncached reads over a riser take about a microsecond a word, and other clients wait meanwhile.
 const STEP_BYTES: u64 = 64 * KIB;
@@ -28,12 +28,12 @@ pub struct Copy {
 impl Copy {
     /// Checks the whole transfer, so that a bad one copies nothing.
     pub fn start(
-        manager: &mut Manager,
-        peer: &Holder,
+        service: &mut Service,
+        caller: &Caller,
         direction: Direction,
         transfer: Transfer,
     ) -> Result<Self, Fault> {
-        manager.addresses(peer, &transfer)?;
+        service.addresses(caller, &transfer)?;
         if transfer.length > BUFFER_BYTES {
             let limit = Size(BUFFER_BYTES);
             let message = format!("one call copies at most {limit}, the size of the buffer");
@@ -43,27 +43,27 @@ impl Copy {
     }
 
     /// Whether it must wait for its shared lease's turn.
-    pub fn is_paused(&self, manager: &Manager) -> bool {
-        manager.is_parked(self.transfer.lease)
+    pub fn is_paused(&self, service: &Service) -> bool {
+        service.is_parked(self.transfer.lease)
     }
 
     /// Copies the next part, and returns whether that was the last. The lease is checked each
     /// time, since it may have ended and its slot gone to another die.
     pub fn step(
         &mut self,
-        manager: &mut Manager,
-        peer: &Holder,
+        service: &mut Service,
+        caller: &Caller,
         buffer: &File,
     ) -> Result<bool, Fault> {
-        if self.is_paused(manager) {
+        if self.is_paused(service) {
             return Ok(false);
         }
         let length = STEP_BYTES.min(self.transfer.length - self.done);
         let part = Transfer { offset: self.transfer.offset + self.done, length, ..self.transfer };
-        if let Some(addresses) = manager.addresses(peer, &part)? {
+        if let Some(addresses) = service.addresses(caller, &part)? {
             let copy = || {
                 let (window, mut data) =
-                    (manager.map(addresses)?, vec![0; usize::try_from(length)?]);
+                    (service.map(addresses)?, vec![0; usize::try_from(length)?]);
                 if self.direction == Direction::FromDie {
                     window.read(0, &mut data)?;
                     buffer.write_all_at(&data, self.done).context("cannot fill the buffer")

@@ -47,7 +47,9 @@ impl Listener {
             let socket = socket?;
             socket.set_nonblocking(true)?;
             // A simulator that an ordinary user runs is that user's alone.
-            if let Some(group) = Group::from_name(GROUP)?.filter(|_| Uid::effective().is_root()) {
+            if Uid::effective().is_root()
+                && let Some(group) = Group::from_name(GROUP)?
+            {
                 chown(path, None, Some(group.gid.as_raw()))?;
                 fs::set_permissions(path, Permissions::from_mode(0o660))?;
             }
@@ -66,7 +68,7 @@ impl Listener {
         let user = self.user_names.entry(uid).or_insert_with(|| {
             User::from_uid(uid.into()).ok().flatten().map_or(format!("uid {uid}"), |user| user.name)
         });
-        let command = crate::processes::command(pid);
+        let command = crate::linux::processes::command(pid);
         Ok((stream, Holder { uid, pid, user: user.clone(), command }))
     }
 }

@@ -1,6 +1,5 @@
 //! The event loop. It is the only thread, so swaps happen one at a time.
 
-mod acquire;
 mod admission;
 mod call;
 mod connection;
@@ -15,6 +14,7 @@ use std::time::Duration;
 use anyhow::{Context, Result, ensure};
 use barswap_core::ClientId;
 use barswap_core::config::Config;
+use barswap_core::lease::{Caller, Event};
 use barswap_core::machine::Machine;
 use barswap_core::protocol::FaultKind;
 use log::{debug, info, warn};
@@ -30,18 +30,19 @@ use sd_notify::NotifyState;
 use self::admission::Admission;
 use self::connection::{Connection, STALL_LIMIT};
 use self::listener::Listener;
-use crate::clock::now;
-use crate::lock;
-use crate::manager::{Answer, Manager};
+use crate::executor::{Answer, Service};
+use crate::linux::clock::now;
+use crate::linux::{lock, syscalls};
 use crate::options::{Options, RUN_DIR};
-use crate::session::Session;
 
 const SHARING_NICENESS: i32 = -15;
+/// The most events, and the most new clients, that one round of the loop takes.
+const BATCH: usize = 64;
 
 // Epoll's tokens. A client's is its id.
 const LISTENER: u64 = u64::MAX;
 const SIGNALS: u64 = u64::MAX - 1;
-const MANAGER: u64 = u64::MAX - 2;
+const SERVICE: u64 = u64::MAX - 2;
 const TIMER: u64 = u64::MAX - 3;
 
 pub fn serve(options: &Options, rig: Option<Machine>, config: &Config) -> Result<()> {
@@ -68,19 +69,18 @@ pub fn serve(options: &Options, rig: Option<Machine>, config: &Config) -> Result
     // A job that spins would otherwise keep the daemon, and its keepers, from ending its turn.
     if config.allow_shared
         && options.sim.is_none()
-        && let Err(error) = rustix::process::setpriority_process(None, SHARING_NICENESS)
+        && let Err(error) = syscalls::set_niceness(SHARING_NICENESS)
     {
         warn!("turns may run long, since the daemon cannot raise its priority: {error}");
     }
 
-    let (session, scheduler) = Session::start(options, rig, config)?;
-    let manager = Manager::new(session, scheduler)?;
-    epoll.add(&manager, EpollEvent::new(EpollFlags::EPOLLIN, MANAGER))?;
+    let service = Service::start(options, rig, config)?;
+    epoll.add(&service, EpollEvent::new(EpollFlags::EPOLLIN, SERVICE))?;
     // Epoll's own timeout counts whole milliseconds, which is coarse for a time slice.
     let timer = TimerFd::new(ClockId::CLOCK_BOOTTIME, TimerFlags::TFD_CLOEXEC)?;
     epoll.add(&timer, EpollEvent::new(EpollFlags::EPOLLIN, TIMER))?;
     let mut server = Server {
-        manager,
+        service,
         signals,
         timer,
         alarm: None,
@@ -97,7 +97,7 @@ pub fn serve(options: &Options, rig: Option<Machine>, config: &Config) -> Result
     while let Some(&client) = server.clients.keys().next() {
         server.close(client);
     }
-    server.manager.stop().and(served)
+    server.service.stop().and(served)
 }
 
 struct Client {
@@ -107,7 +107,7 @@ struct Client {
 }
 
 struct Server {
-    manager: Manager,
+    service: Service,
     listener: Listener,
     epoll: Epoll,
     signals: SignalFd,
@@ -130,9 +130,8 @@ impl Server {
     fn run(&mut self, options: &Options) -> Result<()> {
         sd_notify::notify(&[NotifyState::Ready]).context("cannot notify systemd")?;
         info!("ready on {}", options.socket.display());
-        let mut events = [EpollEvent::empty(); 64];
+        let mut events = [EpollEvent::empty(); BATCH];
         loop {
-            self.deliver_answers();
             let timeout = self.set_alarm()?;
             let count = match self.epoll.wait(&mut events, timeout) {
                 Err(Errno::EINTR) => 0,
@@ -140,30 +139,35 @@ impl Server {
             };
             for event in &events[..count] {
                 match event.data() {
-                    MANAGER => self.manager.collect_events()?,
-                    TIMER => self.alarm = Some(Duration::ZERO),
+                    SERVICE => self.service.collect_events()?,
+                    // Leases that are due end before any client can use them.
+                    TIMER => {
+                        self.alarm = Some(Duration::ZERO);
+                        self.service.tick();
+                    }
                     SIGNALS if self.is_only_a_child()? => {}
                     SIGNALS => {
                         let notified = sd_notify::notify(&[NotifyState::Stopping]);
                         return notified.context("cannot notify systemd");
                     }
-                    LISTENER => self.accept(),
+                    LISTENER => _ = (0..BATCH).all(|_| self.accept()),
                     client => self.wake(ClientId(client), event.events()),
                 }
             }
-            // Leases that are due end before any client can use them.
             self.deliver_answers();
             for client in std::mem::take(&mut self.runnable) {
                 self.work_on(client, Connection::step);
                 self.deliver_answers();
             }
             self.cut_off_stalled();
+            self.service.tick();
+            self.deliver_answers();
         }
     }
 
     /// Sets the timer for the next deadline, and returns how long epoll may wait.
     fn set_alarm(&mut self) -> Result<EpollTimeout> {
-        let deadline = self.stalled.values().copied().chain(self.manager.next_deadline()).min();
+        let deadline = self.stalled.values().copied().chain(self.service.deadline()).min();
         if !self.runnable.is_empty() || deadline.is_some_and(|time| time <= now()) {
             return Ok(EpollTimeout::ZERO);
         }
@@ -187,12 +191,16 @@ impl Server {
         Ok(signal == Some(Signal::SIGCHLD as u32))
     }
 
-    fn accept(&mut self) {
-        let id = self.next_client;
-        self.next_client.0 += 1;
-        let accepted = self.listener.accept().and_then(|(stream, peer)| {
-            let mut connection = Connection::new(id, stream, peer);
-            if let Err(fault) = self.admission.admit(&connection.peer) {
+    /// False if nobody was waiting.
+    fn accept(&mut self) -> bool {
+        let accepted = self.listener.accept().and_then(|(stream, holder)| {
+            let id = self.next_client;
+            self.next_client.0 += 1;
+            // Root, or the user who runs a simulator.
+            let is_privileged = holder.uid == 0 || holder.uid == Uid::effective().as_raw();
+            let mut connection =
+                Connection::new(stream, Caller { client: id, holder, is_privileged });
+            if let Err(fault) = self.admission.admit(&connection.caller) {
                 return connection.reply(Err(fault));
             }
             let interest = connection.interest();
@@ -200,10 +208,11 @@ impl Server {
             self.clients.insert(id, Client { connection, interest });
             Ok(watched.inspect_err(|_| self.close(id))?)
         });
-        match accepted {
+        match &accepted {
             Err(error) if error.kind() != ErrorKind::WouldBlock => warn!("lost a client: {error}"),
             _ => {}
         }
+        accepted.is_ok()
     }
 
     fn wake(&mut self, client: ClientId, events: EpollFlags) {
@@ -218,49 +227,46 @@ impl Server {
     }
 
     fn deliver_answers(&mut self) {
-        let swaps_before = self.manager.swaps();
-        while let Some((client, answer)) = self.manager.next_answer() {
+        while let Some((client, answer)) = self.service.next_answer() {
             let lease =
                 if let Ok(Answer::Granted(grant, _)) = &answer { Some(grant.lease) } else { None };
             let delivered =
-                self.work_on(client, |connection, manager| connection.hear(answer, manager));
-            // Nobody knows the number of such a lease, so nobody would release it.
-            if let Some(lease) = lease.filter(|_| !delivered) {
-                self.manager.end(lease);
+                self.work_on(client, |connection, service| connection.on_answer(answer, service));
+            if !delivered && let Some(lease) = lease {
+                self.service.handle(Event::Unclaimed(lease));
             }
         }
-        if self.manager.swaps() != swaps_before {
-            self.runnable.append(&mut self.paused);
-        }
+        let is_back = |id: &ClientId| !self.clients[id].connection.is_paused(&self.service);
+        self.runnable.extend(self.paused.extract_if(.., is_back));
     }
 
     /// Does `work` on a connection and notes what it needs next. Returns whether that went well.
     fn work_on(
         &mut self,
         id: ClientId,
-        work: impl FnOnce(&mut Connection, &mut Manager) -> io::Result<()>,
+        work: impl FnOnce(&mut Connection, &mut Service) -> io::Result<()>,
     ) -> bool {
         let Some(Client { connection, interest }) = self.clients.get_mut(&id) else { return false };
         let calls_before = connection.calls;
-        let worked = work(connection, &mut self.manager).and_then(|()| {
+        let worked = work(connection, &mut self.service).and_then(|()| {
             if std::mem::replace(interest, connection.interest()) != *interest {
                 self.epoll.modify(&connection.wire, &mut EpollEvent::new(*interest, id.0))?;
             }
             Ok(())
         });
-        if !connection.is_stalled() || connection.calls != calls_before {
+        if !connection.may_be_stalled() || connection.calls != calls_before {
             self.stalled.remove(&id);
         }
-        if connection.is_stalled() {
+        if connection.may_be_stalled() {
             self.stalled.entry(id).or_insert_with(|| now() + STALL_LIMIT);
         }
-        if connection.is_paused(&self.manager) {
+        if connection.is_paused(&self.service) {
             self.paused.insert(id);
         } else if connection.has_work() {
             self.runnable.insert(id);
         }
         if let Err(error) = &worked {
-            debug!("lost {}: {error}", connection.peer);
+            debug!("lost {}: {error}", connection.caller.holder);
         }
         if worked.is_err() || connection.is_finished() {
             self.close(id);
@@ -271,15 +277,17 @@ impl Server {
     fn cut_off_stalled(&mut self) {
         let now = now();
         while let Some((&id, _)) = self.stalled.iter().find(|(_, deadline)| **deadline <= now) {
-            self.work_on(id, |connection, _| {
-                let seconds = STALL_LIMIT.as_secs();
-                let problem = match connection.wire.is_sending() {
-                    true => format!("it has read no reply for {seconds} s"),
-                    false => format!("a message stayed incomplete, with no NUL, for {seconds} s"),
-                };
-                warn!("cutting off {}: {problem}", connection.peer);
-                connection.reply(Err(FaultKind::InvalidRequest.saying(problem)))
-            });
+            self.stalled.remove(&id);
+            let Some(Client { connection, .. }) = self.clients.get_mut(&id) else { continue };
+            let Some(problem) = connection.stall() else { continue };
+            warn!("cutting off {}: {problem}", connection.caller.holder);
+            match connection.unclaimed {
+                Some(lease) => self.service.handle(Event::Unclaimed(lease)),
+                None => {
+                    let fault = FaultKind::InvalidRequest.saying(problem);
+                    self.work_on(id, |connection, _| connection.reply(Err(fault)));
+                }
+            }
             self.close(id);
         }
     }
@@ -290,8 +298,8 @@ impl Server {
         self.paused.remove(&id);
         self.stalled.remove(&id);
         if let Some(client) = self.clients.remove(&id) {
-            self.admission.leave(&client.connection.peer);
-            self.manager.disconnect(id);
+            self.admission.leave(&client.connection.caller);
+            self.service.handle(Event::Disconnected(id));
         }
     }
 }

@@ -1,12 +1,11 @@
 //! NUL-terminated messages on a socket that never blocks.
 
-use std::io::{self, ErrorKind, IoSlice, Read};
-use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
+use std::io::{self, ErrorKind, Read};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 
 use barswap_core::protocol::MAX_CALL_BYTES;
-use nix::errno::Errno;
-use nix::sys::socket::{ControlMessage, MsgFlags, sendmsg};
+use barswap_memory::send_with_descriptors;
 
 pub enum Incoming {
     Message(Vec<u8>),
@@ -74,13 +73,8 @@ impl Wire {
     /// Sends as much as the peer has room for.
     pub fn flush(&mut self) -> io::Result<()> {
         while self.is_sending() {
-            let descriptors: Vec<_> = self.descriptors.iter().map(AsRawFd::as_raw_fd).collect();
-            let rights = [ControlMessage::ScmRights(&descriptors)];
-            let control = if descriptors.is_empty() { &[][..] } else { &rights };
-            let data = [IoSlice::new(&self.output)];
-            let flags = MsgFlags::MSG_NOSIGNAL;
-            match sendmsg::<()>(self.stream.as_raw_fd(), &data, control, flags, None) {
-                Err(Errno::EAGAIN) => break,
+            match send_with_descriptors(&self.stream, &self.output, &self.descriptors) {
+                Err(error) if error.kind() == ErrorKind::WouldBlock => break,
                 sent => drop(self.output.drain(..sent?)),
             }
             self.descriptors.clear();

@@ -12,7 +12,7 @@ type Slots = [Option<usize>; 3];
 fn placings(mut slots: Slots, die: usize, slot: usize) -> Vec<Slots> {
     slots.iter_mut().for_each(|place| _ = place.take_if(|own| *own == die));
     slots[slot] = Some(die);
-    let without = |other| std::array::from_fn(|at| slots[at].filter(|_| at != other));
+    let without = |other| std::array::from_fn(|at| if at == other { None } else { slots[at] });
     match slots {
         [Some(first), Some(_), Some(last)] if first / 2 == last / 2 => {
             (0..3).filter(|&other| other != slot).map(without).collect()

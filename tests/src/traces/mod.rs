@@ -1,4 +1,4 @@
-//! Counting the swaps that the real scheduler makes on traces of requests for single dies.
+//! Counting the swaps that the lease engine makes on traces of requests for single dies.
 //!
 //! Time is virtual, so the counts are the same on every run. A swap is one die being routed.
 
@@ -9,9 +9,10 @@ use std::time::Duration;
 
 use barswap_core::config::Config;
 use barswap_core::layout::Layout;
-use barswap_core::schedule::{Action, Holder, Patience, Request, Scheduler};
-use barswap_core::seating::need::{Mode, Need, Want};
-use barswap_core::sim::Rig;
+use barswap_core::lease::{Answer, Ask, Caller, Engine, Event, Kind, Wish};
+use barswap_core::schedule::{Holder, Patience};
+use barswap_core::seating::need::{Access, Want};
+use barswap_core::sim::{BusExecutor, Rig};
 use barswap_core::{ClientId, DieIndex, LeaseId};
 pub use baselines::optimum;
 use fastrand::Rng;
@@ -61,8 +62,9 @@ impl Trace {
     pub fn scheduled(self) -> Outcome {
         let config = Config::default();
         let machine = Rig::load("k80x8".as_ref(), &config.board_table()).expect("it is built in");
-        let scheduler = Scheduler::new(Layout::new(machine, &config), LeaseId(1));
-        self.play(&mut Real { scheduler, leases: BTreeMap::new() })
+        let engine = Engine::new(Layout::new(machine, &config), LeaseId(1), Holder::default());
+        let executor = BusExecutor::start(&engine).expect("the simulator takes every write");
+        self.play(&mut Real { engine, executor, leases: BTreeMap::new() })
     }
 
     pub fn first_come_with_lru(self) -> Outcome {
@@ -75,8 +77,8 @@ impl Trace {
         let mut due: BTreeMap<_, _> =
             (0..self.clients).map(|c| ((Duration::ZERO, c), ())).collect();
         let mut outcome = Outcome { swaps: 0, served: Vec::new() };
-        while let Some(((now, client), ())) =
-            due.pop_first().filter(|_| outcome.served.len() < REQUESTS)
+        while outcome.served.len() < REQUESTS
+            && let Some(((now, client), ())) = due.pop_first()
         {
             policy.release(client);
             wanted[client] = scripts[client]();
@@ -117,27 +119,37 @@ impl Trace {
 }
 
 struct Real {
-    scheduler: Scheduler,
+    engine: Engine,
+    executor: BusExecutor,
     leases: BTreeMap<usize, LeaseId>,
+}
+
+fn caller(client: usize) -> Caller {
+    Caller { client: ClientId(client as u64), holder: Holder::default(), is_privileged: true }
 }
 
 impl Policy for Real {
     fn ask(&mut self, client: usize, die: usize, now: Duration) {
-        let need = Need::new(Want::Dies(vec![DieIndex(die)]), Mode::RAW);
-        let mut request = Request::new(ClientId(client as u64), Holder::default(), need);
-        (request.patience, request.lingers) = (Patience::Forever, true);
-        self.scheduler.request(request, now).expect("any one die fits");
+        let mut ask =
+            Ask::new(Wish::Dies(Want::Dies(vec![DieIndex(die)]), Access::Raw), Kind::Tied);
+        (ask.patience, ask.lingers, self.executor.now) = (Patience::Forever, true, now);
+        self.engine.run(Event::Acquire(caller(client), ask), &mut self.executor);
     }
 
     fn release(&mut self, client: usize) {
-        self.leases.remove(&client).map(|lease| self.scheduler.end(lease));
+        if let Some(lease) = self.leases.remove(&client) {
+            self.engine.run(Event::Release(caller(client), lease), &mut self.executor);
+        }
     }
 
-    fn grant(&mut self, now: Duration) -> Option<(usize, bool)> {
-        let Action::Grant(client, lease) = self.scheduler.next_action(now)? else { return None };
-        let seat = self.scheduler.lease(lease)?.seats[0];
-        let client = usize::try_from(client.0).ok()?;
+    fn grant(&mut self, _: Duration) -> Option<(usize, bool)> {
+        let before = self.engine.swaps();
+        self.engine.run(Event::Tick, &mut self.executor);
+        let (client, lease) = self.executor.answers.drain(..).find_map(|(client, answer)| {
+            let Answer::Granted(lease) = answer.expect("any one die fits") else { return None };
+            Some((usize::try_from(client.0).ok()?, lease))
+        })?;
         self.leases.insert(client, lease);
-        Some((client, !self.scheduler.take_displaced().contains(&seat)))
+        Some((client, self.engine.swaps() > before))
     }
 }

@@ -1,0 +1,69 @@
+//! Waiting for dies, through a restart of the daemon.
+
+use std::path::Path;
+use std::time::{Duration, Instant};
+
+use barswap_client::{Client, Error};
+use barswap_core::protocol::{Acquire, Grant};
+
+/// How long a daemon that has gone may take to come back.
+const RESTART_LIMIT: Duration = Duration::from_secs(60);
+const RECONNECT_POLL: Duration = Duration::from_millis(50);
+
+/// Makes `attempt` with the time that is left of `patience`, and again whenever the daemon goes
+/// away meanwhile. [`Duration::MAX`] is for as long as it takes.
+pub fn persist<T>(
+    socket: &Path,
+    patience: Duration,
+    mut attempt: impl FnMut(Duration) -> Result<T, Error>,
+) -> Result<T, Error> {
+    let began = Instant::now();
+    let left = || {
+        if patience == Duration::MAX { patience } else { patience.saturating_sub(began.elapsed()) }
+    };
+    loop {
+        match attempt(left()) {
+            Err(Error::Disconnected) if !left().is_zero() => {
+                eprintln!("barswap: barswapd closed the connection; joining the queue again");
+                reconnect(socket, left())?;
+            }
+            outcome => return outcome,
+        }
+    }
+}
+
+pub fn reconnect(socket: &Path, patience: Duration) -> Result<Client, Error> {
+    let limit = Instant::now() + patience.min(RESTART_LIMIT);
+    loop {
+        std::thread::sleep(RECONNECT_POLL);
+        // A daemon that is stopping or starting takes connections that it may never serve.
+        match Client::connect(socket).and_then(|mut client| client.prefetch(&[]).map(|()| client)) {
+            Err(Error::NotRunning(_) | Error::NoPermission(_) | Error::Disconnected)
+                if Instant::now() < limit => {}
+            outcome => return outcome,
+        }
+    }
+}
+
+/// A lease that is tied to the connection that comes with it.
+pub fn acquire(
+    socket: &Path,
+    mut request: Acquire,
+    patience: Duration,
+) -> Result<(Client, Grant), Error> {
+    persist(socket, patience, |left| {
+        request.wait_ms =
+            (!left.is_zero()).then(|| if left == Duration::MAX { -1 } else { milliseconds(left) });
+        let mut client = Client::connect(socket)?;
+        client.acquire(&request).map(|grant| (client, grant))
+    })
+}
+
+/// What `--wait[=LIMIT]` allows.
+pub fn patience(wait: Option<Option<Duration>>) -> Duration {
+    wait.map_or(Duration::ZERO, |limit| limit.unwrap_or(Duration::MAX))
+}
+
+pub fn milliseconds(time: Duration) -> i64 {
+    time.as_nanos().div_ceil(1_000_000).try_into().unwrap_or(i64::MAX)
+}

@@ -1,0 +1,72 @@
+//! Leases that last as long as a tree of processes.
+
+use log::{error, warn};
+
+use super::denial::invalid;
+use super::state::State;
+use super::{Answer, Caller, Denial, Engine, Failure, Kind, Outcome, Task};
+use crate::schedule::Tenure;
+use crate::{ClientId, LeaseId};
+
+impl Engine {
+    pub(super) fn on_join(&mut self, caller: Caller, id: LeaseId) {
+        let client = caller.client;
+        if let Err(denial) = self.check_joinable(&caller, id) {
+            return self.answer(client, Err(denial));
+        }
+        let pid = caller.holder.pid;
+        self.perform(Task::OpenJob(id, caller.holder), move |engine, opened| {
+            if let Err(failure) = opened {
+                return engine.answer(client, Err(failure.into()));
+            }
+            engine.scheduler.update(id, |lease| lease.tenure = Tenure::Job);
+            engine.save(move |engine, saved| match saved {
+                Err(failure) => engine.on_joined(client, id, Err(failure)),
+                Ok(()) => engine.perform(Task::AddProcess(id, pid), move |engine, added| {
+                    engine.on_joined(client, id, added.map(drop));
+                }),
+            });
+        });
+    }
+
+    fn check_joinable(&self, caller: &Caller, id: LeaseId) -> Result<(), Denial> {
+        let lease = self.active_lease_of(caller, id)?;
+        match (Kind::of(lease), &self.states[&id]) {
+            (Kind::Tied, _) if lease.expires.is_none() => Ok(()),
+            (_, State::Unjoined { .. }) => Ok(()),
+            _ => invalid(format!(
+                "lease {id} cannot be joined: it is reserved or kept, has a time limit, or has its job"
+            )),
+        }
+    }
+
+    fn on_joined(&mut self, client: ClientId, id: LeaseId, joined: Result<(), Failure>) {
+        if joined.is_err() {
+            self.end(id);
+        } else if self.lease(id).mode.shared {
+            self.enter(id, State::Running { since: self.now, look_at: None });
+            self.look_for_rivals();
+        }
+        self.answer(client, joined.map(|()| Answer::Done).map_err(Denial::from));
+    }
+
+    pub(super) fn on_join_overdue(&mut self, id: LeaseId) {
+        warn!("no process has joined shared lease {id}");
+        self.end(id);
+    }
+
+    /// Ends a lease once its last process has gone, and parks one once its job has frozen.
+    pub(super) fn check_job(&mut self, id: LeaseId) {
+        if self.scheduler.lease(id).is_none_or(|lease| lease.tenure != Tenure::Job) {
+            return;
+        }
+        self.perform(Task::CheckJob(id), move |engine, seen| match (seen, &engine.states[&id]) {
+            (Ok(Outcome::Empty), _) => engine.end(id),
+            (seen, &State::Freezing { exit, is_secured, .. }) => {
+                engine.go_on_parking(id, seen, exit, is_secured);
+            }
+            (Err(failure), _) => error!("lease {id}: {failure}"),
+            (Ok(_), _) => {}
+        });
+    }
+}

@@ -1,0 +1,86 @@
+//! Having the hardware follow the seating: for leases, and for the dies that are idle.
+
+use log::{error, warn};
+
+use super::{Engine, Failure, Task};
+use crate::LeaseId;
+use crate::layout::Seat;
+use crate::text::named;
+
+/// What to do once a step that gives no value has worked or failed.
+pub(super) trait Then: FnOnce(&mut Engine, Result<(), Failure>) + Send + 'static {}
+impl<F: FnOnce(&mut Engine, Result<(), Failure>) + Send + 'static> Then for F {}
+
+impl Engine {
+    /// Routes a lease's dies, as the scheduler has.
+    pub(super) fn route(&mut self, id: LeaseId, then: impl Then) {
+        let seats = self.lease(id).seats.clone();
+        self.displaced.append(&mut self.scheduler.take_displaced());
+        let is_swap =
+            |seat: &Seat| self.layout().is_swapped(seat.die) && !self.displaced.contains(seat);
+        let swaps = u64::from(seats.iter().any(is_swap));
+        self.change(seats, move |engine, changed| {
+            engine.swaps += if changed.is_ok() { swaps } else { 0 };
+            then(engine, changed);
+        });
+    }
+
+    /// Parks seats that the scheduler no longer has routed. Fails only if they stay reachable.
+    pub(super) fn park(&mut self, seats: Vec<Seat>, then: impl Then) {
+        if seats.is_empty() {
+            return then(self, Ok(()));
+        }
+        self.change(seats.clone(), move |engine, changed| {
+            let Err(failure) = changed else { return then(engine, Ok(())) };
+            engine.perform(Task::ConfirmParked(seats), move |engine, confirmed| {
+                if confirmed.is_err() {
+                    return then(engine, Err(failure.within("its dies cannot be parked")));
+                }
+                warn!("the dies are parked, but: {failure}");
+                then(engine, Ok(()));
+            });
+        });
+    }
+
+    /// One plan also parks the idle dies that have been displaced.
+    fn change(&mut self, mut seats: Vec<Seat>, then: impl Then) {
+        self.displaced.append(&mut self.scheduler.take_displaced());
+        seats.extend(&self.displaced);
+        self.perform(Task::Route(seats), move |engine, changed| {
+            if changed.is_ok() {
+                engine.displaced.clear();
+            }
+            then(engine, changed.map(drop));
+        });
+    }
+
+    /// Makes one swap for a hint, if there is one to make.
+    pub(super) fn prefetch(&mut self) {
+        let Some(seats) = self.scheduler.next_prefetch() else { return };
+        self.change(seats.clone(), move |engine, changed| match changed {
+            Ok(()) => engine.swaps += 1,
+            Err(failure) => {
+                warn!("cannot prefetch {}: {failure}", named("die", seats.iter().map(|it| it.die)));
+                engine.scheduler.abandon_prefetch(&seats);
+            }
+        });
+    }
+
+    /// A displaced die that no plan has taken care of, as when it failed.
+    pub(super) fn next_displaced(&mut self) -> Option<Seat> {
+        self.displaced.append(&mut self.scheduler.take_displaced());
+        self.displaced.retain(|seat| self.scheduler.seating().routed_seat(seat.die).is_none());
+        self.displaced.pop()
+    }
+
+    pub(super) fn park_displaced(&mut self, seat: Seat) {
+        self.park(vec![seat], move |engine, parked| {
+            let Err(failure) = parked else { return };
+            error!("die {} is idle, but: {failure}", seat.die);
+            // If another lease is in quarantine on its slot, that keeps others away already.
+            if let Some(id) = engine.scheduler.quarantine(vec![seat], engine.own.clone()) {
+                engine.end_again_later(id, &failure);
+            }
+        });
+    }
+}

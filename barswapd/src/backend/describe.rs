@@ -1,0 +1,60 @@
+//! Telling the kernel the addresses that the hardware holds. A driver sees no others.
+
+use std::collections::BTreeSet;
+
+use anyhow::Result;
+use barswap_core::Range;
+use barswap_core::layout::Layout;
+use barswap_core::pci::{Header, PciAddress};
+use barswap_core::routing::bus::Bus;
+
+use crate::linux::module::{MEMORY_WINDOW, Module, PREFETCH_WINDOW};
+
+/// Describes every managed function but those in `busy`, whose drivers already have their addresses.
+///
+/// It takes them all because the kernel's first placing of any one may lie across another's now.
+pub fn tell_kernel(
+    module: &Module,
+    bus: &mut dyn Bus,
+    layout: &Layout,
+    busy: &BTreeSet<PciAddress>,
+) -> Result<()> {
+    let machine = layout.machine();
+    let mut reserved: Vec<_> = (layout.swapped_dies())
+        .flat_map(|die| layout.seats(die.index).iter().map(|seat| seat.slots))
+        .flat_map(|seat| layout.slots().iter().copied().filter(move |&slot| seat.covers(slot)))
+        .collect();
+    for device in layout.managed().difference(busy).filter_map(|&address| machine.device(address)) {
+        let header = bus.header(device.address)?;
+        if header == Header::ABSENT {
+            continue;
+        }
+        let mut places = Vec::new();
+        for bar in &device.bars {
+            let address = header.bar_address(bar.index);
+            // Below 4 GiB a BAR is live only if the kernel or barswap put it there.
+            let is_placed = address < machine.address_limit()
+                && (bar.assigned || address != bar.address || bar.goes_high());
+            let range = if is_placed {
+                bar.size.and_then(|size| Range::sized(address, size))
+            } else {
+                None
+            };
+            if device.bridge.is_none() || range != bar.assigned_range() {
+                places.push((bar.index, range));
+            }
+        }
+        if device.bridge.is_some() {
+            places.push((PREFETCH_WINDOW, header.prefetch_window().range()));
+            if layout.has_repacked(device.address) {
+                let low = header.memory_window().range();
+                places.push((MEMORY_WINDOW, low));
+                if device.parent.is_none() {
+                    reserved.extend(low);
+                }
+            }
+        }
+        module.describe(device.address, &places)?;
+    }
+    BTreeSet::from_iter(reserved).into_iter().try_for_each(|range| module.reserve(range))
+}

@@ -1,0 +1,152 @@
+//! The one path that config writes take: counted, logged and, on request, checked.
+
+use std::rc::Rc;
+
+use barswap_core::layout::{Layout, Seat};
+use barswap_core::pci::{BarId, Header, PciAddress, PrefetchWindow};
+use barswap_core::routing::bus::{Bus, BusError};
+use barswap_core::routing::check::Checked;
+use barswap_core::routing::plan::{Plan, PlanError};
+use barswap_core::seating::Seating;
+use barswap_core::{Range, routing};
+use log::{debug, error};
+use nix::errno::Errno;
+use nix::sys::signal::{Signal, raise};
+
+use crate::backend::drift::Drift;
+use crate::backend::host::{ConfigSpace, Host};
+use crate::backend::settings::hold_again;
+use crate::journal::Found;
+use crate::options::Trials;
+
+/// The exit status when `--check-writes` finds a rule broken: EX_SOFTWARE.
+const BROKEN_RULE: i32 = 70;
+
+pub struct Hardware {
+    pub host: Rc<dyn Host>,
+    space: ConfigSpace,
+    checker: Option<Checked<ConfigSpace>>,
+    trials: Trials,
+    writes: u64,
+    drift: Drift,
+    repairs: u64,
+}
+
+impl Hardware {
+    pub fn new(host: Rc<dyn Host>, trials: Trials) -> Self {
+        Self {
+            space: ConfigSpace(host.clone()),
+            host,
+            checker: None,
+            trials,
+            writes: 0,
+            drift: Drift::default(),
+            repairs: 0,
+        }
+    }
+
+    pub fn writes(&self) -> u64 {
+        self.writes
+    }
+
+    pub fn repairs(&self) -> u64 {
+        self.repairs
+    }
+
+    /// Tells the checker what the writes from now on start from.
+    pub fn start_from(&mut self, found: &Found) -> Result<(), BusError> {
+        self.drift = Drift::watching(&found.registers);
+        if self.trials.check_writes && super::of(found).writes_registers() {
+            let space = ConfigSpace(self.host.clone());
+            self.checker = Some(Checked::new(space, found.machine.clone(), &found.registers)?);
+        }
+        Ok(())
+    }
+
+    /// Tells the checker which dies must be routed now, and stay so until further notice.
+    pub fn promise(&mut self, leased: impl FnOnce() -> Vec<(BarId, Range)>) {
+        if let Some(checker) = &mut self.checker {
+            stop_if_broken(checker.promise(leased()));
+        }
+    }
+
+    /// Routes or parks `seats`, as `seating` has them. If a bridge has been changed behind
+    /// barswap's back, others may have been too, so every register is put right first.
+    pub fn change(
+        &mut self,
+        layout: &Layout,
+        seating: &Seating,
+        seats: &[Seat],
+    ) -> Result<(), PlanError> {
+        let plan = routing::plan_change(self, layout, seating, seats);
+        if !self.drift.take_news() {
+            return self.carry_out(|_| plan);
+        }
+        self.repairs += 1;
+        hold_again(&*self.host, layout).unwrap_or_else(|error| error!("{error:#}"));
+        let repaired = self.carry_out(|bus| routing::plan_all(bus, layout, seating));
+        self.drift.take_news();
+        repaired?;
+        self.carry_out(|bus| routing::plan_change(bus, layout, seating, seats))
+    }
+
+    /// Makes a plan from the registers as they are, and carries it out.
+    pub fn carry_out(
+        &mut self,
+        make_plan: impl FnOnce(&mut dyn Bus) -> Result<Plan, PlanError>,
+    ) -> Result<(), PlanError> {
+        let plan = make_plan(self)?;
+        plan.writes.iter().for_each(|write| debug!("{write}"));
+        Ok(plan.apply(self)?)
+    }
+}
+
+fn stop_if_broken(result: Result<(), BusError>) {
+    if let Err(broken @ BusError::Unsafe(_)) = result {
+        // Anything more that the daemon did, a rollback included, would hide the evidence.
+        error!("{broken}");
+        std::process::exit(BROKEN_RULE);
+    }
+}
+
+impl Bus for Hardware {
+    fn header(&mut self, device: PciAddress) -> Result<Header, BusError> {
+        self.space.header(device).inspect(|header| self.drift.see(device, header))
+    }
+
+    fn read(&mut self, device: PciAddress, offset: u8) -> Result<u32, BusError> {
+        self.space
+            .read(device, offset)
+            .inspect(|&value| self.drift.read_back(device, offset, value))
+    }
+
+    fn prefetch_window(&mut self, bridge: PciAddress) -> Result<PrefetchWindow, BusError> {
+        let window = self.space.prefetch_window(bridge)?;
+        if self.drift.expects_other_than(bridge, window) {
+            self.header(bridge)?;
+        }
+        Ok(window)
+    }
+
+    fn write(&mut self, device: PciAddress, offset: u8, value: u32) -> Result<(), BusError> {
+        self.writes += 1;
+        self.trials.write_latency.into_iter().for_each(std::thread::sleep);
+        let Trials { fail_write, fail_writes_from, .. } = self.trials;
+        if fail_write == Some(self.writes) || fail_writes_from.is_some_and(|n| n <= self.writes) {
+            return Err(BusError::Io { device, error: Errno::EIO.into() });
+        }
+        if self.trials.drop_write != Some(self.writes) {
+            match &mut self.checker {
+                Some(checker) => match checker.write(device, offset, value) {
+                    broken @ Err(BusError::Unsafe(_)) => stop_if_broken(broken),
+                    other => other?,
+                },
+                None => self.space.write(device, offset, value)?,
+            }
+        }
+        if self.trials.kill_after_writes == Some(self.writes) {
+            raise(Signal::SIGKILL).map_err(|errno| BusError::Io { device, error: errno.into() })?;
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,155 @@
+//! This machine, through sysfs and /dev/mem.
+
+use std::cell::RefCell;
+use std::collections::HashMap;
+use std::fs::{self, File, OpenOptions};
+use std::io::{self, ErrorKind};
+use std::os::fd::OwnedFd;
+use std::os::unix::fs::{FileExt, OpenOptionsExt};
+use std::path::PathBuf;
+
+use anyhow::{Context, Result, bail};
+use barswap_core::machine::Machine;
+use barswap_core::machine::live::System;
+use barswap_core::pci::{BarId, PciAddress, reg};
+use barswap_core::protocol::OpenedWindow;
+use barswap_core::{LeaseId, Range};
+use barswap_memory::{Mapping, MemoryType};
+
+use super::Host;
+use crate::linux::job::{Cgroup, Job};
+use crate::linux::module::Module;
+use crate::linux::setting::{Attribute, Setting};
+
+#[derive(Default)]
+pub struct Live {
+    pub system: System,
+    /// Opening a config file costs more than the access does.
+    configs: RefCell<HashMap<PciAddress, File>>,
+}
+
+impl Live {
+    fn config(&self, device: PciAddress) -> PathBuf {
+        self.system.device_dir(device).join("config")
+    }
+
+    /// The file of a function that has been removed fails, even if the function is back.
+    fn with_config(
+        &self,
+        device: PciAddress,
+        mut access: impl FnMut(&File) -> io::Result<()>,
+    ) -> io::Result<()> {
+        let mut configs = self.configs.borrow_mut();
+        match configs.get(&device).map(&mut access) {
+            Some(Err(error)) if error.raw_os_error() == Some(libc::ENODEV) => {}
+            Some(done) => return done,
+            None => {}
+        }
+        let file = OpenOptions::new().read(true).write(true).open(self.config(device))?;
+        access(configs.entry(device).insert_entry(file).get())
+    }
+
+    fn path(&self, device: PciAddress, attribute: Attribute) -> PathBuf {
+        self.system.device_dir(device).join(match attribute {
+            Attribute::PowerControl => "power/control",
+            Attribute::DriverOverride => "driver_override",
+        })
+    }
+
+    fn refuse_under_lockdown(&self, what: &str, remedy: &str) -> Result<()> {
+        if let Some(mode) = self.system.lockdown() {
+            bail!(
+                "the kernel is in lockdown ({mode}), which forbids {what}; {remedy}, turn off Secure Boot, or \
+                 take lockdown= off the kernel's command line"
+            );
+        }
+        Ok(())
+    }
+}
+
+impl Host for Live {
+    fn machine(&self) -> Result<Machine> {
+        Ok(self.system.machine()?)
+    }
+
+    fn check_writable(&self) -> Result<()> {
+        self.refuse_under_lockdown(
+            "writes to PCI config space",
+            "set backend = \"rescan\" in the config",
+        )
+    }
+
+    /// A function that the kernel has removed is like one that fell off the bus.
+    fn read(&self, device: PciAddress, offset: u8, bytes: &mut [u8]) -> io::Result<()> {
+        match self.with_config(device, |config| config.read_exact_at(bytes, offset.into())) {
+            Err(error) if error.kind() == ErrorKind::NotFound => bytes.fill(0xff),
+            read => read?,
+        }
+        Ok(())
+    }
+
+    fn write(&self, device: PciAddress, offset: u8, value: u32) -> io::Result<()> {
+        let width = if offset == reg::COMMAND { 2 } else { 4 };
+        self.with_config(device, |config| {
+            config.write_all_at(&value.to_le_bytes()[..width], offset.into())
+        })
+    }
+
+    fn get(&self, device: PciAddress, attribute: Attribute) -> Result<String> {
+        let path = self.path(device, attribute);
+        let text =
+            fs::read_to_string(&path).with_context(|| format!("cannot read {}", path.display()))?;
+        Ok(text.trim_end().replace("(null)", ""))
+    }
+
+    fn set(&self, setting: &Setting) -> Result<()> {
+        let path = self.path(setting.device, setting.attribute);
+        // An empty write does nothing: it takes a newline to clear an override.
+        fs::write(&path, format!("{}\n", setting.value))
+            .with_context(|| format!("cannot write {}", path.display()))
+    }
+
+    fn driver(&self, device: PciAddress) -> Option<String> {
+        self.system.driver(device)
+    }
+
+    fn has_iommu(&self) -> bool {
+        fs::read_dir("/sys/kernel/iommu_groups").is_ok_and(|mut groups| groups.next().is_some())
+    }
+
+    fn has_module(&self) -> bool {
+        matches!(Module::open(), Ok(Some(_)))
+    }
+
+    fn job(&self, lease: LeaseId) -> Result<Box<dyn Job>> {
+        Ok(Box::new(Cgroup::open(lease)?))
+    }
+
+    fn open_window(
+        &self,
+        die: PciAddress,
+        addresses: Range,
+        _: bool,
+    ) -> Result<Option<(OpenedWindow, OwnedFd)>> {
+        let window =
+            Module::open()?.map(|module| module.open_window(die, addresses)).transpose()?;
+        Ok(window.map(|window| (OpenedWindow { write_combined: true }, window)))
+    }
+
+    fn revoke(&self, bars: &[BarId], slots: &[Range]) -> Result<()> {
+        Module::open()?
+            .map_or(Ok(()), |module| module.revoke(bars.iter().map(|bar| bar.device), slots))
+    }
+
+    fn map(&self, addresses: Range) -> Result<Mapping> {
+        // Without O_SYNC the mapping may be cached, and a cache line would outlive a swap.
+        let mut options = OpenOptions::new();
+        let memory = options.read(true).write(true).custom_flags(libc::O_SYNC).open("/dev/mem");
+        let map =
+            |memory| Mapping::new(&memory, addresses.start(), addresses.size(), MemoryType::Device);
+        memory.and_then(map).or_else(|error| {
+            self.refuse_under_lockdown("/dev/mem", "use a driver")?;
+            Err(error).with_context(|| format!("cannot map {addresses} through /dev/mem"))
+        })
+    }
+}

@@ -1,0 +1,109 @@
+//! A job on the simulator, which has no root and so no cgroups.
+//!
+//! Its processes are known by their limit on file locks. Linux has ignored that limit since 2.4,
+//! and a child inherits it whatever becomes of its parent, environment or descriptors.
+//! SIGSTOP stands in for the freezer.
+
+use std::fs;
+use std::os::fd::BorrowedFd;
+use std::os::unix::fs::MetadataExt;
+use std::path::Path;
+
+use anyhow::{Context, Result};
+use barswap_core::LeaseId;
+use barswap_core::lease::Outcome;
+use barswap_core::schedule::DeviceNode;
+use nix::errno::Errno;
+use nix::sys::signal::{Signal, kill};
+use nix::unistd::Pid;
+
+use crate::linux::job::Job;
+use crate::linux::{processes, syscalls};
+
+pub struct Marked {
+    mark: u64,
+    /// As of the last look.
+    members: Vec<i32>,
+    /// `None` until this daemon has frozen or thawed it.
+    frozen: Option<bool>,
+}
+
+impl Marked {
+    /// `dir` tells this simulator's leases from another's.
+    pub fn open(dir: &Path, lease: LeaseId) -> Result<Self> {
+        let mark = 1 << 62 | (fs::metadata(dir)?.ino() & 0xffff_ffff) << 30 | lease.0 & 0x3fff_ffff;
+        Ok(Self { mark, members: Vec::new(), frozen: None })
+    }
+
+    fn is_member(&self, pid: i32) -> bool {
+        let limits = fs::read_to_string(format!("/proc/{pid}/limits")).unwrap_or_default();
+        limits.contains(&self.mark.to_string())
+            && processes::threads(pid)
+                .any(|thread| processes::state(thread).is_some_and(|s| s != b'Z'))
+    }
+
+    fn signal(&self, pid: i32, signal: Signal) -> Result<()> {
+        match kill(Pid::from_raw(pid), signal) {
+            Err(Errno::ESRCH) => Ok(()),
+            sent => Ok(sent?),
+        }
+    }
+}
+
+impl Job for Marked {
+    fn add(&mut self, pid: i32) -> Result<()> {
+        syscalls::limit_locks(pid, self.mark).context("cannot mark the process")?;
+        (self.members, self.frozen) = (vec![pid], Some(false));
+        Ok(())
+    }
+
+    fn state(&mut self) -> Result<Outcome> {
+        // A process that forks and exits during one look is found, as its child, by the next.
+        if self.frozen != Some(false) || !self.members.iter().any(|&pid| self.is_member(pid)) {
+            self.processes()?;
+        }
+        if self.members.is_empty() && self.processes()?.is_empty() {
+            return Ok(Outcome::Empty);
+        }
+        // One that waits in vfork for a stopped child cannot stop, but cannot run either.
+        let is_running = |pid: &i32| !matches!(processes::state(*pid), None | Some(b'T' | b'D'));
+        let running: Vec<_> = self.members.iter().copied().filter(is_running).collect();
+        if self.frozen == Some(true) {
+            running.iter().try_for_each(|&pid| self.signal(pid, Signal::SIGSTOP))?;
+        }
+        let is_frozen = running.is_empty() && self.frozen != Some(false);
+        Ok(if is_frozen { Outcome::Frozen } else { Outcome::Running })
+    }
+
+    fn processes(&mut self) -> Result<Vec<i32>> {
+        self.members = processes::all().filter(|&pid| self.is_member(pid)).collect();
+        Ok(self.members.clone())
+    }
+
+    fn threads(&mut self) -> Result<Vec<i32>> {
+        Ok(self.processes()?.into_iter().flat_map(processes::threads).collect())
+    }
+
+    fn set_frozen(&mut self, frozen: bool) -> Result<()> {
+        self.frozen = Some(frozen);
+        let signal = if frozen { Signal::SIGSTOP } else { Signal::SIGCONT };
+        self.processes()?.into_iter().try_for_each(|pid| self.signal(pid, signal))
+    }
+
+    fn is_told_to_freeze(&self) -> Result<bool> {
+        Ok(self.frozen == Some(true))
+    }
+
+    /// The simulator's dies have no nodes.
+    fn confine(&mut self, _: &[DeviceNode], _: &[DeviceNode]) -> Result<()> {
+        Ok(())
+    }
+
+    fn events(&self) -> Option<BorrowedFd<'_>> {
+        None
+    }
+
+    fn remove(self: Box<Self>) -> Result<()> {
+        Ok(())
+    }
+}

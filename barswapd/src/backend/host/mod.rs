@@ -1,0 +1,94 @@
+//! The machine that the daemon drives: this one, or a simulated one.
+
+mod die_memory;
+mod live;
+mod marked;
+mod simulated;
+
+use std::io;
+use std::os::fd::OwnedFd;
+use std::rc::Rc;
+
+use anyhow::Result;
+use barswap_core::machine::Machine;
+use barswap_core::pci::{BarId, Header, PciAddress, PrefetchWindow, reg};
+use barswap_core::protocol::OpenedWindow;
+use barswap_core::routing::bus::{Bus, BusError};
+use barswap_core::{LeaseId, Range};
+use barswap_memory::Mapping;
+pub use live::Live;
+pub use simulated::Simulated;
+
+use crate::linux::job::Job;
+use crate::linux::setting::{Attribute, Setting};
+
+pub trait Host {
+    fn machine(&self) -> Result<Machine>;
+
+    /// Fails, with the reason, if config writes are not going to work.
+    fn check_writable(&self) -> Result<()>;
+
+    /// Some of a header's bytes. A function that is not there reads as all ones.
+    fn read(&self, device: PciAddress, offset: u8, bytes: &mut [u8]) -> io::Result<()>;
+
+    /// As [`Bus::write`].
+    fn write(&self, device: PciAddress, offset: u8, value: u32) -> io::Result<()>;
+
+    fn get(&self, device: PciAddress, attribute: Attribute) -> Result<String>;
+
+    fn set(&self, setting: &Setting) -> Result<()>;
+
+    fn driver(&self, device: PciAddress) -> Option<String>;
+
+    fn has_iommu(&self) -> bool;
+
+    fn has_module(&self) -> bool;
+
+    /// The processes of a lease, which an earlier daemon may have gathered.
+    fn job(&self, lease: LeaseId) -> Result<Box<dyn Job>>;
+
+    /// Maps whatever answers at these CPU addresses.
+    fn map(&self, addresses: Range) -> Result<Mapping>;
+
+    /// A descriptor with which a client can map a die there. `None` for want of the module.
+    fn open_window(
+        &self,
+        die: PciAddress,
+        addresses: Range,
+        is_shared: bool,
+    ) -> Result<Option<(OpenedWindow, OwnedFd)>>;
+
+    /// Cuts off the window descriptors of these big BARs, which are or were in these slots.
+    fn revoke(&self, bars: &[BarId], slots: &[Range]) -> Result<()>;
+}
+
+/// A host's config space.
+pub struct ConfigSpace(pub Rc<dyn Host>);
+
+impl ConfigSpace {
+    /// A header of which only `offsets` are read.
+    fn part(&self, device: PciAddress, offsets: std::ops::Range<u8>) -> Result<Header, BusError> {
+        let mut bytes = [0; 64];
+        let part = &mut bytes[offsets.start.into()..offsets.end.into()];
+        self.0.read(device, offsets.start, part).map_err(|error| BusError::Io { device, error })?;
+        Ok(Header::from_bytes(&bytes))
+    }
+}
+
+impl Bus for ConfigSpace {
+    fn header(&mut self, device: PciAddress) -> Result<Header, BusError> {
+        self.part(device, 0..64)
+    }
+
+    fn read(&mut self, device: PciAddress, offset: u8) -> Result<u32, BusError> {
+        Ok(self.part(device, offset..offset + 4)?.get(offset))
+    }
+
+    fn prefetch_window(&mut self, bridge: PciAddress) -> Result<PrefetchWindow, BusError> {
+        Ok(self.part(bridge, reg::PREFETCH_LOW..reg::PREFETCH_LIMIT_UPPER + 4)?.prefetch_window())
+    }
+
+    fn write(&mut self, device: PciAddress, offset: u8, value: u32) -> Result<(), BusError> {
+        self.0.write(device, offset, value).map_err(|error| BusError::Io { device, error })
+    }
+}

@@ -1,0 +1,97 @@
+//! The ways that dies get their addresses: barswap's own writes, the kernel's rescan, or a
+//! simulator. Nothing outside this folder asks which.
+
+mod binding;
+mod describe;
+mod direct;
+mod drift;
+mod hardware;
+pub mod host;
+mod rescan;
+mod session;
+mod settings;
+
+use anyhow::Result;
+use barswap_core::config;
+use barswap_core::layout::{Layout, Seat};
+use barswap_core::routing;
+use barswap_core::schedule::{Lease, Scheduler};
+pub use hardware::Hardware;
+pub use session::{Session, StartAgain};
+
+use self::host::Host;
+use crate::journal::Found;
+use crate::linux::drivers::{Attach, Detach};
+
+/// The defaults are those of a machine whose registers barswap writes, and that has no kernel.
+pub trait Backend {
+    fn writes_registers(&self) -> bool {
+        true
+    }
+
+    /// Finds the sizes of the BARs that the kernel could not place.
+    fn learn_bar_sizes(&self, session: &mut Session) -> Result<()> {
+        session.measure_unplaced_bars()
+    }
+
+    /// Before the layout's devices are taken over.
+    fn prepare(&self, _: &Layout) -> Result<()> {
+        Ok(())
+    }
+
+    /// Routes what the scheduler has routed, and nothing else.
+    fn route_all(&self, session: &mut Session, scheduler: &Scheduler) -> Result<()> {
+        let (layout, seating) = (scheduler.layout(), scheduler.seating());
+        Ok(session.hardware.carry_out(|bus| routing::plan_all(bus, layout, seating))?)
+    }
+
+    /// Routes or parks `seats`, as the scheduler has them.
+    fn route(&self, hardware: &mut Hardware, scheduler: &Scheduler, seats: &[Seat]) -> Result<()> {
+        Ok(hardware.change(scheduler.layout(), scheduler.seating(), seats)?)
+    }
+
+    /// Fails if a lease would, as far as that shows before anything is written.
+    fn check(&self, host: &dyn Host, layout: &Layout, lease: &Lease) -> Result<()> {
+        binding::check(host, layout, lease)
+    }
+
+    /// Makes ready for the helper that binds a routed lease's drivers, if it needs one.
+    fn attach(&self, _: &mut Hardware, _: &Scheduler, _: &Lease) -> Result<Option<Attach>> {
+        Ok(None)
+    }
+
+    /// What a helper must undo for a lease, if anything.
+    fn detach(&self, _: &dyn Host, _: &Layout, _: &Lease) -> Option<Detach> {
+        None
+    }
+
+    /// Undoes what it has told the kernel, once the registers are back.
+    fn restore(&self, _: &Session) -> Result<()> {
+        Ok(())
+    }
+
+    /// Whether a restart with no leases may leave the machine as the last daemon had it.
+    fn resumes_when_idle(&self) -> bool {
+        false
+    }
+}
+
+struct Simulated;
+
+impl Backend for Simulated {
+    fn prepare(&self, layout: &Layout) -> Result<()> {
+        anyhow::ensure!(
+            layout.config().backend == config::Backend::Direct,
+            "the rescan backend is the kernel's work, and the simulator has no kernel"
+        );
+        Ok(())
+    }
+}
+
+fn of(found: &Found) -> &'static dyn Backend {
+    match found.config.backend {
+        _ if found.simulated => &Simulated,
+        config::Backend::Rescan => &rescan::Rescan,
+        _ => &direct::Direct,
+    }
+}

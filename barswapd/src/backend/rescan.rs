@@ -1,0 +1,94 @@
+//! Cards are removed from the kernel, which then finds and places one at a time.
+
+use std::time::Duration;
+
+use anyhow::{Result, bail};
+use barswap_core::layout::{Layout, Seat};
+use barswap_core::machine::live::System;
+use barswap_core::schedule::{Lease, Scheduler};
+
+use super::host::Host;
+use super::{Backend, Hardware, Session, StartAgain, binding};
+use crate::linux::drivers::rescan::{Card, check_neighbours};
+use crate::linux::drivers::{Attach, Detach};
+use crate::linux::helper::{self, Report, Task};
+
+/// How long the kernel may take to remove the cards, or to find them. systemd allows 90 s.
+const RESCAN_LIMIT: Duration = Duration::from_secs(60);
+
+pub struct Rescan;
+
+impl Backend for Rescan {
+    fn writes_registers(&self) -> bool {
+        false
+    }
+
+    fn learn_bar_sizes(&self, session: &mut Session) -> Result<()> {
+        let found = &mut session.found;
+        System::default().recall_bar_sizes(&mut found.machine, &found.config.board_table());
+        Ok(())
+    }
+
+    fn prepare(&self, layout: &Layout) -> Result<()> {
+        if layout.swapped_dies().next().is_some() { check_neighbours(layout) } else { Ok(()) }
+    }
+
+    fn route_all(&self, session: &mut Session, scheduler: &Scheduler) -> Result<()> {
+        let leased: Vec<_> = scheduler.seating().routed().iter().map(|seat| seat.die).collect();
+        wait_for(
+            session,
+            Detach { remove: Card::all(scheduler.layout(), &leased), ..Detach::default() },
+        )
+    }
+
+    /// A lease's helpers do that.
+    fn route(&self, _: &mut Hardware, _: &Scheduler, _: &[Seat]) -> Result<()> {
+        Ok(())
+    }
+
+    fn attach(
+        &self,
+        hardware: &mut Hardware,
+        scheduler: &Scheduler,
+        lease: &Lease,
+    ) -> Result<Option<Attach>> {
+        let layout = scheduler.layout();
+        Ok(binding::attach(&*hardware.host, layout, lease, card_of(layout, lease)))
+    }
+
+    fn detach(&self, host: &dyn Host, layout: &Layout, lease: &Lease) -> Option<Detach> {
+        binding::detach(host, layout, lease, card_of(layout, lease))
+    }
+
+    fn restore(&self, session: &Session) -> Result<()> {
+        if session.found.settings.is_empty() {
+            return Ok(());
+        }
+        wait_for(
+            session,
+            Detach { bring_back: Card::all(&session.layout(), &[]), ..Detach::default() },
+        )
+    }
+
+    /// Bringing the cards back would offer them to drivers.
+    fn resumes_when_idle(&self) -> bool {
+        true
+    }
+}
+
+fn card_of(layout: &Layout, lease: &Lease) -> Option<Card> {
+    lease.dies().find_map(|die| Card::of(layout, die))
+}
+
+/// Harmless while no client is being served.
+fn wait_for(session: &Session, task: Detach) -> Result<()> {
+    let helper = helper::start(session.state_file("rescan.lock"), Task::Detach(task), Vec::new())?;
+    match helper.receive(Some(RESCAN_LIMIT))? {
+        Some((Report::Failed(problem) | Report::Blocked(problem), _)) => bail!(problem),
+        Some(_) => Ok(()),
+        None => bail!(StartAgain(format!(
+            "the kernel has not removed or found the cards after {} s; `dmesg` may say why",
+            RESCAN_LIMIT.as_secs()
+        ))),
+    }
+}

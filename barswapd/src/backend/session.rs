@@ -1,0 +1,179 @@
+//! Taking the hardware over, and giving it back.
+
+use std::collections::BTreeSet;
+use std::path::PathBuf;
+use std::rc::Rc;
+
+use anyhow::{Context, Result, bail, ensure};
+use barswap_core::config::Config;
+use barswap_core::layout::Layout;
+use barswap_core::machine::Machine;
+use barswap_core::machine::inventory::Inventory;
+use barswap_core::machine::live::System;
+use barswap_core::pci::{PciAddress, Registers};
+use barswap_core::routing::bus::{measure_bars, read_headers};
+use barswap_core::{LeaseId, routing};
+
+use super::host::{Host, Live, Simulated};
+use super::{Backend, Hardware};
+use crate::journal::{Found, Journal};
+use crate::linux::setting::{Attribute, NO_DRIVER, Setting};
+use crate::options::Options;
+
+/// A failure that another start may well get past.
+#[derive(Debug, thiserror::Error)]
+#[error("{0}; start barswapd again")]
+pub struct StartAgain(pub String);
+
+/// The hardware while barswap has it, and the record of how to give it back.
+pub struct Session {
+    pub hardware: Hardware,
+    pub journal: Journal,
+    pub found: Found,
+    state_dir: PathBuf,
+}
+
+impl Session {
+    /// Writes nothing to the hardware. True if an earlier daemon has left it changed.
+    pub fn open(options: &Options, rig: Option<Machine>, config: &Config) -> Result<(Self, bool)> {
+        let state_dir = options.state_dir.clone();
+        let journal = Journal::new(&state_dir, System::default().boot_id()?);
+        let (earlier, simulated) = (journal.found()?, rig.is_some());
+        let is_this_machine = |found: &Found| {
+            found.simulated == simulated && rig.as_ref().is_none_or(|rig| *rig == found.machine)
+        };
+        ensure!(
+            earlier.as_ref().is_none_or(is_this_machine),
+            "{} holds the journal of another machine or rig; give another --state-dir",
+            state_dir.display()
+        );
+        let was_left = earlier.is_some();
+        let host: Rc<dyn Host> = match rig {
+            Some(machine) => Rc::new(Simulated::open(machine, &state_dir, was_left)?),
+            None => Rc::new(Live::default()),
+        };
+        let mut hardware = Hardware::new(host, options.trials);
+        let found = match earlier {
+            Some(found) => hardware.start_from(&found).map(|()| found)?,
+            None => untouched(&*hardware.host, simulated, config)?,
+        };
+        Ok((Self { hardware, journal, found, state_dir }, was_left))
+    }
+
+    /// After [`Session::restore`].
+    pub fn begin_afresh(&mut self, config: &Config) -> Result<()> {
+        self.found = untouched(self.host(), self.found.simulated, config)?;
+        Ok(())
+    }
+
+    pub fn backend(&self) -> &'static dyn Backend {
+        super::of(&self.found)
+    }
+
+    pub fn host(&self) -> &dyn Host {
+        &*self.hardware.host
+    }
+
+    pub fn layout(&self) -> Layout {
+        Layout::new(self.found.machine.clone(), &self.found.config)
+    }
+
+    pub fn state_file(&self, name: &str) -> PathBuf {
+        self.state_dir.join(name)
+    }
+
+    pub fn lease_file(&self, lease: LeaseId, kind: &str) -> PathBuf {
+        self.state_file(&format!("lease-{lease}.{kind}"))
+    }
+
+    /// Lays the machine out, and holds the devices that it will swap. It parks none yet.
+    pub fn take_over(&mut self) -> Result<Layout> {
+        self.journal.save_found(&self.found)?;
+        self.backend().learn_bar_sizes(self)?;
+        let layout = self.layout();
+        self.backend().prepare(&layout)?;
+        layout.check_usable()?;
+        self.hold(&layout.managed())?;
+        Ok(layout)
+    }
+
+    /// Puts everything back as it was found.
+    pub fn restore(&mut self) -> Result<()> {
+        let Found { machine, registers, .. } = &self.found;
+        (self.hardware.carry_out(|bus| routing::plan_restore(bus, machine, registers)))
+            .context("cannot put the registers back as they were found; a reboot will")?;
+        self.backend().restore(self)?;
+        self.undo_settings(|_| true)?;
+        self.journal.forget_found()
+    }
+
+    /// Asks the hardware for the sizes that the kernel has forgotten.
+    pub(super) fn measure_unplaced_bars(&mut self) -> Result<()> {
+        let machine = &self.found.machine;
+        let inventory = Inventory::of(machine, &self.found.config.board_table());
+        let functions: BTreeSet<_> = (inventory.dies.iter())
+            .filter(|die| die.driver(machine).is_none() && !die.is_boot_display(machine))
+            .filter(|die| die.bars(machine).any(|(_, bar)| bar.size.is_none()))
+            .flat_map(|die| die.functions.iter().copied())
+            .collect();
+        let bridges = functions.iter().flat_map(|&f| machine.ancestors(f)).map(|b| b.address);
+        self.hold(&bridges.chain(functions.iter().copied()).collect())?;
+        for device in self.found.machine.devices.iter_mut() {
+            if functions.contains(&device.address) {
+                measure_bars(&mut self.hardware, device)?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Journals `devices`, then keeps them awake and free of drivers. Lets go of any others.
+    fn hold(&mut self, devices: &BTreeSet<PciAddress>) -> Result<()> {
+        let host = self.hardware.host.clone();
+        let written = if self.backend().writes_registers() { devices } else { &BTreeSet::new() };
+        if !written.is_empty() {
+            host.check_writable()?;
+        }
+        self.undo_settings(|device| !devices.contains(&device))?;
+
+        let machine = &self.found.machine;
+        let is_die =
+            |&device: &PciAddress| machine.device(device).is_some_and(|d| d.bridge.is_none());
+        let dies: Vec<_> = devices.iter().copied().filter(is_die).collect();
+        let awake = written.iter().map(|&device| (device, Attribute::PowerControl, "on"));
+        let unbound = dies.iter().map(|&device| (device, Attribute::DriverOverride, NO_DRIVER));
+        let mut changes = Vec::new();
+        for (device, attribute, wanted) in awake.chain(unbound) {
+            if !self.found.settings.iter().any(|s| (s.device, s.attribute) == (device, attribute)) {
+                let value = host.get(device, attribute)?;
+                self.found.settings.push(Setting { device, attribute, value });
+                changes.push(Setting { device, attribute, value: wanted.to_owned() });
+            }
+        }
+        self.found.registers = read_headers(&mut self.hardware, written.iter().copied())?;
+        self.journal.save_found(&self.found)?;
+        changes.iter().try_for_each(|change| host.set(change))?;
+
+        if let Some((die, driver)) = dies.iter().find_map(|&die| Some((die, host.driver(die)?))) {
+            bail!(StartAgain(format!(
+                "the {driver} driver took {die} while barswapd was starting"
+            )));
+        }
+        Ok(self.hardware.start_from(&self.found)?)
+    }
+
+    fn undo_settings(&mut self, chosen: impl Fn(PciAddress) -> bool) -> Result<()> {
+        let host = &self.hardware.host;
+        for setting in self.found.settings.extract_if(.., |setting| chosen(setting.device)) {
+            // A function that cannot be read has been removed, and its settings with it.
+            if host.get(setting.device, setting.attribute).is_ok() {
+                host.set(&setting)?;
+            }
+        }
+        Ok(())
+    }
+}
+
+fn untouched(host: &dyn Host, simulated: bool, config: &Config) -> Result<Found> {
+    let (config, machine) = (config.clone(), host.machine()?);
+    Ok(Found { simulated, config, machine, registers: Registers::new(), settings: Vec::new() })
+}

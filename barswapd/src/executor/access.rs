@@ -1,0 +1,114 @@
+//! A holder's ways to a die's memory: the daemon's copies, window descriptors and VFIO devices.
+
+use std::os::fd::OwnedFd;
+
+use anyhow::{Context, Result};
+use barswap_core::lease::Caller;
+use barswap_core::pci::BarId;
+use barswap_core::protocol::{
+    Fault, FaultKind, Grant, LeasedDie, OpenedWindow, Pair, Route, Transfer,
+};
+use barswap_core::routing::bus::Bus;
+use barswap_core::schedule::check_dies;
+use barswap_core::seating::need::Access;
+use barswap_core::text::named;
+use barswap_core::{DieIndex, Range, routing::peer};
+use barswap_memory::Mapping;
+
+use super::{Service, failed};
+
+impl Service {
+    /// The CPU addresses of a transfer, if `caller` may make it. `None` if it is empty.
+    pub fn addresses(&mut self, caller: &Caller, part: &Transfer) -> Result<Option<Range>, Fault> {
+        let Transfer { lease, die, offset, length } = *part;
+        let (_, window) = self.raw_window(caller, LeasedDie { lease, die })?;
+        let windows = Grant::of(self.engine.layout(), self.engine.lease(lease)).dies;
+        windows
+            .iter()
+            .filter(|w| w.index == die)
+            .try_for_each(|w| w.check_bounds(offset, length))?;
+        Ok(Range::sized(window.start() + offset, length))
+    }
+
+    pub fn map(&self, addresses: Range) -> Result<Mapping> {
+        self.executor.session.host().map(addresses)
+    }
+
+    pub fn open_window(
+        &mut self,
+        caller: &Caller,
+        place: LeasedDie,
+    ) -> Result<(OpenedWindow, OwnedFd), Fault> {
+        let (bar, window) = self.raw_window(caller, place)?;
+        self.executor.of(place.lease).has_windows = true;
+        let is_shared = self.engine.lease(place.lease).mode.shared;
+        let opened = self.executor.session.host().open_window(bar.device, window, is_shared);
+        opened.map_err(|error| failed(&error))?.ok_or_else(Fault::for_want_of_the_module)
+    }
+
+    pub fn route_between(
+        &mut self,
+        caller: &Caller,
+        Pair { from, to }: Pair,
+    ) -> Result<Route, Fault> {
+        check_dies(self.engine.layout(), &[from, to])?;
+        let usable =
+            self.engine.routed().filter(|it| self.engine.active_lease_of(caller, it.id).is_ok());
+        let seats: Vec<_> = usable.flat_map(|lease| &lease.seats).copied().collect();
+        let seat = |die: DieIndex| seats.iter().find(|seat| seat.die == die).copied();
+        peer::route(&mut self.executor.session.hardware, self.engine.layout(), [from, to], seat)
+            .map_err(|error| failed(&error.into()))
+    }
+
+    pub fn open_device(&mut self, caller: &Caller, place: LeasedDie) -> Result<OwnedFd, Fault> {
+        let position = self.position(caller, place)?;
+        let id = place.lease;
+        if self.engine.lease(id).mode.access != Access::Vfio {
+            let message = format!("lease {id} has no VFIO devices; acquire with access \"vfio\"");
+            return Err(FaultKind::InvalidRequest.saying(message));
+        }
+        let device = self.executor.of(id).devices.get(position).with_context(|| {
+            format!("barswapd has restarted since lease {id} began; release it and acquire again")
+        });
+        device.and_then(|device| Ok(device.try_clone()?)).map_err(|error| failed(&error))
+    }
+
+    /// Which of an active lease's dies this is.
+    fn position(
+        &self,
+        caller: &Caller,
+        LeasedDie { lease: id, die }: LeasedDie,
+    ) -> Result<usize, Fault> {
+        let lease = self.engine.active_lease_of(caller, id)?;
+        lease.dies().position(|own| own == die).ok_or_else(|| {
+            let held = named("die", lease.dies());
+            FaultKind::NotPermitted.saying(format!("lease {id} holds {held}, not die {die}"))
+        })
+    }
+
+    /// A die's big BAR and window, if it is open to raw access by `caller`.
+    fn raw_window(&mut self, caller: &Caller, place: LeasedDie) -> Result<(BarId, Range), Fault> {
+        let (position, die) = (self.position(caller, place)?, place.die);
+        let refused = |why: String| FaultKind::NotPermitted.saying(format!("die {die} {why}"));
+        let (lease, layout) = (self.engine.lease(place.lease), self.engine.layout());
+        let (bar, window) = layout.window(&lease.seats[position]).expect("a leased die is usable");
+        // A driver puts the big BAR behind the GPU's page tables, and keeps its own state there.
+        let ours = if lease.mode.access == Access::Driver { layout.driver_for(die) } else { None };
+        if let Some(driver) = self.executor.session.host().driver(bar.device).as_deref().or(ours) {
+            return Err(refused(format!(
+                "belongs to the {driver} driver; lease it with --raw instead"
+            )));
+        }
+        if layout.inventory().die(die).is_boot_display(layout.machine()) {
+            return Err(refused("is the boot display, which barswap never touches".to_owned()));
+        }
+        let header =
+            self.executor.session.hardware.header(bar.device).map_err(|e| failed(&e.into()))?;
+        if !header.decodes() || header.bar_address(bar.index) != window.start() {
+            return Err(FaultKind::Failed.saying(format!(
+                "die {die} does not answer at {window}: it is switched off, or was reset; see `dmesg`"
+            )));
+        }
+        Ok((bar, window))
+    }
+}

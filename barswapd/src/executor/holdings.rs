@@ -1,0 +1,84 @@
+//! What the daemon has open for a lease. The lease's state is the engine's alone.
+
+use std::os::fd::OwnedFd;
+use std::time::Duration;
+
+use anyhow::{Context, Result, anyhow};
+use barswap_core::LeaseId;
+use barswap_core::lease::{Event, Failure};
+use barswap_memory::KeepFlag;
+
+use crate::linux::channel::Channel;
+use crate::linux::helper::Report;
+use crate::linux::job::Job;
+use crate::linux::keeper::Secured;
+
+#[derive(Default)]
+pub struct Holdings {
+    pub helper: Option<Helper>,
+    pub job: Option<Box<dyn Job>>,
+    pub keeper: Option<Channel>,
+    pub awaits_keeper: bool,
+    /// VFIO's, in die order.
+    pub devices: Vec<OwnedFd>,
+    /// Whether a window descriptor may have been handed out.
+    pub has_windows: bool,
+    /// Whether a helper may have made its lock file.
+    pub has_lock: bool,
+    pub flag: Option<KeepFlag>,
+    /// The client's end of that, until the grant takes it.
+    pub flag_file: Option<OwnedFd>,
+}
+
+pub enum Helper {
+    Attaching(Channel),
+    Detaching(Channel),
+}
+
+/// Which of a lease's descriptors has news.
+#[derive(Clone, Copy)]
+pub enum Source {
+    Helper,
+    Job,
+    Keeper,
+}
+
+impl Source {
+    pub const ALL: [Self; 3] = [Self::Helper, Self::Job, Self::Keeper];
+}
+
+pub fn failure(error: &anyhow::Error) -> Failure {
+    Failure(format!("{error:#}"))
+}
+
+impl Holdings {
+    pub fn job(&mut self) -> Result<&mut dyn Job> {
+        Ok(&mut **self.job.as_mut().context("it has no job")?)
+    }
+
+    pub fn helper_news(&mut self, id: LeaseId) -> Option<Event> {
+        let (Helper::Attaching(channel) | Helper::Detaching(channel)) = self.helper.as_ref()?;
+        let outcome = match channel.receive(Some(Duration::ZERO)).transpose()? {
+            Ok((Report::Blocked(reason), _)) => return Some(Event::Blocked(id, reason)),
+            Ok((Report::Done(attachment), devices)) => {
+                self.devices = devices;
+                Ok(attachment)
+            }
+            Ok((Report::Failed(message), _)) => Err(Failure(message)),
+            Err(error) => Err(failure(&error)),
+        };
+        Some(match self.helper.take()? {
+            Helper::Attaching(_) => Event::Attached(id, outcome),
+            Helper::Detaching(_) => Event::Detached(id, outcome.map(drop)),
+        })
+    }
+
+    pub fn keeper_news(&mut self, id: LeaseId) -> Option<Event> {
+        let answer = self.keeper.as_ref()?.receive::<Secured>(Some(Duration::ZERO)).transpose()?;
+        let secured = answer.and_then(|(secured, _)| secured.map_err(|problem| anyhow!(problem)));
+        // One that has died holds nothing, and is replaced when one is next needed.
+        self.keeper.take_if(|_| secured.is_err());
+        std::mem::take(&mut self.awaits_keeper)
+            .then(|| Event::Secured(id, secured.map_err(|error| failure(&error))))
+    }
+}

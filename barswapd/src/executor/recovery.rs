@@ -1,0 +1,119 @@
+//! Starting: afresh, or from what an earlier daemon has left.
+
+use std::time::Duration;
+
+use anyhow::{Context, Result, bail, ensure};
+use barswap_core::config::Config;
+use barswap_core::lease::{Engine, Outcome, outlives_the_daemon};
+use barswap_core::machine::Machine;
+use barswap_core::schedule::{Holder, Lease, Tenure};
+use barswap_core::text::counted;
+use log::{info, warn};
+use nix::unistd::{Pid, Uid};
+
+use crate::backend::{Session, StartAgain};
+use crate::journal::Leases;
+use crate::linux::clock::now;
+use crate::linux::keeper::{self, Order, Secured};
+use crate::options::Options;
+
+/// How long a job that was told to freeze is given to be frozen, and its keeper to answer.
+const SETTLE_LIMIT: Duration = Duration::from_secs(3);
+
+/// The hardware follows the engine that it returns.
+pub fn start(
+    options: &Options,
+    rig: Option<Machine>,
+    config: &Config,
+) -> Result<(Session, Engine)> {
+    let (mut session, was_left) = Session::open(options, rig, config)?;
+    let Leases { next_lease, mut leases } = session.journal.leases()?;
+    leases.retain(outlives_the_daemon);
+    let held = counted(leases.len(), "lease");
+    ensure!(
+        was_left || leases.is_empty(),
+        "leases.json in {} has {held}, but found.json has gone, so their addresses and the \
+         original registers are unknown. Put it back, or delete leases.json and reboot",
+        options.state_dir.display()
+    );
+    let uid = Uid::effective().as_raw();
+    let own = Holder {
+        uid,
+        pid: Pid::this().as_raw(),
+        user: uid.to_string(),
+        command: "barswapd".into(),
+    };
+
+    if was_left {
+        revoke_lost_windows(&session, &leases)?;
+        let is_unchanged = *config == session.found.config;
+        if !leases.is_empty() || is_unchanged && session.backend().resumes_when_idle() {
+            info!("picking up {held} from the journal");
+            if !is_unchanged {
+                warn!("the config has changed; it takes effect at a restart with no leases held");
+            }
+            let mut engine = Engine::new(session.layout(), next_lease, own);
+            let with_job = |lease| job_of(&session, &lease).map(|job| (lease, job));
+            engine.take_up(leases.into_iter().map(with_job).collect::<Result<_>>()?)?;
+            (session.backend().route_all(&mut session, engine.scheduler()))
+                .context("cannot route the journal's leases")?;
+            return Ok((session, engine));
+        }
+        info!("the last barswapd did not stop cleanly; putting its registers back first");
+        session.restore()?;
+        session.begin_afresh(config)?;
+    }
+    session.journal.save_leases(next_lease, [].iter())?;
+    let taken = session.take_over().and_then(|layout| {
+        let engine = Engine::new(layout, next_lease, own);
+        session.backend().route_all(&mut session, engine.scheduler()).map(|()| engine)
+    });
+    match taken {
+        Ok(engine) => Ok((session, engine)),
+        Err(error) => match session.restore() {
+            Ok(()) => Err(error),
+            Err(also) => Err(error.context(format!("{also:#}. Before that"))),
+        },
+    }
+}
+
+/// Of a lease that was ending there may be no record, so this takes all that no lease holds.
+fn revoke_lost_windows(session: &Session, survivors: &[Lease]) -> Result<()> {
+    let seats = || survivors.iter().flat_map(|lease| &lease.seats);
+    let layout = session.layout();
+    let mut slots = layout.slots().to_vec();
+    slots.retain(|&slot| !seats().any(|seat| seat.slots.overlaps(slot)));
+    let dies = layout.inventory().dies.iter().filter(|die| !seats().any(|s| s.die == die.index));
+    let bars: Vec<_> = dies.filter_map(|die| Some(die.big_bar(layout.machine())?.0)).collect();
+    session.host().revoke(&bars, &slots)
+}
+
+/// The freezer is the record of turns: a job runs only while it is routed.
+fn job_of(session: &Session, lease: &Lease) -> Result<Outcome> {
+    if lease.tenure != Tenure::Job {
+        return Ok(Outcome::Running);
+    }
+    let mut job = session.host().job(lease.id)?;
+    // A process that is killed thaws to exit, which soon ends. One that never froze does not.
+    let limit = now() + SETTLE_LIMIT;
+    loop {
+        match (job.state()?, job.is_told_to_freeze()?) {
+            (Outcome::Frozen, _) | (Outcome::Empty, true) if lease.mode.shared => break,
+            (Outcome::Running, true) if now() < limit => {
+                std::thread::sleep(Duration::from_millis(5))
+            }
+            (state, _) => return Ok(state),
+        }
+    }
+    // The last daemon may have died between the freeze and the keeper's answer.
+    if !lease.nodes.is_empty() {
+        let keeper = keeper::reach(&session.lease_file(lease.id, "keeper"))?;
+        keeper.send(&Order::Secure { processes: job.processes()? }, &[])?;
+        match keeper.receive::<Secured>(Some(SETTLE_LIMIT))? {
+            Some((Ok(()), _)) => {}
+            Some((Err(problem), _)) => bail!("cannot keep the descriptors of {lease}: {problem}"),
+            None => bail!(StartAgain(format!("the keeper of {lease} does not answer"))),
+        }
+    }
+    Ok(Outcome::Frozen)
+}

@@ -1,0 +1,305 @@
+//! Doing the engine's tasks: the journal, the bus, drivers, jobs and flags.
+
+use std::collections::{BTreeMap, VecDeque};
+use std::fs;
+use std::io::ErrorKind;
+use std::os::fd::{AsFd, OwnedFd};
+use std::os::unix::fs::MetadataExt;
+use std::time::Duration;
+
+use anyhow::{Context, Result, bail, ensure};
+use barswap_core::lease::{self, Denial, Engine, Event, Executor, Failure, Kind, Outcome, Task};
+use barswap_core::protocol::{Fault, Grant};
+use barswap_core::schedule::{Holder, Lease, Tenure};
+use barswap_core::{ClientId, LeaseId, routing};
+use barswap_memory::KeepFlag;
+use nix::sys::epoll::{Epoll, EpollCreateFlags, EpollEvent, EpollFlags, EpollTimeout};
+
+use super::holdings::{Helper, Holdings, Source, failure};
+use crate::backend::Session;
+use crate::linux::channel::Channel;
+use crate::linux::clock::now;
+use crate::linux::drivers::nodes;
+use crate::linux::job::Job;
+use crate::linux::keeper::{self, Order};
+use crate::linux::{helper, memfd, processes};
+
+/// How often a job that sends no events is looked at.
+const JOB_POLL: Duration = Duration::from_millis(100);
+const SOURCES: u64 = Source::ALL.len() as u64;
+
+pub enum Answer {
+    /// With the flag of a kept lease.
+    Granted(Grant, Option<OwnedFd>),
+    Done,
+}
+
+pub struct SystemExecutor {
+    pub session: Session,
+    pub answers: VecDeque<(ClientId, Result<Answer, Fault>)>,
+    /// Watches helpers, jobs and keepers.
+    pub epoll: Epoll,
+    /// When to look at the jobs that it cannot watch.
+    pub poll_at: Option<Duration>,
+    holdings: BTreeMap<LeaseId, Holdings>,
+}
+
+impl Executor for SystemExecutor {
+    fn now(&self) -> Duration {
+        now()
+    }
+
+    fn perform(&mut self, engine: &Engine, task: Task) -> Result<Outcome, Failure> {
+        self.session.hardware.promise(|| engine.promised());
+        self.try_task(engine, task).map_err(|error| failure(&error))
+    }
+
+    fn answer(&mut self, engine: &Engine, client: ClientId, answer: Result<lease::Answer, Denial>) {
+        let answer = answer.map_err(Fault::from).map(|answer| match answer {
+            lease::Answer::Done => Answer::Done,
+            lease::Answer::Granted(id) => Answer::Granted(
+                Grant::of(engine.layout(), engine.lease(id)),
+                self.of(id).flag_file.take(),
+            ),
+        });
+        self.answers.push_back((client, answer));
+    }
+}
+
+impl SystemExecutor {
+    /// For the leases that `engine` has taken up from an earlier daemon.
+    pub fn new(session: Session, engine: &Engine) -> Result<Self> {
+        let epoll = Epoll::new(EpollCreateFlags::EPOLL_CLOEXEC)?;
+        let (answers, holdings) = Default::default();
+        let mut executor = Self { session, answers, epoll, poll_at: None, holdings };
+        for lease in engine.scheduler().leases() {
+            let holdings = executor.of(lease.id);
+            (holdings.has_windows, holdings.has_lock) = (true, true);
+            if lease.tenure == Tenure::Job {
+                executor.open_job(lease.id)?;
+                // It may have emptied since the engine was told of it.
+                executor.poll_at = Some(Duration::ZERO);
+            }
+        }
+        Ok(executor)
+    }
+
+    pub fn of(&mut self, id: LeaseId) -> &mut Holdings {
+        self.holdings.entry(id).or_default()
+    }
+
+    pub fn ready(&self) -> Result<Vec<(LeaseId, Source)>> {
+        let mut events = [EpollEvent::empty(); 64];
+        let count = self.epoll.wait(&mut events, EpollTimeout::ZERO)?;
+        let decode =
+            |token: u64| (LeaseId(token / SOURCES), Source::ALL[(token % SOURCES) as usize]);
+        Ok(events[..count].iter().map(|event| decode(event.data())).collect())
+    }
+
+    pub fn news(&mut self, id: LeaseId, source: Source) -> Option<Event> {
+        let holdings = self.holdings.get_mut(&id)?;
+        match source {
+            Source::Helper => holdings.helper_news(id),
+            Source::Job => Some(Event::JobChanged(id)),
+            Source::Keeper => holdings.keeper_news(id),
+        }
+    }
+
+    pub fn jobs_to_poll(&mut self, now: Duration) -> Vec<LeaseId> {
+        if self.poll_at.is_none_or(|time| time > now) {
+            return Vec::new();
+        }
+        let jobs = self.holdings.iter().filter(|(_, holdings)| holdings.job.is_some());
+        let jobs: Vec<_> = jobs.map(|(&id, _)| id).collect();
+        let is_silent = |job: &dyn Job| job.events().is_none();
+        let must_poll = self.holdings.values().any(|it| it.job.as_deref().is_some_and(is_silent));
+        self.poll_at = must_poll.then_some(now + JOB_POLL);
+        jobs
+    }
+
+    fn try_task(&mut self, engine: &Engine, task: Task) -> Result<Outcome> {
+        let (scheduler, layout, backend) =
+            (engine.scheduler(), engine.layout(), self.session.backend());
+        match task {
+            Task::Check(id) => backend.check(self.session.host(), layout, engine.lease(id))?,
+            Task::Save => {
+                self.session.journal.note_leases(scheduler.next_lease(), engine.journalled())?
+            }
+            Task::Route(seats) => backend.route(&mut self.session.hardware, scheduler, &seats)?,
+            Task::ConfirmParked(seats) => {
+                ensure!(routing::are_parked(&mut self.session.hardware, layout, &seats));
+            }
+            Task::Attach(id) => {
+                if let Some(task) =
+                    backend.attach(&mut self.session.hardware, scheduler, engine.lease(id))?
+                {
+                    return self.start_helper(id, helper::Task::Attach(task), Helper::Attaching);
+                }
+            }
+            Task::HandOver(id) => self.hand_over(engine, engine.lease(id))?,
+            Task::OpenJob(id, Holder { uid, pid, .. }) => {
+                // A connection can outlive the process that made it, whose pid may then be another's.
+                let owner = fs::metadata(format!("/proc/{pid}"))?.uid();
+                ensure!(uid == 0 || owner == uid, "the process that made this connection has gone");
+                self.open_job(id)?;
+                self.confine_jobs(engine)?;
+            }
+            Task::AddProcess(id, pid) => self.of(id).job()?.add(pid)?,
+            Task::CheckJob(id) => return self.of(id).job()?.state(),
+            Task::CheckWork(id) => {
+                return Ok(if self.of(id).job()?.is_busy()? {
+                    Outcome::Running
+                } else {
+                    Outcome::Asleep
+                });
+            }
+            Task::ListJob(id) => {
+                let pids = self.of(id).job()?.processes()?;
+                return Ok(if pids.is_empty() {
+                    Outcome::Empty
+                } else {
+                    Outcome::Processes(processes::names(&pids))
+                });
+            }
+            Task::Freeze(id) => self.of(id).job()?.set_frozen(true)?,
+            Task::Secure(id) => return self.secure(id),
+            Task::Thaw(id) => {
+                let holdings = self.of(id);
+                // A late answer must not pass for that of the next turn.
+                let is_late = std::mem::take(&mut holdings.awaits_keeper);
+                holdings
+                    .keeper
+                    .take_if(|keeper| keeper.send(&Order::LetGo, &[]).is_err() || is_late);
+                holdings.job.iter_mut().try_for_each(|job| job.set_frozen(false))?;
+            }
+            Task::ReadFlags => return Ok(self.flagged(|_, flag| flag.is_idle())),
+            Task::Recall(recalls) => {
+                return Ok(self.flagged(|id, flag| {
+                    if recalls.firm.contains(&id) {
+                        return flag.recall();
+                    }
+                    flag.cancel_recall();
+                    recalls.if_idle.contains(&id) && flag.take_if_idle()
+                }));
+            }
+            Task::Revoke(id) => self.revoke(engine, engine.lease(id))?,
+            Task::Detach(id) => {
+                if let Some(mut task) =
+                    backend.detach(self.session.host(), layout, engine.lease(id))
+                {
+                    task.keeper = Some(self.session.lease_file(id, "keeper"));
+                    self.of(id).keeper = None;
+                    return self.start_helper(id, helper::Task::Detach(task), Helper::Detaching);
+                }
+            }
+            Task::Clear(id) => self.clear(id)?,
+            other => bail!("this daemon cannot do {other:?}"),
+        }
+        Ok(Outcome::Done)
+    }
+
+    fn watch(&self, id: LeaseId, source: Source, descriptor: impl AsFd) -> Result<()> {
+        let flags =
+            if let Source::Job = source { EpollFlags::EPOLLPRI } else { EpollFlags::EPOLLIN };
+        Ok(self.epoll.add(descriptor, EpollEvent::new(flags, id.0 * SOURCES + source as u64))?)
+    }
+
+    fn start_helper(
+        &mut self,
+        id: LeaseId,
+        task: helper::Task,
+        role: fn(Channel) -> Helper,
+    ) -> Result<Outcome> {
+        let lock = self.session.lease_file(id, "lock");
+        let holdings = self.of(id);
+        holdings.has_lock = true;
+        // The last close of a VFIO device resets it, which takes too long to do here.
+        let channel = helper::start(lock, task, std::mem::take(&mut holdings.devices))?;
+        self.watch(id, Source::Helper, &channel)?;
+        self.of(id).helper = Some(role(channel));
+        Ok(Outcome::Underway)
+    }
+
+    fn hand_over(&mut self, engine: &Engine, lease: &Lease) -> Result<()> {
+        if !lease.nodes.is_empty() {
+            // Other jobs are shut out of the new nodes before those can be opened.
+            self.confine_jobs(engine)?;
+            let mut ours = lease.nodes.iter().filter(|node| engine.layout().is_swapped(node.die));
+            ours.try_for_each(|node| nodes::hand_over(node, lease.holder.uid))?;
+        }
+        if Kind::of(lease) == Kind::Kept {
+            let file = memfd::sealed("barswap-keep", KeepFlag::BYTES)?;
+            self.of(lease.id).flag.insert(KeepFlag::new(&file)?).pick_up();
+            self.of(lease.id).flag_file = Some(file.into());
+        }
+        Ok(())
+    }
+
+    fn open_job(&mut self, id: LeaseId) -> Result<()> {
+        let job = self.session.host().job(id)?;
+        match job.events() {
+            Some(events) => self.watch(id, Source::Job, events)?,
+            None => _ = self.poll_at.get_or_insert(now() + JOB_POLL),
+        }
+        self.of(id).job = Some(job);
+        Ok(())
+    }
+
+    fn confine_jobs(&mut self, engine: &Engine) -> Result<()> {
+        let nodes_of = |is_chosen: &dyn Fn(&Lease) -> bool| -> Vec<_> {
+            let leases = engine.scheduler().leases().filter(|lease| is_chosen(lease));
+            leases.flat_map(|lease| &lease.nodes).cloned().collect()
+        };
+        let known = nodes_of(&|_| true);
+        for (&id, holdings) in &mut self.holdings {
+            if let Some(job) = &mut holdings.job {
+                job.confine(&nodes_of(&|lease| lease.is_or_spills(id)), &known)?;
+            }
+        }
+        Ok(())
+    }
+
+    fn secure(&mut self, id: LeaseId) -> Result<Outcome> {
+        let keeper = match self.of(id).keeper.take() {
+            Some(keeper) => keeper,
+            None => {
+                let keeper = keeper::reach(&self.session.lease_file(id, "keeper"))?;
+                self.watch(id, Source::Keeper, &keeper)?;
+                keeper
+            }
+        };
+        let holdings = self.of(id);
+        keeper.send(&Order::Secure { processes: holdings.job()?.processes()? }, &[])?;
+        (holdings.keeper, holdings.awaits_keeper) = (Some(keeper), true);
+        Ok(Outcome::Underway)
+    }
+
+    /// The kept leases whose flags pass a test.
+    fn flagged(&self, passes: impl Fn(LeaseId, &KeepFlag) -> bool) -> Outcome {
+        let flags = self.holdings.iter().filter_map(|(&id, it)| Some((id, it.flag.as_ref()?)));
+        Outcome::Leases(flags.filter(|&(id, flag)| passes(id, flag)).map(|(id, _)| id).collect())
+    }
+
+    fn revoke(&mut self, engine: &Engine, lease: &Lease) -> Result<()> {
+        let holdings = self.of(lease.id);
+        holdings.flag.take().inspect(|flag| _ = flag.recall());
+        if !holdings.has_windows {
+            return Ok(());
+        }
+        let seats = lease.seats.iter();
+        let bars: Vec<_> =
+            seats.clone().filter_map(|it| Some(engine.layout().window(it)?.0)).collect();
+        self.session.host().revoke(&bars, &seats.map(|seat| seat.slots).collect::<Vec<_>>())
+    }
+
+    fn clear(&mut self, id: LeaseId) -> Result<()> {
+        let Some(holdings) = self.holdings.remove(&id) else { return Ok(()) };
+        let removed = holdings.job.map_or(Ok(()), |job| job.remove());
+        match holdings.has_lock.then(|| fs::remove_file(self.session.lease_file(id, "lock"))) {
+            Some(Err(error)) if error.kind() != ErrorKind::NotFound => {
+                Err(error).context("cannot remove its lock")
+            }
+            _ => removed,
+        }
+    }
+}

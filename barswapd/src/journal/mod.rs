@@ -1,0 +1,151 @@
+//! What a restart needs: the registers as they were found, and the leases.
+//!
+//! Each file is replaced whole by a rename, so a kill leaves the old one or the new one. Nothing is
+//! synced to the disk: only a reboot could lose it, and a reboot makes the records void anyway.
+
+use std::fs::{self, OpenOptions};
+use std::io::{ErrorKind, Write};
+use std::os::unix::fs::OpenOptionsExt;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, bail};
+use barswap_core::LeaseId;
+use barswap_core::config::Config;
+use barswap_core::machine::Machine;
+use barswap_core::pci::Registers;
+use barswap_core::schedule::Lease;
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+
+use crate::linux::setting::Setting;
+
+const VERSION: u32 = 1;
+/// A daemon that has given this many lease numbers sets more aside, so that most cost no write.
+const BUSY_FROM: u64 = 32;
+/// A crash skips those that were not used.
+const NUMBERS_AHEAD: u64 = 4096;
+const FOUND: &str = "found.json";
+const LEASES: &str = "leases.json";
+
+/// The machine before barswap's first write. It is on disk for as long as anything differs.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Found {
+    pub simulated: bool,
+    /// With `machine`, this gives the layout that the leases refer to.
+    pub config: Config,
+    pub machine: Machine,
+    /// Every function that may have been written.
+    pub registers: Registers,
+    pub settings: Vec<Setting>,
+}
+
+/// This outlives a clean stop, so that no lease number is used twice.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Leases {
+    pub next_lease: LeaseId,
+    pub leases: Vec<Lease>,
+}
+
+#[derive(Serialize, Deserialize)]
+struct Record<T> {
+    version: u32,
+    boot_id: String,
+    record: T,
+}
+
+pub struct Journal {
+    dir: PathBuf,
+    boot_id: String,
+    /// What is known to be in leases.json.
+    written: Option<Leases>,
+}
+
+impl Journal {
+    pub fn new(dir: &Path, boot_id: String) -> Self {
+        Self { dir: dir.to_owned(), boot_id, written: None }
+    }
+
+    pub fn found(&self) -> Result<Option<Found>> {
+        self.load(FOUND)
+    }
+
+    pub fn save_found(&self, found: &Found) -> Result<()> {
+        self.save(FOUND, found)
+    }
+
+    pub fn forget_found(&self) -> Result<()> {
+        let path = self.dir.join(FOUND);
+        fs::remove_file(&path).with_context(|| format!("cannot remove {}", path.display()))
+    }
+
+    pub fn leases(&self) -> Result<Leases> {
+        Ok(self.load(LEASES)?.unwrap_or(Leases { next_lease: LeaseId(1), leases: Vec::new() }))
+    }
+
+    /// Saves them, unless a restart would find them anyway, and would not use a number again.
+    pub fn note_leases<'a>(
+        &mut self,
+        next: LeaseId,
+        leases: impl Iterator<Item = &'a Lease>,
+    ) -> Result<()> {
+        let leases: Vec<_> = leases.cloned().collect();
+        if self.written.as_ref().is_some_and(|it| it.next_lease >= next && it.leases == leases) {
+            return Ok(());
+        }
+        let next_lease = LeaseId(next.0 + if next.0 < BUSY_FROM { 0 } else { NUMBERS_AHEAD });
+        self.replace_leases(Leases { next_lease, leases })
+    }
+
+    /// Saves them with no numbers set aside, so that after a clean stop there is no gap.
+    pub fn save_leases<'a>(
+        &mut self,
+        next_lease: LeaseId,
+        leases: impl Iterator<Item = &'a Lease>,
+    ) -> Result<()> {
+        self.replace_leases(Leases { next_lease, leases: leases.cloned().collect() })
+    }
+
+    fn replace_leases(&mut self, leases: Leases) -> Result<()> {
+        self.written = None;
+        self.save(LEASES, &leases)?;
+        self.written = Some(leases);
+        Ok(())
+    }
+
+    fn load<T: DeserializeOwned>(&self, name: &str) -> Result<Option<T>> {
+        let path = self.dir.join(name);
+        let bytes = match fs::read(&path) {
+            Err(error) if error.kind() == ErrorKind::NotFound => return Ok(None),
+            bytes => bytes.with_context(|| format!("cannot read {}", path.display()))?,
+        };
+        let damaged = || {
+            format!(
+                "{} is damaged; delete it and reboot, so that the hardware starts afresh too",
+                path.display()
+            )
+        };
+        let stored: Record<serde_json::Value> =
+            serde_json::from_slice(&bytes).with_context(damaged)?;
+        if stored.boot_id != self.boot_id {
+            return Ok(None);
+        }
+        if stored.version != VERSION {
+            bail!(
+                "{} is from a newer barswapd (journal version {}); run that one, or reboot",
+                path.display(),
+                stored.version
+            );
+        }
+        serde_json::from_value(stored.record).with_context(damaged)
+    }
+
+    fn save(&self, name: &str, record: impl Serialize) -> Result<()> {
+        let record = Record { version: VERSION, boot_id: self.boot_id.clone(), record };
+        let bytes = serde_json::to_vec(&record)?;
+        let (path, draft) = (self.dir.join(name), self.dir.join(format!("{name}.new")));
+        (OpenOptions::new().write(true).create(true).truncate(true).mode(0o600).open(&draft))
+            .and_then(|mut file| file.write_all(&bytes))
+            .and_then(|()| fs::rename(&draft, &path))
+            .with_context(|| format!("cannot write the journal {}", path.display()))
+    }
+}

@@ -1,0 +1,83 @@
+//! barswapd: the one owner of the hardware. Each folder uses only those before it:
+//!
+//! ```text
+//! linux -> options -> journal -> backend -> executor -> server -> hooks
+//! ```
+
+mod backend;
+mod executor;
+mod hooks;
+mod journal;
+mod linux;
+mod options;
+mod server;
+
+use std::io::{self, ErrorKind};
+use std::process::ExitCode;
+
+use anyhow::Result;
+use barswap_core::config::Config;
+use barswap_core::sim::Rig;
+use clap::Parser;
+use log::LevelFilter;
+use systemd_journal_logger::{JournalLog, connected_to_journal};
+
+use crate::backend::StartAgain;
+use crate::hooks::{dry_run, hold, manuals, sleep};
+use crate::linux::helper;
+use crate::options::Options;
+
+/// EX_TEMPFAIL, after which the unit restarts the daemon. After 1 it does not.
+const START_AGAIN: u8 = 75;
+
+/// The whole program.
+pub fn main() -> ExitCode {
+    match run(&Options::parse()) {
+        Ok(()) => ExitCode::SUCCESS,
+        // A dry run piped into `head`.
+        Err(error) if error.downcast_ref().map(io::Error::kind) == Some(ErrorKind::BrokenPipe) => {
+            ExitCode::FAILURE
+        }
+        Err(error) => {
+            eprintln!("barswapd: {error:#}");
+            if error.is::<StartAgain>() { START_AGAIN.into() } else { ExitCode::FAILURE }
+        }
+    }
+}
+
+fn run(options: &Options) -> Result<()> {
+    if let Some(role) = options.helper {
+        return helper::run(role);
+    }
+    if let Some(dir) = &options.write_manuals {
+        return manuals::write(dir);
+    }
+    if options.check_sleep {
+        return sleep::check(&options.state_dir);
+    }
+    start_logging(if options.verbose { LevelFilter::Debug } else { LevelFilter::Info })?;
+    let config = Config::load(options.config.as_deref());
+    if let Some(device) = options.hold_drivers {
+        // A typo in the config must not let the drivers in until the next boot.
+        hold::hold_drivers(config.as_ref().unwrap_or(&Config::default()), device)?;
+        return Ok(config.map(drop)?);
+    }
+    let mut config = config?;
+    let rig =
+        options.sim.as_ref().map(|rig| Rig::load_with_boards(rig, &mut config)).transpose()?;
+    if options.dry_run {
+        dry_run::print(rig, &config)
+    } else {
+        server::serve(options, rig, &config)
+    }
+}
+
+fn start_logging(level: LevelFilter) -> Result<()> {
+    if connected_to_journal() {
+        JournalLog::new()?.install()?;
+        log::set_max_level(level);
+    } else {
+        env_logger::Builder::new().filter_level(level).format_target(false).try_init()?;
+    }
+    Ok(())
+}

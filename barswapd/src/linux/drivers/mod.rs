@@ -1,0 +1,177 @@
+//! Binding and unbinding. This runs in helper processes, since each step here can block.
+
+pub mod nodes;
+pub mod rescan;
+mod vfio;
+
+use std::fs;
+use std::os::fd::OwnedFd;
+use std::path::{Path, PathBuf};
+use std::process::{Command, Stdio};
+use std::time::Duration;
+
+use anyhow::{Context, Result, ensure};
+use barswap_core::DieIndex;
+use barswap_core::lease::Attachment;
+use barswap_core::machine::live::System;
+use barswap_core::pci::PciAddress;
+use barswap_core::schedule::DeviceNode;
+use serde::{Deserialize, Serialize};
+pub use vfio::{DRIVER as VFIO_DRIVER, iommu_group};
+
+use self::rescan::Card;
+use crate::linux::keeper;
+use crate::linux::processes;
+use crate::linux::setting::NO_DRIVER;
+
+/// How often an unbind that is waiting for handles looks again.
+const HANDLE_POLL: Duration = Duration::from_millis(200);
+
+/// A die and its driver.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Binding {
+    pub index: DieIndex,
+    /// The function that a driver must take.
+    pub address: PciAddress,
+    /// The functions that it is offered. Empty to leave the die as it is, and only find its nodes.
+    pub functions: Vec<PciAddress>,
+    pub driver: String,
+}
+
+/// Makes routed dies ready for their lease.
+#[derive(Serialize, Deserialize)]
+pub struct Attach {
+    /// The card that the kernel must find first.
+    pub rescan: Option<Card>,
+    pub dies: Vec<Binding>,
+}
+
+/// Takes every way to some dies from their holder.
+#[derive(Default, Serialize, Deserialize)]
+pub struct Detach {
+    pub keeper: Option<PathBuf>,
+    pub dies: Vec<Binding>,
+    /// Those that the journal knows of.
+    pub nodes: Vec<DeviceNode>,
+    /// What to remove from the kernel afterwards.
+    pub remove: Vec<Card>,
+    /// Cards to give back to the kernel, with no driver.
+    pub bring_back: Vec<Card>,
+}
+
+impl Attach {
+    /// VFIO device descriptors come too, in die order.
+    pub fn run(&self) -> Result<(Attachment, Vec<OwnedFd>)> {
+        let mut attached = Attachment::default();
+        if let Some(card) = &self.rescan {
+            let wanted = self.dies.iter().flat_map(|die| &die.functions).copied();
+            attached.windows = card.bring_in(&wanted.collect::<Vec<_>>())?;
+        }
+        // NVIDIA's driver refuses to load unless it can take a device, so the overrides come first.
+        for die in &self.dies {
+            for &function in &die.functions {
+                if System::default().driver(function).is_some_and(|bound| bound != die.driver) {
+                    unbind(function)?;
+                }
+                write(&sysfs(function, "driver_override"), &die.driver)?;
+            }
+        }
+        for die in self.dies.iter().filter(|die| !die.functions.is_empty()) {
+            bind(die)?;
+        }
+        // udev resets the owner of a new node, so it must be done before the lessee is given it.
+        if Path::new("/run/udev/control").exists() {
+            system_tool("udevadm").args(["settle", "--timeout=5"]).status()?;
+        }
+        for die in &self.dies {
+            attached.nodes.extend(nodes::find(die)?);
+        }
+        let for_vfio = self.dies.iter().filter(|die| die.driver == VFIO_DRIVER);
+        let devices = vfio::open_devices(&for_vfio.map(|die| die.address).collect::<Vec<_>>())?;
+        Ok((attached, devices))
+    }
+}
+
+/// Returns once the kernel has confirmed it. Meanwhile `blocked` hears who is in the way.
+pub fn detach(task: &Detach, mut blocked: impl FnMut(String) -> Result<()>) -> Result<()> {
+    task.keeper.as_deref().map(keeper::dismiss).transpose()?;
+    let mut nodes = task.nodes.clone();
+    for die in &task.dies {
+        // A die that is unbound already may have lost its minor to another lease's.
+        let taken = nodes::of_other_devices(die);
+        nodes.retain(|node| node.die != die.index || !taken.contains(&(node.major, node.minor)));
+        nodes.extend(nodes::find(die)?.into_iter().filter(|node| !task.nodes.contains(node)));
+    }
+    nodes.iter().try_for_each(nodes::withdraw)?;
+
+    // With a handle open, NVIDIA's unbind would hang and say nothing of why.
+    let mut known = Vec::new();
+    loop {
+        let users = nodes::users(&nodes);
+        let Some((_, node)) = users.first() else { break };
+        let pids: Vec<_> = users.iter().map(|&(pid, _)| pid).collect();
+        if pids != known {
+            blocked(format!("{} is open in {}", node.path.display(), processes::names(&pids)))?;
+            known = pids;
+        }
+        std::thread::sleep(HANDLE_POLL);
+    }
+    task.dies.iter().flat_map(|die| &die.functions).try_for_each(|&function| unbind(function))?;
+    task.remove.iter().try_for_each(Card::remove)?;
+    rescan::bring_back(&task.bring_back)
+}
+
+fn bind(die: &Binding) -> Result<()> {
+    let Binding { address, driver, .. } = die;
+    if !Path::new("/sys/bus/pci/drivers").join(driver).exists() {
+        load_module(driver)?;
+    }
+    die.functions.iter().try_for_each(|&function| probe(function))?;
+    ensure!(
+        System::default().driver(*address).as_ref() == Some(driver),
+        "the {driver} driver would not take {address}; `dmesg` says why"
+    );
+    Ok(())
+}
+
+/// Leaves a function, if it is there, with no driver and closed to all.
+fn unbind(function: PciAddress) -> Result<()> {
+    if !sysfs(function, "").exists() {
+        return Ok(());
+    }
+    write(&sysfs(function, "driver_override"), NO_DRIVER)?;
+    if System::default().driver(function).is_some() {
+        write(&sysfs(function, "driver/unbind"), &function.to_string())?;
+    }
+    // The driver's link goes when an unbind begins, so an earlier daemon's may still be hanging.
+    // A probe takes the device's lock, and so waits for that.
+    probe(function)
+}
+
+fn probe(function: PciAddress) -> Result<()> {
+    write(Path::new("/sys/bus/pci/drivers_probe"), &function.to_string())
+}
+
+pub fn load_module(name: &str) -> Result<()> {
+    // Idle, vfio-pci would put its device to sleep, and some forget their BARs when they wake.
+    let options = (name == VFIO_DRIVER).then_some("disable_idle_d3=1");
+    let output =
+        system_tool("modprobe").arg(name).args(options).output().context("cannot run modprobe")?;
+    let complaint = String::from_utf8_lossy(&output.stderr);
+    ensure!(output.status.success(), "cannot load the {name} module: {}", complaint.trim());
+    Ok(())
+}
+
+fn system_tool(name: &str) -> Command {
+    let mut command = Command::new(name);
+    command.env("PATH", "/usr/sbin:/usr/bin:/sbin:/bin").stdin(Stdio::null());
+    command
+}
+
+fn sysfs(function: PciAddress, name: &str) -> PathBuf {
+    System::default().device_dir(function).join(name)
+}
+
+fn write(path: &Path, text: &str) -> Result<()> {
+    fs::write(path, text).with_context(|| format!("cannot write {text} to {}", path.display()))
+}

@@ -1,0 +1,151 @@
+//! The device nodes of a bound die: finding them, handing them over, and seeing who has them open.
+
+use std::fs::{self, Permissions};
+use std::os::unix::fs::{FileTypeExt, MetadataExt, PermissionsExt, chown};
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result};
+use barswap_core::schedule::DeviceNode;
+use nix::sys::stat::{Mode, SFlag, makedev, mknod};
+
+use super::{Binding, VFIO_DRIVER, sysfs};
+use crate::linux::processes;
+
+/// The nodes that a die has now. A driver's minors change from one bind to the next.
+pub fn find(die: &Binding) -> Result<Vec<DeviceNode>> {
+    if die.driver == VFIO_DRIVER {
+        return Ok(Vec::new());
+    }
+    let listing = format!("/proc/driver/{}/gpus/{}/information", die.driver, die.address);
+    match fs::read_to_string(listing) {
+        Ok(information) => {
+            let node = listed_node(die, &information, &fs::read_to_string("/proc/devices")?);
+            Ok(vec![node.with_context(|| {
+                format!("{} gives no device number for {}", die.driver, die.address)
+            })?])
+        }
+        Err(_) => Ok(class_nodes(die)),
+    }
+}
+
+/// The major and minor of each node that a die's driver has for some other device.
+pub fn of_other_devices(die: &Binding) -> Vec<(u32, u32)> {
+    let bound = fs::read_dir(Path::new("/sys/bus/pci/drivers").join(&die.driver));
+    (bound.into_iter().flatten().flatten())
+        .filter_map(|entry| entry.file_name().to_str()?.parse().ok())
+        .filter(|address| !die.functions.contains(address))
+        .filter_map(|address| find(&Binding { address, functions: Vec::new(), ..die.clone() }).ok())
+        .flatten()
+        .map(|node| (node.major, node.minor))
+        .collect()
+}
+
+/// NVIDIA's driver lists its devices under /proc, and leaves the nodes to others.
+fn listed_node(die: &Binding, information: &str, majors: &str) -> Option<DeviceNode> {
+    let field = |name| information.lines().find_map(|line| line.strip_prefix(name)).map(str::trim);
+    let minor = field("Device Minor:")?.parse().ok()?;
+    let character_devices = majors.lines().take_while(|line| !line.starts_with("Block"));
+    let (major, _) = (character_devices.filter_map(|line| line.trim().split_once(' ')))
+        .find(|(_, name)| name.strip_suffix("-frontend").unwrap_or(name) == die.driver)?;
+    Some(DeviceNode {
+        die: die.index,
+        path: format!("/dev/{}{minor}", die.driver).into(),
+        major: major.parse().ok()?,
+        minor,
+        // It shows question marks until it has read the UUID.
+        uuid: field("GPU UUID:").filter(|uuid| !uuid.contains('?')).map(str::to_owned),
+    })
+}
+
+/// Other drivers have class devices, in CLASS/NAME below the function.
+fn class_nodes(die: &Binding) -> Vec<DeviceNode> {
+    let folders = |dir: PathBuf| {
+        let entries = fs::read_dir(dir).into_iter().flatten().flatten();
+        entries.filter(|e| e.file_type().is_ok_and(|kind| kind.is_dir())).map(|e| e.path())
+    };
+    let node = |device: PathBuf| {
+        let uevent = fs::read_to_string(device.join("uevent")).ok()?;
+        let field = |name| uevent.lines().find_map(|line| line.strip_prefix(name));
+        let (major, minor) = (field("MAJOR=")?.parse().ok()?, field("MINOR=")?.parse().ok()?);
+        let path = Path::new("/dev").join(field("DEVNAME=")?);
+        Some(DeviceNode { die: die.index, path, major, minor, uuid: None })
+    };
+    let functions =
+        std::iter::once(&die.address).chain(die.functions.iter().filter(|&&f| f != die.address));
+    let classes = functions.flat_map(|&function| folders(sysfs(function, "")));
+    classes.flat_map(folders).filter_map(node).collect()
+}
+
+/// Makes a node the user's alone, and creates it if the driver has not.
+pub fn hand_over(node: &DeviceNode, uid: u32) -> Result<()> {
+    let path = &node.path;
+    let hand_over = || -> Result<()> {
+        if !is_there(node) {
+            if path.symlink_metadata().is_ok() {
+                fs::remove_file(path)?;
+            }
+            mknod(path, SFlag::S_IFCHR, Mode::empty(), number(node))?;
+        }
+        fs::set_permissions(path, Permissions::from_mode(0o600))?;
+        Ok(chown(path, Some(uid), Some(0))?)
+    };
+    hand_over().with_context(|| format!("cannot set up {}", path.display()))
+}
+
+/// Stops a node from being opened. Its minor may go to another die, and another user, next.
+pub fn withdraw(node: &DeviceNode) -> Result<()> {
+    if is_there(node) {
+        fs::remove_file(&node.path)
+            .with_context(|| format!("cannot remove {}", node.path.display()))?;
+    }
+    Ok(())
+}
+
+/// The processes that have one of `nodes` open or mapped.
+pub fn users(nodes: &[DeviceNode]) -> Vec<(i32, &DeviceNode)> {
+    let user = |pid| {
+        let open: Vec<_> = processes::open_files(pid).map(|(_, file)| file).collect();
+        let is_used = |node: &&DeviceNode| {
+            open.iter().any(|file| is_same(node, file)) || processes::has_mapped(pid, &node.path)
+        };
+        Some((pid, nodes.iter().find(is_used)?))
+    };
+    if nodes.is_empty() { Vec::new() } else { processes::all().filter_map(user).collect() }
+}
+
+fn is_there(node: &DeviceNode) -> bool {
+    node.path.symlink_metadata().is_ok_and(|file| is_same(node, &file))
+}
+
+fn is_same(node: &DeviceNode, file: &fs::Metadata) -> bool {
+    file.file_type().is_char_device() && file.rdev() == number(node)
+}
+
+fn number(node: &DeviceNode) -> u64 {
+    makedev(node.major.into(), node.minor.into())
+}
+
+#[cfg(test)]
+mod tests {
+    use barswap_core::DieIndex;
+
+    use super::*;
+
+    #[test]
+    fn a_listing_gives_the_node_and_only_a_known_uuid() {
+        let address = "0000:0f:00.0".parse().unwrap();
+        let die =
+            Binding { index: DieIndex(6), address, functions: vec![], driver: "nvidia".into() };
+        let majors = "Character devices:\n  1 mem\n234 nvidia-uvm\n195 nvidia-frontend\n";
+        for (listed, uuid) in [("GPU-1f2e", Some("GPU-1f2e")), ("GPU-????", None)] {
+            let information =
+                format!("Model: \t Tesla K80\nGPU UUID: \t {listed}\nDevice Minor: \t 2\n");
+            let node = listed_node(&die, &information, majors).unwrap();
+            assert_eq!(
+                (node.path.to_str(), node.major, node.minor),
+                (Some("/dev/nvidia2"), 195, 2)
+            );
+            assert_eq!(node.uuid.as_deref(), uuid);
+        }
+    }
+}

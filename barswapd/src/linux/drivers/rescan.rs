@@ -1,0 +1,142 @@
+//! Removing a card from the kernel, and having it found again.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, bail, ensure};
+use barswap_core::layout::Layout;
+use barswap_core::machine::live::System;
+use barswap_core::pci::{BarId, PciAddress, PciId};
+use barswap_core::size::Size;
+use barswap_core::{DieIndex, Range};
+use serde::{Deserialize, Serialize};
+
+use super::{sysfs, unbind, write};
+
+/// All that is behind one gate.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Card {
+    gate: PciAddress,
+    /// The functions directly below the gate.
+    tops: Vec<PciAddress>,
+    functions: Vec<(PciAddress, PciId)>,
+    big_bars: Vec<(DieIndex, BarId)>,
+    /// The BARs that must all be placed, and their sizes where known.
+    bars: Vec<(BarId, Option<u64>)>,
+}
+
+impl Card {
+    /// The card that a swapped die is on.
+    pub fn of(layout: &Layout, die: DieIndex) -> Option<Self> {
+        let (machine, gate) = (layout.machine(), layout.gate_address(die)?);
+        let dies =
+            || layout.swapped_dies().filter(|die| layout.gate_address(die.index) == Some(gate));
+        Some(Self {
+            gate,
+            tops: machine.children(Some(gate)).map(|device| device.address).collect(),
+            functions: dies()
+                .flat_map(|die| die.devices(machine))
+                .map(|d| (d.address, d.id))
+                .collect(),
+            big_bars: dies().filter_map(|die| Some((die.index, die.big_bar(machine)?.0))).collect(),
+            bars: dies()
+                .flat_map(|die| die.bars(machine))
+                .map(|(id, bar)| (id, bar.size))
+                .collect(),
+        })
+    }
+
+    /// Each card once, without those that hold one of the `spared` dies.
+    pub fn all(layout: &Layout, spared: &[DieIndex]) -> Vec<Self> {
+        let mut cards: Vec<_> =
+            layout.swapped_dies().filter_map(|d| Self::of(layout, d.index)).collect();
+        cards.dedup_by_key(|card| card.gate);
+        cards.retain(|card| !card.big_bars.iter().any(|(die, _)| spared.contains(die)));
+        cards
+    }
+
+    /// Has the kernel find the card, and returns where its big BARs are. The functions that are not
+    /// `wanted` lose any driver that took them at once, as one will: a rescan drops the overrides.
+    pub fn bring_in(&self, wanted: &[PciAddress]) -> Result<Vec<(DieIndex, Range)>> {
+        // The kernel never asks for less than a switch's windows held before, and those can be
+        // too wide for any root window. A failed attempt closes them.
+        self.rescan(wanted).or_else(|_| self.rescan(wanted))
+    }
+
+    fn rescan(&self, wanted: &[PciAddress]) -> Result<Vec<(DieIndex, Range)>> {
+        // Only an empty bus makes the kernel size the gate's window afresh.
+        self.remove()?;
+        write(&self.bus()?.join("rescan"), "1")?;
+        let system = System::default();
+        for &(function, id) in &self.functions {
+            ensure!(
+                system.id(function).is_ok_and(|found| found == id),
+                "the rescan did not find {id} at {function}; check the card's power and riser"
+            );
+            if !wanted.contains(&function) {
+                unbind(function)?;
+            }
+        }
+        let machine = system.machine()?;
+        let placed = |id: BarId| machine.bar(id).and_then(|bar| bar.assigned_range());
+        if let Some(&(id, size)) = self.bars.iter().find(|(id, _)| placed(*id).is_none()) {
+            let size = size.map(|size| format!(" ({})", Size(size))).unwrap_or_default();
+            let cause = match machine.device(self.gate).and_then(|gate| gate.parent) {
+                Some(_) => "the card is behind a riser switch, whose window a rescan does not grow",
+                None => {
+                    "it wants a free root window half as large again as the card's big BARs, or \
+                     48 GiB for a K80; boot with pci=nocrs, or take out RAM"
+                }
+            };
+            bail!(
+                "the kernel found no room for {id}{size}: {cause}. The direct backend needs less"
+            );
+        }
+        Ok(self.big_bars.iter().filter_map(|&(die, id)| Some((die, placed(id)?))).collect())
+    }
+
+    pub fn remove(&self) -> Result<()> {
+        // A removal that hung in a driver would hold the lock that every rescan needs.
+        self.functions.iter().try_for_each(|&(function, _)| unbind(function))?;
+        let present =
+            self.tops.iter().map(|&top| sysfs(top, "remove")).filter(|path| path.exists());
+        present.into_iter().try_for_each(|path| write(&path, "1"))
+    }
+
+    fn bus(&self) -> Result<PathBuf> {
+        let gate = self.gate;
+        let number = fs::read_to_string(sysfs(gate, "secondary_bus_number"))
+            .with_context(|| format!("bridge {gate} has gone"))?;
+        let number: u8 = number.trim().parse()?;
+        Ok(format!("/sys/class/pci_bus/{:04x}:{number:02x}", gate.domain).into())
+    }
+}
+
+/// Has the kernel find the cards again, placed or not, and keeps drivers off them.
+pub fn bring_back(cards: &[Card]) -> Result<()> {
+    if !cards.is_empty() {
+        write(Path::new("/sys/bus/pci/rescan"), "1")?;
+    }
+    cards.iter().flat_map(|card| &card.functions).try_for_each(|&(function, _)| unbind(function))
+}
+
+/// To make room for a card, the kernel takes the 64-bit prefetchable window from every bridge on
+/// the root bus, whatever is using it.
+pub fn check_neighbours(layout: &Layout) -> Result<()> {
+    let (machine, managed) = (layout.machine(), layout.managed());
+    for device in machine.devices.iter().filter(|device| !managed.contains(&device.address)) {
+        let Some(port) = machine.ancestors(device.address).last() else { continue };
+        let window = port.bridge.filter(|bridge| bridge.wide_prefetch).and_then(|b| b.prefetch);
+        if window.is_some_and(|window| device.assigned_ranges().any(|bar| window.covers(bar))) {
+            bail!(
+                "the rescan backend would cut off {} ({}): to make room for a card, the kernel takes \
+                 away the prefetchable window of root port {}. Disable that device in the \
+                 firmware's settings, or use the direct backend",
+                device.address,
+                device.id.name(),
+                port.address
+            );
+        }
+    }
+    Ok(())
+}

@@ -1,0 +1,92 @@
+//! Processes that do for the daemon what can take long.
+//!
+//! An unbind can hang beyond the reach of any signal. A thread in that state would keep the whole
+//! daemon from exiting, so each such task gets a process: this program again, with `--helper`.
+
+use std::io;
+use std::os::fd::{AsFd, OwnedFd};
+use std::path::PathBuf;
+
+use anyhow::{Context, Result, bail};
+use barswap_core::lease::Attachment;
+use clap::ValueEnum;
+use nix::sys::prctl::set_pdeathsig;
+use nix::sys::signal::Signal;
+use serde::{Deserialize, Serialize};
+
+use super::channel::{Channel, spawn};
+use super::drivers::{self, Attach, Detach};
+use super::{keeper, lock};
+
+#[derive(Clone, Copy, Debug, ValueEnum)]
+pub enum Role {
+    Task,
+    Keeper,
+}
+
+#[derive(Serialize, Deserialize)]
+pub enum Task {
+    Attach(Attach),
+    Detach(Detach),
+}
+
+#[derive(Serialize, Deserialize)]
+pub enum Report {
+    /// Why the task is waiting. Another report follows.
+    Blocked(String),
+    /// Empty after a detach.
+    Done(Attachment),
+    Failed(String),
+}
+
+#[derive(Serialize, Deserialize)]
+struct Order {
+    /// Tasks with the same lock run one after another, even if different daemons started them.
+    lock: PathBuf,
+    daemon: u32,
+    task: Task,
+}
+
+/// Starts a task, and hands it `descriptors` to close. Its reports come through the channel.
+pub fn start(lock: PathBuf, task: Task, descriptors: Vec<OwnedFd>) -> Result<Channel> {
+    let (ours, theirs) = Channel::pair()?;
+    ours.send(&Order { lock, daemon: std::process::id(), task }, &descriptors)?;
+    drop(descriptors);
+    spawn("task", theirs.0)?;
+    Ok(ours)
+}
+
+/// The helper's side.
+pub fn run(role: Role) -> Result<()> {
+    let stdin = io::stdin().as_fd().try_clone_to_owned()?;
+    match role {
+        Role::Keeper => keeper::serve(&stdin.into()),
+        Role::Task => {
+            let channel = Channel(stdin);
+            let (report, descriptors) = do_task(&channel)
+                .unwrap_or_else(|error| (Report::Failed(format!("{error:#}")), Vec::new()));
+            channel.send(&report, &descriptors)
+        }
+    }
+}
+
+fn do_task(channel: &Channel) -> Result<(Report, Vec<OwnedFd>)> {
+    // A bind that outlived its daemon could follow the next daemon's unbind.
+    set_pdeathsig(Signal::SIGKILL)?;
+    let (Order { lock, daemon, task }, descriptors) =
+        channel.receive(None)?.context("no order came")?;
+    drop(descriptors);
+    if std::os::unix::process::parent_id() != daemon {
+        bail!("the daemon has gone");
+    }
+    let _lock = lock::wait_for(&lock)?;
+    match task {
+        Task::Attach(attach) => {
+            attach.run().map(|(attached, devices)| (Report::Done(attached), devices))
+        }
+        Task::Detach(detach) => {
+            drivers::detach(&detach, |reason| channel.send(&Report::Blocked(reason), &[]))?;
+            Ok((Report::Done(Attachment::default()), Vec::new()))
+        }
+    }
+}

@@ -1,0 +1,14 @@
+//! The kernel's interfaces, and the processes that wait on them for the daemon.
+
+pub mod channel;
+pub mod clock;
+pub mod drivers;
+pub mod helper;
+pub mod job;
+pub mod keeper;
+pub mod lock;
+pub mod memfd;
+pub mod module;
+pub mod processes;
+pub mod setting;
+pub mod syscalls;

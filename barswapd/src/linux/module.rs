@@ -1,0 +1,160 @@
+//! The ioctls of the kernel module. `kmod/barswap.h` describes them.
+
+#![allow(unsafe_code)]
+
+use std::fs::File;
+use std::io::ErrorKind;
+use std::os::fd::{AsRawFd, FromRawFd, OwnedFd};
+
+use anyhow::{Context, Result};
+use barswap_core::Range;
+use barswap_core::pci::PciAddress;
+use nix::errno::Errno;
+
+pub const NAME: &str = "barswap";
+const DEVICE: &str = "/dev/barswap";
+
+// Places in a description, after the six BARs.
+pub const MEMORY_WINDOW: u8 = 6;
+pub const PREFETCH_WINDOW: u8 = 7;
+
+mod ioctl {
+    #[repr(C)]
+    #[derive(Clone, Copy, Default)]
+    pub struct Range {
+        pub start: u64,
+        pub size: u64,
+    }
+
+    #[repr(C)]
+    pub struct Device {
+        pub domain: u32,
+        pub bus: u8,
+        pub devfn: u8,
+        pub mask: u16,
+        pub ranges: [Range; 8],
+    }
+
+    #[repr(C)]
+    pub struct Mapping {
+        pub pid: i32,
+        pub unused: u32,
+        pub address: u64,
+    }
+
+    #[repr(C)]
+    pub struct Owned {
+        pub range: Range,
+        pub owner: u64,
+    }
+
+    const TYPE: u8 = 0xb5;
+    nix::ioctl_write_ptr!(describe, TYPE, 0x40, Device);
+    nix::ioctl_write_ptr!(reserve, TYPE, 0x41, Range);
+    nix::ioctl_none!(forget, TYPE, 0x42);
+    nix::ioctl_write_ptr!(open_window, TYPE, 0x43, Range);
+    nix::ioctl_write_ptr!(revoke, TYPE, 0x44, Range);
+    nix::ioctl_readwrite!(dup_mapping, TYPE, 0x45, Mapping);
+    nix::ioctl_write_ptr!(open_owned, TYPE, 0x46, Owned);
+    nix::ioctl_write_ptr!(revoke_owned, TYPE, 0x47, Owned);
+}
+
+impl From<Range> for ioctl::Range {
+    fn from(range: Range) -> Self {
+        Self { start: range.start(), size: range.size() }
+    }
+}
+
+/// The module, open. It cannot be unloaded meanwhile, so nothing keeps one of these.
+pub struct Module(File);
+
+impl Module {
+    /// `None` if it is not loaded.
+    pub fn open() -> Result<Option<Self>> {
+        match File::open(DEVICE) {
+            Err(error) if error.kind() == ErrorKind::NotFound => Ok(None),
+            file => Ok(Some(Self(file.with_context(|| format!("cannot open {DEVICE}"))?))),
+        }
+    }
+
+    /// Tells the kernel where some of a function's BARs and windows are, or that they are nowhere.
+    pub fn describe(&self, function: PciAddress, places: &[(u8, Option<Range>)]) -> Result<()> {
+        let PciAddress { domain, bus, device, function: number } = function;
+        let ranges = Default::default();
+        let mut request =
+            ioctl::Device { domain, bus, devfn: device << 3 | number, mask: 0, ranges };
+        for &(index, range) in places {
+            request.mask |= 1 << index;
+            request.ranges[usize::from(index)] = range.map(Into::into).unwrap_or_default();
+        }
+        // SAFETY: the struct is laid out as in the header, and the kernel only reads it.
+        unsafe { ioctl::describe(self.0.as_raw_fd(), &request) }
+            .with_context(|| format!("the kernel module refused the addresses of {function}"))?;
+        Ok(())
+    }
+
+    pub fn reserve(&self, range: Range) -> Result<()> {
+        // SAFETY: as in `describe`.
+        unsafe { ioctl::reserve(self.0.as_raw_fd(), &range.into()) }
+            .with_context(|| format!("the kernel module cannot reserve {range}"))?;
+        Ok(())
+    }
+
+    pub fn forget(&self) -> Result<()> {
+        // SAFETY: this ioctl takes no argument.
+        unsafe { ioctl::forget(self.0.as_raw_fd()) }
+            .context("the kernel module cannot put the kernel's own addresses back")?;
+        Ok(())
+    }
+
+    /// Shared leases have windows on the same addresses, so each is marked with its die.
+    pub fn open_window(&self, die: PciAddress, range: Range) -> Result<OwnedFd> {
+        let request = ioctl::Owned { range: range.into(), owner: owner(die) };
+        // SAFETY: as in `describe`.
+        let descriptor = match unsafe { ioctl::open_owned(self.0.as_raw_fd(), &request) } {
+            // SAFETY: the same. An upgrade leaves the last release's module loaded until a reboot.
+            Err(Errno::ENOTTY) => unsafe { ioctl::open_window(self.0.as_raw_fd(), &request.range) },
+            opened => opened,
+        }
+        .with_context(|| format!("the kernel module refused a window on {range}"))?;
+        // SAFETY: on success the ioctl returns a new descriptor, which nothing else owns.
+        Ok(unsafe { OwnedFd::from_raw_fd(descriptor) })
+    }
+
+    /// A descriptor for each device that a thread's process has mapped.
+    pub fn mapped_devices(&self, thread: i32) -> Result<Vec<OwnedFd>> {
+        let mut request = ioctl::Mapping { pid: thread, unused: 0, address: 0 };
+        let mut devices = Vec::new();
+        loop {
+            // SAFETY: the struct is laid out as in the header, and any bytes are valid in it.
+            match unsafe { ioctl::dup_mapping(self.0.as_raw_fd(), &mut request) } {
+                Err(Errno::ENOENT | Errno::ESRCH) => return Ok(devices),
+                Err(error) => return Err(error).context("cannot duplicate a mapped device"),
+                // SAFETY: on success the ioctl returns a new descriptor, which nothing else owns.
+                Ok(descriptor) => devices.push(unsafe { OwnedFd::from_raw_fd(descriptor) }),
+            }
+        }
+    }
+
+    /// Cuts off the windows of these dies, and any in these slots that are marked with no die.
+    pub fn revoke(&self, dies: impl Iterator<Item = PciAddress>, slots: &[Range]) -> Result<()> {
+        let marked = dies.map(|die| ioctl::Owned { range: Default::default(), owner: owner(die) });
+        let unmarked = slots.iter().map(|&slot| ioctl::Owned { range: slot.into(), owner: 0 });
+        for request in marked.chain(unmarked) {
+            // SAFETY: as in `describe`.
+            match unsafe { ioctl::revoke_owned(self.0.as_raw_fd(), &request) } {
+                Err(Errno::ENOTTY) if request.owner != 0 => continue,
+                // SAFETY: the same. The last release's module marks none.
+                Err(Errno::ENOTTY) => unsafe { ioctl::revoke(self.0.as_raw_fd(), &request.range) },
+                revoked => revoked,
+            }
+            .context("the kernel module cannot revoke the windows")?;
+        }
+        Ok(())
+    }
+}
+
+/// Never zero.
+fn owner(PciAddress { domain, bus, device, function }: PciAddress) -> u64 {
+    u64::from(domain) << 32 | u64::from(u32::from_be_bytes([1, bus, device, function]))
+}
