@@ -85,12 +85,22 @@ impl Engine {
     }
 
     pub(super) fn on_disconnected(&mut self, client: ClientId) {
-        for state in self.states.values_mut() {
-            if let State::Ending { releasers, .. } = state {
-                releasers.retain(|releaser| releaser.caller.client != client);
+        let mut ending = self.scheduler.disconnect(client);
+        for (&id, state) in &mut self.states {
+            match state {
+                State::Ending { releasers, .. } => {
+                    releasers.retain(|it| it.caller.client != client)
+                }
+                // Nobody would hear of it, reserved or not.
+                State::Granted { client: own } | State::Attaching { client: own, .. }
+                    if *own == client =>
+                {
+                    ending.push(id)
+                }
+                _ => {}
             }
         }
-        self.scheduler.disconnect(client).into_iter().for_each(|id| self.end(id));
+        ending.into_iter().for_each(|id| self.end(id));
     }
 
     fn check_ask(&self, caller: &Caller, ask: Ask) -> Result<Request, Denial> {

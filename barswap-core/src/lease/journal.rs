@@ -54,11 +54,9 @@ impl Engine {
             lease.quarantine = None;
             let is_frozen = is_shared && job == Outcome::Frozen;
             let state = if !is_frozen && self.scheduler.reinstate(lease.clone()) {
-                match is_shared {
-                    // The last daemon may have died while freezing it.
-                    true => State::Thawing { retry_at: Duration::ZERO },
-                    false => State::Held { recalled_until: None },
-                }
+                // The last daemon may have died while freezing it.
+                let thawing = State::Thawing { retry_at: Duration::ZERO };
+                if is_shared { thawing } else { State::Held { recalled_until: None } }
             } else if is_shared
                 && (is_frozen || is_over)
                 && self.scheduler.reinstate_parked(lease.clone())
@@ -68,7 +66,9 @@ impl Engine {
                 return Err(Misfit(lease.into()));
             };
             self.enter(id, state);
-            over.extend(is_over.then_some(id));
+            if is_over {
+                over.push(id);
+            }
         }
         over.extend(self.states.keys().filter(|&&id| self.has_lost_its_base(id)));
         over.into_iter().for_each(|id| self.end(id));

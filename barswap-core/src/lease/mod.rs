@@ -71,6 +71,10 @@ pub struct Engine {
     arrivals: VecDeque<(Caller, Request)>,
     /// Seats that are no longer idle, and that the hardware may still have routed.
     displaced: Vec<Seat>,
+    /// Those of them that would not park, and whose slots a lease has. It keeps others away.
+    stranded: Vec<Seat>,
+    /// Whether a plan has been cut short since every register was last put right.
+    needs_repair: bool,
     /// When to try the journal again, if it is behind.
     save_at: Option<Duration>,
     should_review_recalls: bool,
@@ -95,6 +99,8 @@ impl Engine {
             sequel: None,
             arrivals: VecDeque::new(),
             displaced: Vec::new(),
+            stranded: Vec::new(),
+            needs_repair: false,
             save_at: None,
             should_review_recalls: false,
             last_freeze: Duration::ZERO,

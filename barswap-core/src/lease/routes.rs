@@ -42,13 +42,25 @@ impl Engine {
         });
     }
 
-    /// One plan also parks the idle dies that have been displaced.
-    fn change(&mut self, mut seats: Vec<Seat>, then: impl Then) {
+    fn change(&mut self, seats: Vec<Seat>, then: impl Then) {
+        if !self.needs_repair {
+            return self.change_only(seats, then);
+        }
+        // Once other dies are routed beside it, a half-made change may have no safe way out.
+        self.perform(Task::Repair, move |engine, repaired| {
+            engine.needs_repair = repaired.is_err();
+            engine.change_only(seats, then);
+        });
+    }
+
+    /// The same plan parks the idle dies that have been displaced.
+    fn change_only(&mut self, mut seats: Vec<Seat>, then: impl Then) {
         self.displaced.append(&mut self.scheduler.take_displaced());
         seats.extend(&self.displaced);
         self.perform(Task::Route(seats), move |engine, changed| {
-            if changed.is_ok() {
-                engine.displaced.clear();
+            match changed {
+                Ok(_) => engine.displaced.clear(),
+                Err(_) => engine.needs_repair = true,
             }
             then(engine, changed.map(drop));
         });
@@ -69,7 +81,11 @@ impl Engine {
     /// A displaced die that no plan has taken care of, as when it failed.
     pub(super) fn next_displaced(&mut self) -> Option<Seat> {
         self.displaced.append(&mut self.scheduler.take_displaced());
-        self.displaced.retain(|seat| self.scheduler.seating().routed_seat(seat.die).is_none());
+        let (layout, seating) = (self.scheduler.layout(), self.scheduler.seating());
+        self.displaced.extend(self.stranded.extract_if(.., |seat| {
+            seating.routed_seat(seat.die).is_some() || layout.fits(seating.routed(), seat)
+        }));
+        self.displaced.retain(|seat| seating.routed_seat(seat.die).is_none());
         self.displaced.pop()
     }
 
@@ -77,9 +93,9 @@ impl Engine {
         self.park(vec![seat], move |engine, parked| {
             let Err(failure) = parked else { return };
             error!("die {} is idle, but: {failure}", seat.die);
-            // If another lease is in quarantine on its slot, that keeps others away already.
-            if let Some(id) = engine.scheduler.quarantine(vec![seat], engine.own.clone()) {
-                engine.end_again_later(id, &failure);
+            match engine.scheduler.quarantine(vec![seat], engine.own.clone()) {
+                Some(id) => engine.end_again_later(id, &failure),
+                None => engine.stranded.push(seat),
             }
         });
     }

@@ -20,6 +20,8 @@ pub enum Task {
     Save,
     /// Route or park these seats, whichever the seating says.
     Route(Vec<Seat>),
+    /// Make every register follow the seating.
+    Repair,
     /// Fail unless the hardware hides these seats.
     ConfirmParked(Vec<Seat>),
     /// Bind its drivers. `Underway` if it has any.

@@ -74,10 +74,9 @@ impl Scheduler {
     /// Keeps the slots of idle dies that would not park, under a lease that is already ending.
     pub fn quarantine(&mut self, seats: Vec<Seat>, holder: Holder) -> Option<LeaseId> {
         let id = self.next_lease;
-        self.next_lease.0 += 1;
         let mut lease = Lease::new(id, holder, seats, Mode::RAW, Tenure::Reserved);
         lease.stage = Stage::Ending;
-        self.reinstate(lease).then_some(id)
+        self.reinstate(lease).then(|| self.next_lease.0 += 1).map(|()| id)
     }
 
     /// A parked die that has a driver must find nothing but other turns at its addresses.

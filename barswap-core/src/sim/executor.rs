@@ -60,16 +60,16 @@ impl Executor for BusExecutor {
     fn perform(&mut self, engine: &Engine, task: Task) -> Result<Outcome, Failure> {
         self.bus.promise(engine.promised()).map_err(|broken| Failure(broken.to_string()))?;
         let (layout, seating) = (engine.layout(), engine.scheduler().seating());
-        match task {
-            Task::Route(seats) => plan_change(&mut self.bus, layout, seating, &seats)
-                .and_then(|plan| self.apply(plan))
-                .map_err(|error| Failure(error.to_string()))?,
+        let plan = match task {
+            Task::Route(seats) => plan_change(&mut self.bus, layout, seating, &seats),
+            Task::Repair => plan_all(&mut self.bus, layout, seating),
             Task::ConfirmParked(seats) if !are_parked(&mut self.bus, layout, &seats) => {
                 return Err(Failure("they can still be reached".into()));
             }
             Task::OpenJob(..) => return Err(Failure("there are no processes here".into())),
-            _ => {}
-        }
+            _ => return Ok(Outcome::Done),
+        };
+        plan.and_then(|plan| self.apply(plan)).map_err(|error| Failure(error.to_string()))?;
         Ok(Outcome::Done)
     }
 

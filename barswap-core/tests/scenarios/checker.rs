@@ -25,11 +25,12 @@ fn violation(outcome: Result<(), BusError>) -> Violation {
 fn swap() -> (Host, Plan) {
     let mut host = Host::started(k80x8());
     let lease = host.acquire(request(0, card(0)));
-    host.scheduler.end(lease.id).unwrap();
-    host.wire.checked.leased.clear();
-    host.scheduler.request(request(1, card(1)), host.now).unwrap();
-    host.scheduler.next_action(host.now).unwrap();
-    let plan = routing::plan_all(&mut host.wire, host.scheduler.layout(), host.scheduler.seating());
+    let (layout, mut seating) = (host.engine.layout(), host.scheduler().seating().clone());
+    seating.park(&lease.seats);
+    let seats = seating.choose(layout, &card(1).into(), |_| true).unwrap();
+    assert!(seating.route(layout, &seats));
+    host.world.wire.checked.leased.clear();
+    let plan = routing::plan_all(&mut host.world.wire, layout, &seating);
     (host, plan.unwrap())
 }
 
@@ -42,11 +43,11 @@ fn riser_with_a_neighbour() -> Host {
 #[test]
 fn a_real_swap_passes_but_in_reverse_order_reaches_two_devices() {
     let (mut host, plan) = swap();
-    plan.apply(&mut host.wire).unwrap();
+    plan.apply(&mut host.world.wire).unwrap();
 
     let (mut host, mut plan) = swap();
     plan.writes.reverse();
-    let found = violation(plan.apply(&mut host.wire));
+    let found = violation(plan.apply(&mut host.world.wire));
     assert!(matches!(found, Violation::TwoDevices { .. }), "{found}");
 }
 
@@ -55,10 +56,10 @@ fn sibling_windows_may_not_overlap_even_with_nothing_behind_one() {
     let (mut host, mut plan) = swap();
     for die in [2, 3].map(DieIndex) {
         let address = host.layout().inventory().die(die).address;
-        host.wire.write(address, reg::COMMAND, 0).unwrap();
+        host.world.wire.write(address, reg::COMMAND, 0).unwrap();
     }
     plan.writes.remove(0);
-    let found = violation(plan.apply(&mut host.wire));
+    let found = violation(plan.apply(&mut host.world.wire));
     let Violation::SiblingsOverlap { first, second, .. } = found else { panic!("{found}") };
     assert_eq!([first, second], [root_port(0), root_port(1)]);
 }
@@ -66,7 +67,7 @@ fn sibling_windows_may_not_overlap_even_with_nothing_behind_one() {
 #[test]
 fn a_window_over_ram_is_caught() {
     let mut host = Host::started(k80x8());
-    let found = violation(host.wire.write(root_port(0), reg::PREFETCH_BASE_UPPER, 1));
+    let found = violation(host.world.wire.write(root_port(0), reg::PREFETCH_BASE_UPPER, 1));
     assert!(matches!(&found, Violation::Covers { owner, .. } if owner == "RAM"), "{found}");
 }
 
@@ -74,14 +75,14 @@ fn a_window_over_ram_is_caught() {
 fn closing_the_gate_of_a_leased_card_is_caught() {
     let mut host = Host::started(k80x8());
     host.acquire(request(0, card(3)));
-    let found = violation(host.wire.write(root_port(3), reg::PREFETCH_LIMIT_UPPER, 1));
+    let found = violation(host.world.wire.write(root_port(3), reg::PREFETCH_LIMIT_UPPER, 1));
     assert!(matches!(found, Violation::NotRouted { .. }), "{found}");
 }
 
 #[test]
 fn cutting_off_a_neighbour_is_caught() {
     let mut host = riser_with_a_neighbour();
-    let found = violation(host.wire.write(root_port(0), reg::PREFETCH_LIMIT_UPPER, 1));
+    let found = violation(host.world.wire.write(root_port(0), reg::PREFETCH_LIMIT_UPPER, 1));
     assert!(matches!(found, Violation::NeighbourLost { .. }), "{found}");
 }
 
@@ -89,16 +90,16 @@ fn cutting_off_a_neighbour_is_caught() {
 fn a_write_to_an_unmanaged_device_is_caught_before_it_arrives() {
     let mut host = Host::started(layout(&format!("{OLD_BOARD}{K80}{P100}boot_display = true")));
     let display = host.layout().inventory().die(DieIndex(2)).address;
-    let before = host.wire.header(display).unwrap();
-    let found = violation(host.wire.write(display, reg::bar(0), 0));
+    let before = host.world.wire.header(display).unwrap();
+    let found = violation(host.world.wire.write(display, reg::bar(0), 0));
     assert_eq!(found, Violation::NeighbourWritten(display));
-    assert_eq!(host.wire.header(display).unwrap(), before);
+    assert_eq!(host.world.wire.header(display).unwrap(), before);
 }
 
 #[test]
 fn a_write_that_does_not_stick_stops_the_plan() {
     let (mut host, plan) = swap();
-    let fabric = &mut host.wire.checked.bus;
+    let fabric = &mut host.world.wire.checked.bus;
     fabric.registers.remove(&root_port(0));
     let before = fabric.registers.clone();
     assert!(matches!(plan.apply(fabric), Err(BusError::ReadBack { .. })));

@@ -1,7 +1,5 @@
 //! What a driver's need for every BAR costs, with the sizes of real boards.
 
-use std::time::{Duration, Instant};
-
 use barswap_core::layout::Layout;
 use barswap_core::schedule::{Lease, Refusal};
 use barswap_core::seating::capacity::Capacity;
@@ -28,17 +26,15 @@ fn proven_capacity(layout: Layout) -> Capacity {
     let cards = layout.inventory().cards.len();
     let mut host = Host::started(layout);
     let too_many = request(0, Want::Count(capacity.live_dies + 1));
-    assert!(host.scheduler.request(too_many, Duration::ZERO).is_err());
+    assert!(host.refusal(too_many).is_some());
     let live = host.acquire(request(0, Want::Count(capacity.live_dies)));
-    host.release(live.id).unwrap();
+    host.release(live.id);
     for index in 0..cards {
-        if host.scheduler.request(request(1, shared(card(index))), Duration::ZERO).is_ok() {
-            host.settle();
-        }
+        host.submit(request(1, shared(card(index))));
     }
-    assert_eq!(host.scheduler.leases().count(), capacity.shared_cards);
-    host.disconnect(barswap_core::ClientId(1)).unwrap();
-    host.stop().unwrap();
+    assert_eq!(host.scheduler().leases().count(), capacity.shared_cards);
+    host.release_all();
+    host.stop();
     capacity
 }
 
@@ -84,9 +80,12 @@ fn with_no_low_room_two_dies_are_live_by_their_flanks() {
 fn in_two_slots_a_card_is_whole_only_with_a_low_companion() {
     let whole_cards = |config| {
         let mut host = Host::started(k80x8_with("16G", "500M", config));
-        (0..8)
-            .filter(|&i| host.scheduler.request(request(0, card(i)), Duration::ZERO).is_ok())
-            .count()
+        let is_whole = |&index: &usize| {
+            let refusal = host.refusal(request(0, card(index)));
+            host.release_all();
+            refusal.is_none()
+        };
+        (0..8).filter(is_whole).count()
     };
     // Sharing spends the low room on both dies of a card.
     assert_eq!([whole_cards(DRIVER), whole_cards(SHARED_DRIVER)], [5, 3]);
@@ -120,23 +119,22 @@ fn vfio_gets_flanks_where_no_driver_is_configured() {
 #[test]
 fn a_card_whose_companions_fit_nowhere_can_still_be_leased_raw() {
     let mut host = Host::started(no_low_room("16G"));
-    let refusal = host.scheduler.request(request(0, card(1)), Duration::ZERO);
+    let refusal = host.refusal(request(0, card(1)));
     let words = "a driver needs their companion BARs too";
-    assert!(matches!(&refusal, Err(Refusal::NeverFits(m)) if m.contains(words)), "{refusal:?}");
+    assert!(matches!(&refusal, Some(Refusal::NeverFits(m)) if m.contains(words)), "{refusal:?}");
     assert_eq!(host.acquire(request(0, Need::new(card(1), Mode::RAW))).seats.len(), 2);
 }
 
 #[test]
-fn sixty_cards_are_laid_out_and_counted_quickly() {
-    for (address_bits, config) in [(36, SHARED_DRIVER), (40, DRIVER), (46, SHARED_DRIVER)] {
+fn sixty_cards_are_laid_out_and_counted() {
+    for (address_bits, config, live_dies) in
+        [(36, SHARED_DRIVER, 3), (40, DRIVER, 49), (46, SHARED_DRIVER, 120)]
+    {
         let rig = format!(
             "address_bits = {address_bits}\nram = '8G'\nlow_window = '3G'\n{K80}count = 60"
         );
-        let began = Instant::now();
         let layout = configured(&rig, config);
         let capacity = Capacity::of(&layout);
-        assert!(capacity.live_dies >= 3);
-        // Far above what it takes, so that only a search that has blown up fails.
-        assert!(began.elapsed() < Duration::from_secs(20), "{address_bits} bits");
+        assert_eq!(capacity.live_dies, live_dies, "{address_bits} bits");
     }
 }

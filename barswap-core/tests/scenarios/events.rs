@@ -1,16 +1,18 @@
 //! What can happen to a machine, at random.
 
+use std::ops::Range;
 use std::time::Duration;
 
+use barswap_core::lease::Kind;
 use barswap_core::schedule::Patience;
-use barswap_core::seating::need::{Access, Mode};
+use barswap_core::seating::need::Access;
 use proptest::prelude::*;
 use proptest::sample::Index;
 
-pub const CLIENTS: u64 = 8;
+const CLIENTS: u64 = 8;
 
 #[derive(Clone, Debug)]
-pub enum Ask {
+pub enum Choice {
     Card(Index),
     Dies(Vec<Index>),
     Count(usize),
@@ -20,17 +22,19 @@ pub enum Ask {
 pub enum Event {
     Request {
         client: u64,
-        ask: Ask,
-        mode: Mode,
+        choice: Choice,
+        access: Access,
+        kind: Kind,
         patience: Patience,
-        reserved: bool,
         limit: Option<u64>,
         lingers: bool,
-        kept: bool,
+        release: Option<Index>,
     },
     Hint(u64, Vec<Index>),
     /// A client asks for an overflow tier of a lease.
     Spill(u64, Index),
+    Join(Index),
+    Reserve(Index),
     /// A kept lease is put down, or picked up again.
     Toggle(Index),
     /// A card is pulled out, whoever holds it.
@@ -38,64 +42,89 @@ pub enum Event {
     /// One comes back, with its registers reset.
     Return(Index),
     Release(Index),
-    EndTurn(Index),
-    /// Turns end, in this order of preference, until every shared lease has had one.
-    Round(Index),
+    Mood {
+        job: Index,
+        is_asleep: bool,
+        will_not_freeze: bool,
+    },
+    /// Time passes until every shared lease has had a turn.
+    Round,
     Disconnect(u64),
-    Seconds(u64),
+    Milliseconds(u64),
     /// A clean stop, and a start.
     Restart,
 }
 
-/// An event, and after how many writes it, and each start that follows, is killed.
-pub type Step = (Event, Vec<usize>);
+#[derive(Clone, Debug)]
+pub enum Mishap {
+    Writes {
+        failing: Range<usize>,
+        kills: bool,
+    },
+    Tasks {
+        failing: Range<usize>,
+        kills: bool,
+    },
+    /// Helpers and keepers report only after the next event.
+    Slow,
+}
+
+/// An event, and what goes wrong during it and during each start that follows.
+pub type Step = (Event, Vec<Mishap>);
 
 pub fn any_event(odds_of_sharing: f64) -> impl Strategy<Value = Event> {
-    let ask = prop_oneof![
-        3 => any::<Index>().prop_map(Ask::Card),
-        4 => prop::collection::vec(any::<Index>(), 1..=1).prop_map(Ask::Dies),
-        1 => prop::collection::vec(any::<Index>(), 2..=3).prop_map(Ask::Dies),
-        2 => (1..=4usize).prop_map(Ask::Count),
+    let choice = prop_oneof![
+        3 => any::<Index>().prop_map(Choice::Card),
+        4 => prop::collection::vec(any::<Index>(), 1..=1).prop_map(Choice::Dies),
+        1 => prop::collection::vec(any::<Index>(), 2..=3).prop_map(Choice::Dies),
+        2 => (1..=4usize).prop_map(Choice::Count),
     ];
     let patience = prop_oneof![
         Just(Patience::Forever),
         (0..6u64).prop_map(|seconds| Patience::For(Duration::from_secs(seconds))),
     ];
     let access =
-        prop_oneof![2 => Just(Access::Raw), 4 => Just(Access::Driver), 1 => Just(Access::Vfio)];
-    let mode = (access, prop::bool::weighted(odds_of_sharing))
-        .prop_map(|(access, shared)| Mode { access, shared });
-    let limit = prop::option::weighted(0.2, 0..6u64);
+        prop_oneof![3 => Just(Access::Raw), 4 => Just(Access::Driver), 1 => Just(Access::Vfio)];
+    let kind = prop_oneof![Just(Kind::Tied), Just(Kind::Reserved), Just(Kind::Kept)];
+    let kind = (kind, prop::bool::weighted(odds_of_sharing))
+        .prop_map(|(kind, is_shared)| if is_shared { Kind::SharedJob } else { kind });
+    let (limit, release) =
+        (prop::option::weighted(0.2, 0..6u64), prop::option::weighted(0.1, any::<Index>()));
+    let request = (0..CLIENTS, choice, access, kind, patience, limit, any::<bool>(), release)
+        .prop_map(|(client, choice, access, kind, patience, limit, lingers, release)| {
+            Event::Request { client, choice, access, kind, patience, limit, lingers, release }
+        });
     let hint = (0..CLIENTS, prop::collection::vec(any::<Index>(), 0..4));
-    let request = (0..CLIENTS, ask, mode, patience, any::<[bool; 3]>(), limit).prop_map(
-        |(client, ask, mode, patience, [reserved, lingers, kept], limit)| Event::Request {
-            lingers,
-            kept: kept && !reserved && !mode.shared,
-            client,
-            ask,
-            mode,
-            patience,
-            reserved,
-            limit,
-        },
-    );
+    let mood = (any::<Index>(), any::<bool>(), prop::bool::weighted(0.4));
     prop_oneof![
-        26 => request,
+        28 => request,
         3 => hint.prop_map(|(client, dies)| Event::Hint(client, dies)),
-        5 => any::<Index>().prop_map(Event::EndTurn),
-        5 => any::<Index>().prop_map(Event::Round),
+        4 => mood.prop_map(|(job, is_asleep, will_not_freeze)| Event::Mood { job, is_asleep, will_not_freeze }),
+        3 => Just(Event::Round),
         4 => (0..CLIENTS, any::<Index>()).prop_map(|(client, lease)| Event::Spill(client, lease)),
+        2 => any::<Index>().prop_map(Event::Join),
+        1 => any::<Index>().prop_map(Event::Reserve),
         4 => any::<Index>().prop_map(Event::Toggle),
         1 => any::<Index>().prop_map(Event::Remove),
         3 => any::<Index>().prop_map(Event::Return),
         8 => any::<Index>().prop_map(Event::Release),
         3 => (0..CLIENTS).prop_map(Event::Disconnect),
-        3 => (1..4u64).prop_map(Event::Seconds),
+        10 => prop_oneof![1..40u64, 1000..4000u64].prop_map(Event::Milliseconds),
         1 => Just(Event::Restart),
     ]
 }
 
-pub fn any_cuts(odds: f64) -> impl Strategy<Value = Vec<usize>> {
-    let cuts = prop::collection::vec(prop_oneof![0..4usize, 0..12usize, 0..80usize], 1..=3);
-    prop::option::weighted(odds, cuts).prop_map(Option::unwrap_or_default)
+pub fn any_mishaps(odds: f64) -> impl Strategy<Value = Vec<Mishap>> {
+    let failing = |far: usize| {
+        let first = prop_oneof![0..4usize, 0..12usize, 0..far];
+        (first, prop_oneof![Just(1), 2..5usize, Just(1000)])
+            .prop_map(|(first, count)| first..first + count)
+    };
+    let mishap = prop_oneof![
+        2 => (failing(80), any::<bool>()).prop_map(|(failing, kills)| Mishap::Writes { failing, kills }),
+        2 => (failing(20), any::<bool>()).prop_map(|(failing, kills)| Mishap::Tasks { failing, kills }),
+        1 => Just(Mishap::Slow),
+    ];
+    prop::option::weighted(odds, prop::collection::vec(mishap, 1..=3))
+        .prop_map(Option::unwrap_or_default)
 }

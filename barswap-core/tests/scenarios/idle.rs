@@ -2,31 +2,31 @@
 
 use std::time::Duration;
 
-use barswap_core::schedule::{Action, Request};
+use barswap_core::lease::Event;
 use barswap_core::seating::need::{Mode, Need};
 use barswap_core::{ClientId, DieIndex};
 
-use crate::host::Host;
-use crate::rigs::{K80, card, configured, dies, k80x8, places, request, shared, waiting};
+use crate::host::{Host, Seen};
+use crate::rigs::{Call, K80, card, configured, dies, k80x8, places, request, shared, waiting};
 
-fn lingering(client: u64, die: usize) -> Request {
+fn lingering(client: u64, die: usize) -> Call {
     let mut request = waiting(client, Need::new(dies(&[die]), Mode::RAW));
-    request.lingers = true;
+    request.ask.lingers = true;
     request
 }
 
 fn idle(host: &Host) -> Vec<usize> {
-    let mut dies: Vec<_> = host.scheduler.seating().idle().map(|seat| seat.die.0).collect();
+    let mut dies: Vec<_> = host.scheduler().seating().idle().map(|seat| seat.die.0).collect();
     dies.sort_unstable();
     dies
 }
 
 /// Takes a die and gives it back. Returns the writes that its grant took.
 fn visit(host: &mut Host, die: usize) -> usize {
-    let before = host.wire.writes;
+    let before = host.world.wire.writes;
     let lease = host.acquire(lingering(0, die));
-    let writes = host.wire.writes - before;
-    host.release(lease.id).unwrap();
+    let writes = host.world.wire.writes - before;
+    host.release(lease.id);
     writes
 }
 
@@ -37,7 +37,7 @@ fn a_lingering_die_costs_no_write_again_and_gives_way_to_anything() {
     assert_eq!([0, 2, 4].map(|die| visit(&mut host, die)), [0; 3]);
     let pair = host.acquire(request(1, card(7)));
     assert_eq!((pair.seats.len(), idle(&host).len()), (2, 1));
-    host.release(pair.id).unwrap();
+    host.release(pair.id);
     assert_eq!(idle(&host).len(), 1, "a lease lingers only if it asks to");
 }
 
@@ -56,12 +56,12 @@ fn every_stage_of_a_pipeline_is_routed_before_it_is_asked_for() {
     let mut host = Host::started(k80x8());
     let mut lease = host.acquire(lingering(0, 0));
     for next in [1, 2, 3, 0].repeat(10) {
-        host.scheduler.hint(ClientId(0), vec![DieIndex(next)]).unwrap();
+        host.run(Event::Prefetch(ClientId(0), vec![DieIndex(next)]));
         host.settle();
-        let writes = host.wire.writes;
-        host.release(lease.id).unwrap();
+        let writes = host.world.wire.writes;
+        host.release(lease.id);
         lease = host.acquire(lingering(0, next));
-        assert_eq!(host.wire.writes, writes, "die {next}");
+        assert_eq!(host.world.wire.writes, writes, "die {next}");
     }
 }
 
@@ -69,21 +69,22 @@ fn every_stage_of_a_pipeline_is_routed_before_it_is_asked_for() {
 fn a_hint_takes_only_free_slots_and_none_that_are_wanted_sooner() {
     let mut host = Host::started(k80x8());
     let held = host.acquire(request(1, dies(&[15])));
-    host.scheduler.hint(ClientId(0), [4, 5, 8, 10].map(DieIndex).into()).unwrap();
+    host.run(Event::Prefetch(ClientId(0), [4, 5, 8, 10].map(DieIndex).into()));
     host.settle();
     assert_eq!(idle(&host), [4, 5]);
-    let writes = host.wire.writes;
+    let writes = host.world.wire.writes;
     let pair = host.acquire(request(0, card(2)));
     assert_eq!(
-        host.wire.writes,
+        host.world.wire.writes,
         writes,
         "the pair was prefetched side by side: {:?}",
         places(&pair)
     );
-    host.release(held.id).unwrap();
+    host.release(held.id);
     host.settle();
     assert_eq!(idle(&host), [8]);
-    assert!(host.scheduler.hint(ClientId(0), vec![DieIndex(16)]).is_err());
+    host.run(Event::Prefetch(ClientId(0), vec![DieIndex(16)]));
+    assert!(matches!(host.settle()[..], [Seen::Refuse(..)]));
 }
 
 #[test]
@@ -95,13 +96,13 @@ fn waiters_for_a_routed_die_go_first_but_not_for_longer_than_the_config_says() {
     let mut passes = 0;
     for client in 2.. {
         host.submit(lingering(client, 0));
-        host.release(lease).unwrap();
-        let [Action::Grant(granted, next)] = host.settle()[..] else { panic!("one grant") };
+        host.release(lease);
+        let [Seen::Grant(granted, next)] = host.settle()[..] else { panic!("one grant") };
         if granted == ClientId(1) {
             break;
         }
         (lease, passes) = (next, passes + 1);
-        host.now += Duration::from_millis(10);
+        host.world.now += Duration::from_millis(10);
     }
     assert_eq!(passes, 10);
 }
@@ -113,7 +114,7 @@ fn nothing_is_idle_beside_a_shared_lease() {
     visit(&mut host, 15);
     host.acquire(request(1, shared(card(0))));
     visit(&mut host, 14);
-    host.scheduler.hint(ClientId(0), vec![DieIndex(8)]).unwrap();
+    host.run(Event::Prefetch(ClientId(0), vec![DieIndex(8)]));
     host.settle();
     assert_eq!(idle(&host), [0; 0]);
 }

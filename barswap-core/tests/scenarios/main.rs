@@ -6,6 +6,8 @@
 mod checker;
 mod companions;
 mod events;
+mod fairness;
+mod faults;
 mod host;
 mod idle;
 mod layouts;

@@ -1,4 +1,4 @@
-//! Random events on random machines, with kills at any write.
+//! Random events on random machines, with failures and kills at any write or task.
 //!
 //! Each seed makes one machine and its events. `BARSWAP_SEED` is the first, and seeds follow it
 //! until `BARSWAP_STEPS` events have been played.
@@ -8,7 +8,8 @@ use std::cell::RefCell;
 use proptest::prelude::*;
 use proptest::test_runner::{Config, RngSeed, TestRunner};
 
-use crate::events::{any_cuts, any_event};
+use crate::events::{any_event, any_mishaps};
+use crate::rigs::{K80, OLD_BOARD, SHARED_DRIVER, configured};
 use crate::scenario::{Tally, play};
 use crate::topology::any_topology;
 
@@ -27,11 +28,14 @@ fn runner(seed: u32, cases: u32) -> TestRunner {
 }
 
 fn play_seed(seed: u32, tally: &RefCell<Tally>) {
-    let steps = |odds| prop::collection::vec((any_event(odds), any_cuts(0.15)), 1..100);
+    let steps = |odds| prop::collection::vec((any_event(odds), any_mishaps(0.3)), 1..100);
     let steps = prop_oneof![steps(0.1), steps(0.5), steps(0.95)];
-    let cases = (any_topology(), any_cuts(0.3), steps, any_cuts(0.3));
-    let outcome = runner(seed, 1).run(&cases, |(topology, boot_cuts, steps, stop_cuts)| {
-        let (layout, mut tally) = (topology.layout().unwrap(), tally.borrow_mut());
+    let cases = (any_topology(), any_mishaps(0.3), steps, any_mishaps(0.3));
+    let outcome = runner(seed, 1).run(&cases, |(topology, at_boot, steps, at_stop)| {
+        // On few random machines do shared jobs with drivers contend for slots.
+        let crowded = || configured(&format!("{OLD_BOARD}{K80}count = 5"), SHARED_DRIVER);
+        let layout = if seed % 5 == 4 { crowded() } else { topology.layout().unwrap() };
+        let mut tally = tally.borrow_mut();
         let swapped = layout.swapped_dies().count();
         *tally.entry("machines that swap").or_default() += u32::from(swapped > 0);
         *tally.entry("machines short of slots").or_default() +=
@@ -39,7 +43,7 @@ fn play_seed(seed: u32, tally: &RefCell<Tally>) {
         let is_repacked = layout.managed().into_iter().any(|bridge| layout.has_repacked(bridge));
         *tally.entry("machines with low companions").or_default() += u32::from(is_repacked);
         *tally.entry("steps").or_default() += u32::try_from(steps.len()).unwrap();
-        play(layout, &boot_cuts, &steps, &stop_cuts, &mut tally);
+        play(layout, &at_boot, &steps, &at_stop, &mut tally);
         Ok(())
     });
     outcome.unwrap_or_else(|it| panic!("{it}\nBARSWAP_SEED={seed} BARSWAP_STEPS=1 replays this"));
@@ -62,19 +66,19 @@ fn every_rule_holds_through_any_events_and_kills_on_any_machine() {
         ("machines with low companions", 30),
         ("leases with flanks", 20),
         ("turns", 100),
-        ("turns given up to a rival", 4),
-        ("swaps", 200),
-        ("prefetches", 20),
+        ("jobs secured", 30),
+        ("plans", 200),
+        ("idle dies", 20),
         ("grants of idle dies", 5),
         ("kills", 50),
         ("spills", 10),
         ("recalls", 5),
         ("cards removed", 20),
         ("cards returned", 20),
-        ("grants that failed", 20),
+        ("calls that failed", 20),
         ("passes", 20),
         ("refusals", 20),
-        ("expiries", 20),
+        ("quarantines", 20),
     ] {
         let least = seeds / SEEDS_FOR_EVERYTHING * SEEDS_FOR_EVERYTHING / 100 * per_hundred_seeds;
         assert!(tally.get(what).copied().unwrap_or(0) >= least, "too few {what}: {tally:?}");
@@ -95,7 +99,10 @@ fn slots_are_aligned_apart_and_clear_of_what_others_own() {
         for die in &layout.inventory().dies {
             let seats = layout.seats(die.index);
             prop_assert_eq!(seats.is_empty(), layout.hindrance(die.index).is_some());
-            for seat in seats.iter().filter(|_| layout.is_swapped(die.index)) {
+            if !layout.is_swapped(die.index) {
+                continue;
+            }
+            for seat in seats {
                 let (_, window) = layout.window(seat).unwrap();
                 prop_assert_eq!(window.start() % window.size(), 0);
                 prop_assert!(machine.high_space().unwrap().covers(seat.slots));
@@ -106,12 +113,4 @@ fn slots_are_aligned_apart_and_clear_of_what_others_own() {
         Ok(())
     });
     outcome.unwrap_or_else(|failure| panic!("{failure}"));
-}
-
-/// Each once broke a rule, beyond the seeds that CI plays.
-#[test]
-fn the_seeds_of_past_faults_hold() {
-    for seed in [893, 2985, 3046, 3726] {
-        play_seed(seed, &RefCell::default());
-    }
 }

@@ -2,28 +2,28 @@
 
 use std::time::Duration;
 
-use barswap_core::schedule::{Action, Patience, Refusal, Request};
+use barswap_core::lease::Event;
+use barswap_core::schedule::{Patience, Refusal};
 use barswap_core::seating::need::Want;
 use barswap_core::{ClientId, LeaseId};
 
-use crate::host::Host;
-use crate::rigs::{K80, M40, OLD_BOARD, card, dies, k80x8, layout, request, waiting};
+use crate::host::{Host, Seen};
+use crate::rigs::{Call, K80, M40, OLD_BOARD, card, dies, k80x8, layout, request, waiting};
+use crate::wire::Countdown;
 
-fn grant(client: u64, lease: u64) -> Action {
-    Action::Grant(ClientId(client), LeaseId(lease))
+fn grant(client: u64, lease: u64) -> Seen {
+    Seen::Grant(ClientId(client), LeaseId(lease))
 }
 
-fn release(host: &mut Host, lease: u64) -> Vec<Action> {
-    host.release(LeaseId(lease)).unwrap();
+fn release(host: &mut Host, lease: u64) -> Vec<Seen> {
+    host.release(LeaseId(lease));
     host.settle()
 }
 
 /// The message and holders of a request that is refused as busy.
-fn busy(host: &mut Host, request: Request) -> (String, Vec<LeaseId>) {
+fn busy(host: &mut Host, request: Call) -> (String, Vec<LeaseId>) {
     match host.submit(request).as_slice() {
-        [Action::Refuse(_, Refusal::Busy { message, holders })] => {
-            (message.clone(), holders.clone())
-        }
+        [Seen::Refuse(_, Refusal::Busy { message, holders })] => (message.clone(), holders.clone()),
         other => panic!("expected a refusal, not {other:?}"),
     }
 }
@@ -40,7 +40,7 @@ fn a_stream_of_single_dies_does_not_starve_a_waiting_pair() {
         served.extend(host.submit(waiting(10 + lease, Want::Count(1))));
         served.extend(release(&mut host, lease));
     }
-    let pair_served = served.iter().any(|action| matches!(action, Action::Grant(ClientId(9), _)));
+    let pair_served = served.iter().any(|action| matches!(action, Seen::Grant(ClientId(9), _)));
     assert!(pair_served, "the pair outwaited the leases that were there before it: {served:?}");
 }
 
@@ -65,9 +65,8 @@ fn with_slots_to_spare_a_waiter_holds_up_only_those_who_want_its_dies() {
 #[test]
 fn a_count_avoids_dies_that_could_not_be_routed_while_there_are_others() {
     let mut host = Host::started(layout(&format!("address_bits = 46\nram = '8G'\n{K80}count = 8")));
-    let faulty = host.acquire(request(0, card(0))).id;
-    host.scheduler.report_health(faulty, false);
-    host.release(faulty).unwrap();
+    host.world.wire.failing = Countdown(0..1);
+    host.submit(request(0, card(0)));
     assert!(host.acquire(request(1, Want::Count(14))).dies().all(|die| die.0 >= 2));
     assert_eq!(host.acquire(request(2, Want::Count(2))).seats.len(), 2);
 }
@@ -88,7 +87,7 @@ fn equal_requests_are_served_in_order_and_a_departed_one_is_skipped() {
     for client in 0..4 {
         host.submit(waiting(client, Want::Count(2)));
     }
-    host.disconnect(ClientId(1)).unwrap();
+    host.run(Event::Disconnected(ClientId(1)));
     assert_eq!(release(&mut host, 1), [grant(2, 2)]);
     assert_eq!(release(&mut host, 2), [grant(3, 3)]);
 }
@@ -117,9 +116,9 @@ fn a_busy_die_names_only_its_holder_and_a_full_machine_names_all() {
 fn a_request_that_fits_only_in_part_takes_nothing() {
     let mut host = Host::started(k80x8());
     host.acquire(request(0, card(0)));
-    let writes = host.wire.writes;
+    let writes = host.world.wire.writes;
     busy(&mut host, request(1, dies(&[4, 6])));
-    assert_eq!((host.scheduler.seating().routed().len(), host.wire.writes), (2, writes));
+    assert_eq!((host.scheduler().seating().routed().len(), host.world.wire.writes), (2, writes));
 }
 
 #[test]
@@ -140,8 +139,11 @@ fn a_request_that_can_never_fit_fails_at_once_and_says_why() {
         (mixed(), dies(&[2, 3]), "cannot hold these dies together"),
         (layout(&format!("{OLD_BOARD}{K80}driver = 'nvidia'")), card(0), "die 0 cannot be leased"),
     ] {
-        let refusal = Host::started(layout).scheduler.request(waiting(0, want), Duration::ZERO);
-        assert!(matches!(&refusal, Err(Refusal::NeverFits(m)) if m.contains(words)), "{refusal:?}");
+        let refusal = Host::started(layout).refusal(waiting(0, want));
+        assert!(
+            matches!(&refusal, Some(Refusal::NeverFits(m)) if m.contains(words)),
+            "{refusal:?}"
+        );
     }
 }
 
@@ -155,8 +157,8 @@ fn a_request_that_makes_no_sense_is_invalid() {
         (dies(&[]), "at least one die"),
         (Want::Count(0), "at least one die"),
     ] {
-        let refusal = host.scheduler.request(request(0, want), Duration::ZERO);
-        assert!(matches!(&refusal, Err(Refusal::Invalid(m)) if m.contains(words)), "{refusal:?}");
+        let refusal = host.refusal(request(0, want));
+        assert!(matches!(&refusal, Some(Refusal::Invalid(m)) if m.contains(words)), "{refusal:?}");
     }
 }
 
@@ -166,16 +168,17 @@ fn a_time_limit_runs_from_the_grant_and_patience_from_the_request() {
     let mut host = Host::started(k80x8());
     host.acquire(request(0, card(0)));
     let (mut limited, mut impatient) = (waiting(1, card(1)), waiting(2, card(2)));
-    limited.limit = Some(seconds(10));
-    impatient.patience = Patience::For(seconds(7));
+    limited.ask.limit = Some(seconds(10));
+    impatient.ask.patience = Patience::For(seconds(7));
     host.submit(limited);
     host.submit(impatient);
 
-    host.now = seconds(5);
+    host.world.now = seconds(5);
     assert_eq!(release(&mut host, 1), [grant(1, 2)]);
-    assert_eq!(host.scheduler.next_deadline(), Some(seconds(7)));
-    host.now = seconds(14);
-    assert!(matches!(host.settle()[..], [Action::Refuse(ClientId(2), _)]));
-    host.now = seconds(15);
-    assert_eq!(host.settle(), [Action::Expire(LeaseId(2))]);
+    assert_eq!(host.engine.deadline(), Some(seconds(7)));
+    host.world.now = seconds(14);
+    assert!(matches!(host.settle()[..], [Seen::Refuse(ClientId(2), _)]));
+    host.world.now = seconds(15);
+    host.settle();
+    assert_eq!(host.scheduler().leases().count(), 0);
 }

@@ -2,7 +2,6 @@
 
 use barswap_core::config::Config;
 use barswap_core::layout::Layout;
-use barswap_core::schedule::Action;
 use barswap_core::sim::{Rate, Rig, Seconds};
 
 use crate::host::Host;
@@ -92,10 +91,7 @@ fn every_die_of_every_built_in_rig_can_be_leased() {
         let layout = Layout::new(machine, &config);
         counts.push(layout.inventory().dies.len());
         for die in &layout.inventory().dies {
-            let mut host = Host::started(layout.clone());
-            host.scheduler.request(request(0, dies(&[die.index.0])), host.now).unwrap();
-            let action = host.scheduler.next_action(host.now);
-            assert!(matches!(action, Some(Action::Grant(..))), "{name}: {action:?}");
+            Host::started(layout.clone()).acquire(request(0, dies(&[die.index.0])));
         }
     }
     assert_eq!(counts, [16, 4, 8, 2]);

@@ -2,8 +2,9 @@
 
 use barswap_core::config::Config;
 use barswap_core::layout::Layout;
+use barswap_core::lease::{Ask, Caller, Kind, Wish};
 use barswap_core::machine::Machine;
-use barswap_core::schedule::{Holder, Lease, Patience, Request};
+use barswap_core::schedule::{Holder, Lease, Patience};
 use barswap_core::seating::need::{Access, Mode, Need, Want};
 use barswap_core::sim::Rig;
 use barswap_core::size::GIB;
@@ -54,17 +55,31 @@ pub fn shared(want: Want) -> Need {
     Need::new(want, Mode { access: Access::Driver, shared: true })
 }
 
-/// A request that does not wait, from "userN (job, pid N)".
-pub fn request(client: u64, want: impl Into<Need>) -> Request {
-    let (user, command) = (format!("user{client}"), "job".to_owned());
-    let holder = Holder { uid: 1000, pid: client.try_into().unwrap(), user, command };
-    Request::new(ClientId(client), holder, want)
+pub struct Call {
+    pub client: u64,
+    pub ask: Ask,
 }
 
-pub fn waiting(client: u64, want: impl Into<Need>) -> Request {
-    let mut request = request(client, want);
-    request.patience = Patience::Forever;
-    request
+/// "userN (job, pid N)".
+pub fn caller(client: u64) -> Caller {
+    let (user, command) = (format!("user{client}"), "job".to_owned());
+    let holder = Holder { uid: 1000, pid: client.try_into().unwrap(), user, command };
+    Caller { client: ClientId(client), holder, is_privileged: false }
+}
+
+/// One that does not wait.
+pub fn request(client: u64, want: impl Into<Need>) -> Call {
+    let Need { want, mode, slot, .. } = want.into();
+    let kind = if mode.shared { Kind::SharedJob } else { Kind::Tied };
+    let mut ask = Ask::new(Wish::Dies(want, mode.access), kind);
+    ask.slot = slot;
+    Call { client, ask }
+}
+
+pub fn waiting(client: u64, want: impl Into<Need>) -> Call {
+    let mut call = request(client, want);
+    call.ask.patience = Patience::Forever;
+    call
 }
 
 /// Each die of a lease, and where it is in GiB.

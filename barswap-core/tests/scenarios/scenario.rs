@@ -1,270 +1,297 @@
-//! Plays events on a [`Host`], and checks that the scheduler's answers are fair.
+//! Plays events on a [`Host`], through trouble, and checks that every promise to a client is kept.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use barswap_core::layout::Layout;
-use barswap_core::schedule::{Action, Lease, Refusal, Request, Scheduler, Tenure};
-use barswap_core::seating::need::{Need, Want};
+use barswap_core::lease::{self, Answer, Ask, Denial, Kind, Task, Wish};
+use barswap_core::schedule::{Lease, Patience, Stage, Tenure};
+use barswap_core::seating::need::Want;
 use barswap_core::{CardIndex, ClientId, DieIndex, LeaseId};
 use proptest::sample::Index;
 
-use crate::events::{Ask, CLIENTS, Event, Step};
-use crate::host::{Host, Killed};
-use crate::rigs::{request, waiting};
-
-/// Fairness is checked for every subset of this many leases.
-const MAX_LEASES_VARIED: usize = 4;
+use crate::events::{Choice, Event, Mishap, Step};
+use crate::fairness::Umpire;
+use crate::host::{Host, OPERATOR, Trouble};
+use crate::rigs::caller;
+use crate::wire::Countdown;
 
 /// How often each kind of thing happened, to show that the cases are not trivial.
 pub type Tally = BTreeMap<&'static str, u32>;
 
 struct Scenario<'a> {
     host: Host,
-    /// A scheduler with no leases, on which to ask what would fit.
-    idle: Scheduler,
-    last_lease: LeaseId,
+    umpire: Umpire,
+    /// The clients whose call has had no answer.
+    waiting: BTreeSet<u64>,
+    /// The leases that their clients have been told will outlive a restart.
+    lasting: BTreeSet<LeaseId>,
     tally: &'a mut Tally,
 }
 
 impl Scenario<'_> {
-    fn count(&mut self, what: &'static str) {
-        *self.tally.entry(what).or_default() += 1;
+    fn count(&mut self, what: &'static str, times: impl TryInto<u32>) {
+        *self.tally.entry(what).or_default() += times.try_into().unwrap_or(0);
     }
 
-    /// Does `work`, and if it is killed starts again until a start gets through.
-    fn survive(&mut self, cuts: &[usize], work: impl FnOnce(&mut Self) -> Result<(), Killed>) {
-        let mut cuts = cuts.iter().copied();
-        self.host.wire.cut_after = cuts.next();
-        let mut outcome = work(self).and_then(|()| self.settle());
-        while outcome.is_err() {
-            self.count("kills");
-            self.host.wire.cut_after = cuts.next();
-            outcome = self.host.start().and_then(|()| self.settle());
+    /// Does `work` with the first mishap, and each start that a kill calls for with the next.
+    fn survive(&mut self, mishaps: &[Mishap], work: impl FnOnce(&mut Self)) {
+        let mut mishaps = mishaps.iter();
+        self.arrange(mishaps.next());
+        work(self);
+        self.settle();
+        while self.host.world.is_killed {
+            self.count("kills", 1);
+            self.arrange(mishaps.next());
+            self.restart();
+            self.settle();
         }
-        self.host.wire.cut_after = None;
+        // Slow helpers report after the next event.
+        let is_slow = self.host.world.trouble.is_slow;
+        self.arrange(None);
+        if !is_slow {
+            self.settle();
+            self.umpire.check_first_in_line(&self.host);
+        }
     }
 
-    fn happen(&mut self, event: &Event) -> Result<(), Killed> {
-        let leases: Vec<_> = self.host.scheduler.leases().map(|lease| lease.id).collect();
+    fn arrange(&mut self, mishap: Option<&Mishap>) {
+        let world = &mut self.host.world;
+        (world.trouble, world.wire.failing) = (Trouble::default(), Countdown::default());
+        match mishap {
+            None => {}
+            Some(Mishap::Slow) => world.trouble.is_slow = true,
+            Some(Mishap::Writes { failing, kills }) => {
+                (world.wire.failing, world.trouble.kills) = (Countdown(failing.clone()), *kills);
+            }
+            Some(Mishap::Tasks { failing, kills }) => {
+                (world.trouble.failing_tasks, world.trouble.kills) =
+                    (Countdown(failing.clone()), *kills);
+            }
+        }
+    }
+
+    fn restart(&mut self) {
+        self.waiting.clear();
+        self.host.start();
+        for &id in &self.lasting {
+            let is_there =
+                self.host.scheduler().lease(id).is_some_and(|it| it.stage == Stage::Active);
+            assert!(is_there, "lease {id} was lost in a restart");
+        }
+    }
+
+    fn happen(&mut self, event: &Event) {
+        let leases: Vec<_> = self.host.scheduler().leases().map(|lease| lease.id).collect();
+        let world = &mut self.host.world;
+        let dies = world.layout.inventory().dies.len();
+        let die = |index: &Index| DieIndex(index.index(dies));
         match *event {
-            Event::Request { client, ref ask, mode, patience, reserved, limit, lingers, kept } => {
-                let mut request = request(client, Need::new(want(self.host.layout(), ask), mode));
-                (request.patience, request.reserved, request.lingers, request.kept) =
-                    (patience, reserved, lingers, kept);
-                request.limit = limit.map(Duration::from_secs);
-                self.ask(request);
+            Event::Request {
+                client,
+                ref choice,
+                access,
+                kind,
+                patience,
+                limit,
+                lingers,
+                release,
+            } => {
+                let want = match choice {
+                    Choice::Card(card) => {
+                        Want::Card(CardIndex(card.index(world.layout.inventory().cards.len())))
+                    }
+                    Choice::Dies(dies) => Want::Dies(dies.iter().map(die).collect()),
+                    Choice::Count(count) => Want::Count(*count),
+                };
+                let mut ask = Ask::new(Wish::Dies(want, access), kind);
+                (ask.patience, ask.lingers, ask.limit) =
+                    (patience, lingers, limit.map(Duration::from_secs));
+                ask.release = release.and_then(|index| pick(index, leases));
+                self.ask(client, ask);
             }
-            Event::Hint(client, ref dies) => {
-                let count = self.host.layout().inventory().dies.len();
-                let dies = dies.iter().map(|die| DieIndex(die.index(count))).collect();
-                self.host.scheduler.hint(ClientId(client), dies).unwrap();
+            Event::Hint(client, ref dies) if self.waiting.insert(client) => {
+                self.host
+                    .run(lease::Event::Prefetch(ClientId(client), dies.iter().map(die).collect()));
             }
-            Event::Release(_) | Event::Spill(..) if leases.is_empty() => {}
-            Event::Spill(client, index) => self.spill(client, *index.get(&leases)),
+            Event::Spill(client, index) if !leases.is_empty() => {
+                let kind = if client.is_multiple_of(2) { Kind::Reserved } else { Kind::Tied };
+                let mut ask = Ask::new(Wish::Spill(*index.get(&leases), None), kind);
+                ask.patience = Patience::Forever;
+                self.ask(client, ask);
+            }
+            Event::Join(index) if !leases.is_empty() => {
+                self.host.run(lease::Event::Join(caller(OPERATOR), *index.get(&leases)));
+            }
+            Event::Reserve(index) if !leases.is_empty() => {
+                self.host.run(lease::Event::Reserve(caller(OPERATOR), *index.get(&leases)));
+            }
+            Event::Release(index) if !leases.is_empty() => self.release(*index.get(&leases)),
             Event::Toggle(index) => {
-                let kept = self.host.scheduler.leases().filter(|lease| lease.kept);
-                if let Some(id) = pick(index, kept.map(|lease| lease.id))
-                    && !self.host.put_down.remove(&id)
-                {
-                    self.host.put_down.insert(id);
+                let kept = world.users.values().filter(|user| user.lease.kept);
+                match pick(index, kept.map(|user| user.lease.id)) {
+                    Some(id) if world.recalled.contains(&id) => self.release(id),
+                    Some(id) if !world.put_down.remove(&id) => _ = world.put_down.insert(id),
+                    _ => {}
                 }
             }
             Event::Remove(index) => {
-                if let Some(card) = pick(index, self.host.removable_cards()) {
-                    self.count("cards removed");
-                    self.host.remove_card(card);
+                if let Some(card) = pick(index, world.removable_cards()) {
+                    world.remove_card(card);
+                    self.count("cards removed", 1);
                 }
             }
             Event::Return(index) => {
-                if let Some(card) = pick(index, self.host.removed_cards()) {
-                    self.count("cards returned");
-                    self.host.return_card(card);
+                if let Some(card) = pick(index, world.removed_cards()) {
+                    world.return_card(card);
+                    self.count("cards returned", 1);
                 }
             }
-            Event::Release(index) => self.host.release(*index.get(&leases))?,
-            Event::EndTurn(index) => {
-                if let Some(id) = pick(index, self.host.running()) {
-                    self.host.end_turn(id)?;
+            Event::Mood { job, is_asleep, will_not_freeze } => {
+                if let Some(job) =
+                    pick(job, world.jobs.keys().copied()).and_then(|id| world.jobs.get_mut(&id))
+                {
+                    (job.is_asleep, job.will_not_freeze) = (is_asleep, will_not_freeze);
                 }
             }
-            Event::Round(index) => self.go_round(index)?,
+            Event::Round => self.go_round(),
             Event::Disconnect(client) => {
-                self.host.disconnect(ClientId(client))?;
+                self.waiting.remove(&client);
+                self.host.run(lease::Event::Disconnected(ClientId(client)));
                 let tied = Tenure::Connection(ClientId(client));
-                assert!(self.host.scheduler.leases().all(|lease| lease.tenure != tied));
+                let is_left = self
+                    .host
+                    .scheduler()
+                    .leases()
+                    .any(|it| it.tenure == tied && it.stage != Stage::Ending);
+                assert!(self.host.world.is_killed || !is_left);
+                self.host.heard.retain(|(to, _)| to.0 != client);
             }
-            Event::Seconds(seconds) => self.host.now += Duration::from_secs(seconds),
+            Event::Milliseconds(time) => world.now += Duration::from_millis(time),
             Event::Restart => {
                 if leases.is_empty() {
-                    self.host.stop()?;
+                    self.host.stop();
                 }
-                self.host.start()?;
+                self.restart();
+            }
+            Event::Hint(..)
+            | Event::Spill(..)
+            | Event::Join(_)
+            | Event::Reserve(_)
+            | Event::Release(_) => {}
+        }
+    }
+
+    /// A connection waits for one answer before it makes its next call.
+    fn ask(&mut self, client: u64, ask: Ask) {
+        if self.waiting.insert(client) {
+            self.forget(ask.release);
+            self.host.ask(client, ask);
+        }
+    }
+
+    fn release(&mut self, id: LeaseId) {
+        self.forget(Some(id));
+        self.host.release(id);
+    }
+
+    fn forget(&mut self, id: Option<LeaseId>) {
+        self.lasting.retain(|&own| Some(own) != id);
+    }
+
+    /// With no more trouble, every shared job that has its dies must get a turn.
+    fn go_round(&mut self) {
+        self.arrange(None);
+        self.host.world.jobs.values_mut().for_each(|job| job.will_not_freeze = false);
+        let is_owed = |host: &Host, id: LeaseId| {
+            let lease = host.scheduler().lease(id).filter(|it| it.stage == Stage::Active);
+            lease.is_some_and(|it| host.engine.is_parked(id) && !host.world.has_gone(&it.seats))
+        };
+        let mut owed: Vec<_> = self.host.world.jobs.keys().copied().collect();
+        let limit = self.host.world.now + Duration::from_secs(30);
+        while self.host.world.now < limit {
+            self.settle();
+            owed.retain(|&id| is_owed(&self.host, id));
+            if owed.is_empty() {
+                return;
+            }
+            let next =
+                self.host.engine.deadline().expect("a lease waits for a turn that never comes");
+            self.host.world.now = next.max(self.host.world.now + Duration::from_millis(15));
+        }
+        panic!("leases {owed:?} never get a turn");
+    }
+
+    fn settle(&mut self) {
+        for _ in 0..10_000 {
+            self.umpire.look(&self.host);
+            let has_ticked = self.host.tick();
+            self.take_note();
+            if !has_ticked {
+                return;
             }
         }
-        Ok(())
+        panic!("the engine never settles");
     }
 
-    /// Ends only the turns that have a rival, as the daemon does, until none has been left out.
-    fn go_round(&mut self, first: Index) -> Result<(), Killed> {
-        let mut left_out: Vec<_> = self.host.scheduler.leases().map(|lease| lease.id).collect();
-        for _ in 0..=left_out.len() {
-            left_out.retain(|&id| self.host.scheduler.is_parked(id));
-            let mut running = self.host.running();
-            let split = first.index(running.len() + 1);
-            running.rotate_left(split);
-            for id in running {
-                if !left_out.is_empty() && self.host.scheduler.has_rival(id) {
-                    self.count("turns given up to a rival");
-                    self.host.end_turn(id)?;
-                    self.settle()?;
-                    left_out.retain(|&id| self.host.scheduler.is_parked(id));
+    fn take_note(&mut self) {
+        for (task, leases) in std::mem::take(&mut self.host.world.done) {
+            match task {
+                Task::Check(id) => {
+                    for (what, times) in self.umpire.check_grant(id, &leases) {
+                        self.count(what, times);
+                    }
                 }
+                Task::Route(_) => self.count("plans", 1),
+                Task::Thaw(_) => self.count("turns", 1),
+                Task::Secure(_) => self.count("jobs secured", 1),
+                Task::Recall(recalls) => {
+                    self.count("recalls", recalls.firm.len() + recalls.if_idle.len())
+                }
+                _ => {}
             }
         }
-        assert_eq!(left_out, [], "these leases never get a turn");
-        Ok(())
-    }
-
-    fn spill(&mut self, client: u64, id: LeaseId) {
-        let base = self.host.scheduler.lease(id).unwrap();
-        if base.spill_of.is_none()
-            && let Ok(need) = self.host.scheduler.spill_need(base, None)
-        {
-            let mut request = waiting(client, need);
-            (request.spill_of, request.reserved) = (Some(id), client.is_multiple_of(2));
-            self.ask(request);
-        }
-    }
-
-    fn ask(&mut self, mut request: Request) {
-        let tied = Tenure::Connection(request.client);
-        request.is_using_kept = (self.host.scheduler.leases())
-            .any(|it| it.kept && it.tenure == tied && !self.host.put_down.contains(&it.id));
-        // A connection waits for one answer before it makes its next call.
-        if self.host.scheduler.queue().all(|waiter| waiter.client != request.client) {
-            let outcome = self.host.scheduler.request(request, self.host.now);
-            assert!(!matches!(outcome, Err(Refusal::Busy { .. })));
-        }
-    }
-
-    fn settle(&mut self) -> Result<(), Killed> {
-        loop {
-            let queue: Vec<_> = self.host.scheduler.queue().cloned().collect();
-            let writes = self.host.wire.writes;
-            let idle: Vec<_> = self.host.scheduler.seating().idle().copied().collect();
-            match self.host.step()? {
-                Some(Action::Grant(_, id)) if self.host.scheduler.lease(id).is_none() => {
-                    self.count("grants that failed");
-                }
-                Some(Action::Grant(client, id)) => {
-                    let position = queue.iter().position(|w| w.client == client).unwrap();
-                    let lease = self.host.scheduler.lease(id).unwrap().clone();
-                    self.check_grant(&queue[position].need.want, &lease);
-                    // A request for idle dies may go ahead, for a time that another test bounds.
-                    let is_hit = lease.seats.iter().all(|seat| idle.contains(seat));
-                    if is_hit {
-                        self.count("grants of idle dies");
-                    }
-                    for waiter in queue[..position].iter().filter(|_| !is_hit) {
-                        self.count("passes");
-                        self.check_not_delayed(&waiter.need, &lease);
-                    }
-                    if lease.spill_of.is_some() {
-                        self.count("spills");
-                    }
-                    if lease.seats.iter().any(|seat| seat.flank.is_some()) {
-                        self.count("leases with flanks");
-                    }
-                    if self.host.wire.writes > writes {
-                        self.count("swaps");
-                    }
-                }
-                Some(Action::Turn(_)) => self.count("turns"),
-                Some(Action::Refuse(..)) => self.count("refusals"),
-                Some(Action::Expire(id)) if self.host.put_down.remove(&id) => self.count("recalls"),
-                Some(Action::Expire(_)) => self.count("expiries"),
-                None => break,
-            }
-        }
-        let scheduler = &self.host.scheduler;
-        assert!(scheduler.next_deadline().is_none_or(|deadline| deadline > self.host.now));
-        if let Some(first) = scheduler.queue().next() {
-            let is_put_down = |it: &Lease| self.host.put_down.iter().any(|&id| it.is_or_spills(id));
-            let in_use = scheduler.leases().filter(|lease| !is_put_down(lease));
-            let is_free = self.would_fit(&first.need, in_use, |id| scheduler.is_parked(id));
-            let leases: Vec<_> = scheduler
-                .leases()
-                .map(|it| {
-                    (it.id, it.mode.shared, scheduler.is_parked(it.id), crate::rigs::places(it))
-                })
-                .collect();
+        for (ClientId(client), answer) in std::mem::take(&mut self.host.heard) {
             assert!(
-                !is_free,
-                "{:?} is first in line, and waits for free seats beside {leases:?}",
-                first.need
+                client == OPERATOR || self.waiting.remove(&client),
+                "{answer:?} was not asked for"
             );
-        }
-        Ok(())
-    }
-
-    fn check_grant(&mut self, want: &Want, lease: &Lease) {
-        assert!(lease.id > self.last_lease, "lease {} is numbered out of turn", lease.id);
-        self.last_lease = lease.id;
-        let mut named = want.named_dies(self.host.layout()).to_vec();
-        named.sort_unstable();
-        match want {
-            Want::Count(count) => assert_eq!(lease.seats.len(), *count),
-            _ => assert_eq!(lease.dies().collect::<Vec<_>>(), named),
-        }
-        let others = self.host.scheduler.leases().filter(|other| other.id != lease.id);
-        for die in others.flat_map(Lease::dies) {
-            assert!(lease.dies().all(|own| own != die), "die {die} is leased twice");
-        }
-    }
-
-    /// Whichever of the other leases end, `waiter` fits beside `passer` if it fits without it.
-    fn check_not_delayed(&self, waiter: &Need, passer: &Lease) {
-        let others: Vec<_> = self.host.scheduler.leases().filter(|l| l.id != passer.id).collect();
-        for mask in 0..1 << others.len().min(MAX_LEASES_VARIED) {
-            let staying =
-                (0..).zip(&others).filter(|(i, _)| mask >> (i % MAX_LEASES_VARIED) & 1 == 0);
-            let staying: Vec<_> = staying.map(|(_, &lease)| lease).collect();
-            assert!(
-                self.would_fit(waiter, staying.iter().copied().chain([passer]), |_| false)
-                    || !self.would_fit(waiter, staying.iter().copied(), |_| false),
-                "{passer:?} delays {waiter:?} while these stay: {staying:?}"
-            );
-        }
-    }
-
-    /// Whether `need` would be granted if it were first in line, and these were all the leases.
-    /// The shared ones are routed where they can be, unless they are `parked`.
-    fn would_fit<'l>(
-        &self,
-        need: &Need,
-        leases: impl Iterator<Item = &'l Lease>,
-        parked: impl Fn(LeaseId) -> bool,
-    ) -> bool {
-        let mut scheduler = self.idle.clone();
-        let mut leases: Vec<_> = leases.cloned().collect();
-        leases.sort_by_key(|lease| lease.mode.shared);
-        for mut lease in leases {
-            lease.expires = None;
-            if parked(lease.id) || !scheduler.reinstate(lease.clone()) {
-                assert!(lease.mode.shared && scheduler.reinstate_parked(lease));
+            match answer {
+                Ok(Answer::Granted(id)) => {
+                    let is_lasting = |it: &Lease| {
+                        it.stage == Stage::Active
+                            && Kind::of(it) == Kind::Reserved
+                            && it.expires.is_none()
+                            && it.spill_of.is_none()
+                    };
+                    self.lasting.extend(
+                        self.host.scheduler().lease(id).filter(|it| is_lasting(it)).map(|it| it.id),
+                    );
+                }
+                Err(Denial::Refused(_)) => self.count("refusals", 1),
+                Err(Denial::Failed(_)) => self.count("calls that failed", 1),
+                _ => {}
             }
         }
-        scheduler.request(request(CLIENTS, need.clone()), Duration::ZERO).unwrap();
-        matches!(scheduler.next_action(Duration::ZERO), Some(Action::Grant(..)))
+        let quarantined = self.host.scheduler().leases().filter(|it| it.quarantine.is_some());
+        self.count("quarantines", quarantined.count());
+        self.count("idle dies", self.host.scheduler().seating().idle().count());
     }
 
-    /// Ends leases until none is left, by when every waiter must have been served.
+    /// Ends leases until none is left, by when every call must have had its answer.
     fn drain(&mut self) {
-        while let Some(id) = self.host.scheduler.leases().map(|lease| lease.id).min() {
-            self.survive(&[], |scenario| scenario.host.release(id));
+        for _ in 0..100 {
+            self.lasting.clear();
+            self.survive(&[], |scenario| scenario.host.release_all());
+            self.survive(&[], |scenario| scenario.host.world.now += Duration::from_secs(1));
+            if self.host.scheduler().leases().next().is_none() {
+                assert_eq!(self.waiting, BTreeSet::new(), "a call waits on an idle machine");
+                assert!(self.host.world.users.is_empty());
+                assert_eq!(self.host.world.journal.1, [], "the journal is behind");
+                return;
+            }
         }
-        assert_eq!(self.host.scheduler.queue().count(), 0, "a request waits on an idle machine");
+        panic!("these never end: {:?}", self.host.scheduler().leases().collect::<Vec<_>>());
     }
 }
 
@@ -273,32 +300,24 @@ fn pick<T: Copy>(index: Index, items: impl IntoIterator<Item = T>) -> Option<T> 
     (!items.is_empty()).then(|| *index.get(&items))
 }
 
-fn want(layout: &Layout, ask: &Ask) -> Want {
-    let inventory = layout.inventory();
-    match ask {
-        Ask::Card(card) => Want::Card(CardIndex(card.index(inventory.cards.len()))),
-        Ask::Dies(dies) => {
-            Want::Dies(dies.iter().map(|die| DieIndex(die.index(inventory.dies.len()))).collect())
-        }
-        Ask::Count(count) => Want::Count(*count),
-    }
-}
-
 pub fn play(
     layout: Layout,
-    boot_cuts: &[usize],
+    at_boot: &[Mishap],
     steps: &[Step],
-    stop_cuts: &[usize],
+    at_stop: &[Mishap],
     tally: &mut Tally,
 ) {
-    let idle = Scheduler::new(layout.clone(), LeaseId(u64::MAX / 2));
-    let mut scenario = Scenario { host: Host::booted(layout), idle, last_lease: LeaseId(0), tally };
-    scenario.survive(boot_cuts, |scenario| scenario.host.start());
-    for (event, cuts) in steps {
-        scenario.survive(cuts, |scenario| scenario.happen(event));
+    let (umpire, host) = (Umpire::new(layout.clone()), Host::booted(layout));
+    let mut scenario =
+        Scenario { host, umpire, waiting: BTreeSet::new(), lasting: BTreeSet::new(), tally };
+    scenario.survive(at_boot, |scenario| scenario.host.start());
+    for (event, mishaps) in steps {
+        scenario.survive(mishaps, |scenario| scenario.happen(event));
     }
     scenario.drain();
-    *scenario.tally.entry("prefetches").or_default() += scenario.host.prefetches;
-    scenario.survive(stop_cuts, |scenario| scenario.host.stop());
-    scenario.host.stop().unwrap();
+    scenario.survive(at_stop, |scenario| {
+        scenario.host.stop();
+        scenario.host.world.is_killed = true;
+    });
+    scenario.host.stop();
 }

@@ -1,13 +1,12 @@
 //! Leases that take turns, among themselves and beside exclusive ones.
 
-use std::time::Duration;
-
 use barswap_core::layout::Layout;
-use barswap_core::schedule::{Action, Refusal, Stage};
+use barswap_core::lease::Kind;
+use barswap_core::schedule::{Action, Holder, Refusal, Request, Scheduler};
 use barswap_core::seating::need::{Access, Mode, Need, Want};
 use barswap_core::{ClientId, LeaseId, SlotIndex};
 
-use crate::host::Host;
+use crate::host::{Host, Seen};
 use crate::rigs::{
     DRIVER, K80, OLD_BOARD, P100, SHARED_DRIVER, card, configured, dies, k80x8_with, places,
     request, shared, waiting,
@@ -17,19 +16,18 @@ fn reference_rig() -> Layout {
     k80x8_with("8G", "1280M", SHARED_DRIVER)
 }
 
-fn pass_turn(host: &mut Host, lease: LeaseId) -> Vec<Action> {
-    host.end_turn(lease).unwrap();
-    host.settle()
+fn next_slice(host: &mut Host) -> Vec<Seen> {
+    host.wait(host.layout().config().slice())
 }
 
-fn release(host: &mut Host, lease: LeaseId) -> Vec<Action> {
-    host.release(lease).unwrap();
+fn release(host: &mut Host, lease: LeaseId) -> Vec<Seen> {
+    host.release(lease);
     host.settle()
 }
 
 fn never_fits(layout: Layout, need: Need) -> String {
-    match Host::started(layout).scheduler.request(request(0, need), Duration::ZERO) {
-        Err(Refusal::NeverFits(message)) => message,
+    match Host::started(layout).refusal(request(0, need)) {
+        Some(Refusal::NeverFits(message)) => message,
         other => panic!("expected a refusal, not {other:?}"),
     }
 }
@@ -39,11 +37,11 @@ fn eight_cards_take_turns_in_order_at_two_writes_a_swap() {
     let mut host = Host::started(reference_rig());
     let leases: Vec<_> = (0..8).map(|i| host.acquire(request(0, shared(card(i)))).id).collect();
     for turn in 0..24 {
-        let writes = host.wire.writes;
-        assert!(host.scheduler.has_rival(leases[turn % 8]));
-        assert_eq!(pass_turn(&mut host, leases[turn % 8]), [Action::Turn(leases[(turn + 1) % 8])]);
+        let writes = host.world.wire.writes;
+        assert!(host.scheduler().has_rival(leases[turn % 8]));
+        assert_eq!(next_slice(&mut host), [Seen::Turn(leases[(turn + 1) % 8])]);
         // A first turn may move BARs.
-        assert!(turn < 8 || host.wire.writes - writes == 2, "turn {turn}");
+        assert!(turn < 8 || host.world.wire.writes - writes == 2, "turn {turn}");
     }
 }
 
@@ -53,7 +51,7 @@ fn shared_leases_that_fit_side_by_side_are_not_rivals() {
     let pair = host.acquire(request(0, shared(card(0)))).id;
     let single = host.acquire(request(1, shared(dies(&[4])))).id;
     assert_eq!(host.running(), [pair, single]);
-    assert!(!host.scheduler.has_rival(pair) && !host.scheduler.has_rival(single));
+    assert!(!host.scheduler().has_rival(pair) && !host.scheduler().has_rival(single));
 }
 
 #[test]
@@ -62,10 +60,10 @@ fn an_exclusive_request_waits_for_a_parked_lease_and_later_shared_ones_wait_for_
     let [first, second] = [0, 1].map(|i| host.acquire(request(0, shared(card(i)))).id);
     assert_eq!(host.submit(waiting(2, card(2))), []);
     assert_eq!(host.submit(waiting(3, shared(card(3)))), []);
-    assert_eq!(pass_turn(&mut host, first), [Action::Turn(second)]);
-    assert_eq!(release(&mut host, second), [Action::Turn(first)]);
-    assert_eq!(release(&mut host, first), [Action::Grant(ClientId(2), LeaseId(3))]);
-    let granted = [Action::Grant(ClientId(3), LeaseId(4)), Action::Turn(LeaseId(4))];
+    assert_eq!(next_slice(&mut host), [Seen::Turn(second)]);
+    assert_eq!(release(&mut host, second), [Seen::Turn(first)]);
+    assert_eq!(release(&mut host, first), [Seen::Grant(ClientId(2), LeaseId(3))]);
+    let granted = [Seen::Grant(ClientId(3), LeaseId(4)), Seen::Turn(LeaseId(4))];
     assert_eq!(release(&mut host, LeaseId(3)), granted);
 }
 
@@ -75,18 +73,18 @@ fn a_shared_request_waits_for_an_exclusive_lease_and_later_exclusive_ones_wait_f
     let holder = host.acquire(request(0, card(0))).id;
     assert_eq!(host.submit(waiting(1, shared(card(1)))), []);
     assert_eq!(host.submit(waiting(2, card(2))), []);
-    let granted = [Action::Grant(ClientId(1), LeaseId(2)), Action::Turn(LeaseId(2))];
+    let granted = [Seen::Grant(ClientId(1), LeaseId(2)), Seen::Turn(LeaseId(2))];
     assert_eq!(release(&mut host, holder), granted);
 }
 
 #[test]
 fn an_exclusive_die_keeps_the_third_slot_while_cards_take_turns() {
     let mut host = Host::started(reference_rig());
-    let [first, second] = [0, 1].map(|i| host.acquire(request(0, shared(card(i)))).id);
+    let [_, second] = [0, 1].map(|i| host.acquire(request(0, shared(card(i)))).id);
     let single = host.acquire(request(1, dies(&[15])));
     assert_eq!(places(&single), [(15, 48)]);
-    assert_eq!(pass_turn(&mut host, first), [Action::Turn(second)]);
-    assert!(!host.scheduler.has_rival(single.id));
+    assert_eq!(next_slice(&mut host), [Seen::Turn(second)]);
+    assert!(!host.scheduler().has_rival(single.id));
 }
 
 #[test]
@@ -106,20 +104,27 @@ fn shared_single_dies_do_not_starve_a_shared_request_for_any_card() {
     let holder = host.acquire(request(0, shared(dies(&[0])))).id;
     assert_eq!(host.submit(waiting(1, shared(Want::Count(2)))), []);
     assert_eq!(host.submit(waiting(2, shared(dies(&[1])))), []);
-    assert_eq!(release(&mut host, holder)[0], Action::Grant(ClientId(1), LeaseId(2)));
+    assert_eq!(release(&mut host, holder)[0], Seen::Grant(ClientId(1), LeaseId(2)));
 }
 
 #[test]
 fn cards_on_a_riser_cannot_keep_a_lease_between_them_from_its_turn() {
     let rig = format!("address_bits = 37\nram = '8G'\n{P100}count = 4\nriser = 'a'\n{P100}");
-    let mut host = Host::started(configured(&rig, SHARED_DRIVER));
-    let leases = [(0, 0), (1, 1), (2, 3), (3, 4), (4, 2)].map(|(index, slot)| {
+    let (mut scheduler, now) =
+        (Scheduler::new(configured(&rig, SHARED_DRIVER), LeaseId(0)), Default::default());
+    let settle = |scheduler: &mut Scheduler| {
+        Vec::from_iter(std::iter::from_fn(|| scheduler.next_action(now)))
+    };
+    for (index, slot) in [(0, 0), (1, 1), (2, 3), (3, 4), (4, 2)] {
         let mut need = shared(card(index));
         need.slot = Some(SlotIndex(slot));
-        host.acquire(request(0, need)).id
-    });
-    assert_eq!(pass_turn(&mut host, leases[0]), []);
-    assert!(pass_turn(&mut host, leases[1]).contains(&Action::Turn(leases[4])));
+        scheduler.request(Request::new(ClientId(0), Holder::default(), need), now).unwrap();
+        settle(&mut scheduler);
+    }
+    scheduler.end_turn(LeaseId(0));
+    assert_eq!(settle(&mut scheduler), []);
+    scheduler.end_turn(LeaseId(1));
+    assert!(settle(&mut scheduler).contains(&Action::Turn(LeaseId(4))));
 }
 
 #[test]
@@ -154,10 +159,9 @@ fn a_shared_request_for_any_dies_is_not_passed_and_has_a_kept_lease_recalled() {
     let mut host = Host::started(configured(&rig, "allow_shared = true"));
     host.acquire(request(1, shared(card(0))));
     let mut keep = request(2, dies(&[2]));
-    keep.kept = true;
+    keep.ask.kind = Kind::Kept;
     let kept = host.acquire(keep).id;
-    host.scheduler.update(kept, |lease| lease.stage = Stage::Active);
-    host.scheduler.request(waiting(3, shared(Want::Count(2))), host.now).unwrap();
-    assert_eq!(Vec::from_iter(host.scheduler.recalls(host.now, |_| true).firm), [kept]);
+    host.submit(waiting(3, shared(Want::Count(2))));
+    assert_eq!(Vec::from_iter(host.world.recalled.clone()), [kept]);
     assert_eq!(host.submit(waiting(4, shared(dies(&[3])))), []);
 }

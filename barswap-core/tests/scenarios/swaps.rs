@@ -1,22 +1,22 @@
 //! Where dies are put, and how many writes it takes.
 
+use barswap_core::lease::Kind;
 use barswap_core::routing::bus::Bus;
 use barswap_core::routing::plan::PlanError;
-use barswap_core::schedule::Action;
 use barswap_core::seating::need::Want;
-use barswap_core::{DieIndex, routing};
+use barswap_core::{CardIndex, DieIndex, routing};
 
-use crate::host::Host;
+use crate::host::{Host, Seen};
 use crate::rigs::{K80, M40, OLD_BOARD, P100, card, dies, k80x8, layout, places, request};
 
 /// Routes each card once, then returns the writes that each swap of one for another takes.
 fn writes_per_swap(host: &mut Host, cards: &[usize]) -> Vec<usize> {
     let mut held = host.acquire(request(0, card(cards[0])));
     let mut swap_to = |next: usize| {
-        let before = host.wire.writes;
-        host.release(held.id).unwrap();
+        let before = host.world.wire.writes;
+        host.release(held.id);
         held = host.acquire(request(0, card(next)));
-        host.wire.writes - before
+        host.world.wire.writes - before
     };
     for &next in cards {
         swap_to(next);
@@ -68,7 +68,7 @@ fn two_dies_by_count_are_one_card() {
 fn an_m40_and_one_die_of_a_k80_fill_the_machine() {
     let mut host = Host::started(layout(&format!("{OLD_BOARD}{K80}{M40}")));
     assert_eq!(places(&host.acquire(request(0, card(1)))), [(2, 32)]);
-    assert!(matches!(host.submit(request(1, card(0)))[..], [Action::Refuse(..)]));
+    assert!(matches!(host.submit(request(1, card(0)))[..], [Seen::Refuse(..)]));
     assert_eq!(places(&host.acquire(request(1, dies(&[1])))), [(1, 16)]);
 }
 
@@ -79,8 +79,8 @@ fn a_riser_swallows_the_slot_between_two_of_its_cards() {
     let mut leases: Vec<_> = (0..3).map(|index| host.acquire(request(0, card(index)))).collect();
     leases.sort_by_key(|lease| lease.seats[0].slots);
     let middle = &leases[1];
-    host.release(middle.id).unwrap();
-    assert!(matches!(host.submit(request(1, card(3)))[..], [Action::Refuse(..)]));
+    host.release(middle.id);
+    assert!(matches!(host.submit(request(1, card(3)))[..], [Seen::Refuse(..)]));
     assert_eq!(places(&host.acquire(request(1, Want::Count(1)))), places(middle));
 }
 
@@ -89,9 +89,9 @@ fn a_machine_whose_dies_all_have_their_bars_is_never_written_to() {
     let rig = format!("address_bits = 46\nram = '8G'\n{K80}count = 4\nplaced = true");
     let mut host = Host::started(layout(&rig));
     let lease = host.acquire(request(0, Want::Count(8)));
-    host.release(lease.id).unwrap();
-    host.stop().unwrap();
-    assert_eq!(host.wire.writes, 0);
+    host.release(lease.id);
+    host.stop();
+    assert_eq!(host.world.wire.writes, 0);
 }
 
 #[test]
@@ -100,43 +100,42 @@ fn cards_that_the_kernel_placed_give_up_their_slots_and_get_them_back_at_a_stop(
     // The kernel put the P100's BARs in two of the three slots.
     let lease = host.acquire(request(0, dies(&[0, 1, 2])));
     assert_eq!(lease.seats.len(), 3);
-    host.release(lease.id).unwrap();
-    host.stop().unwrap();
+    host.release(lease.id);
+    host.stop();
 }
 
 #[test]
 fn a_restart_with_the_same_leases_on_whole_cards_writes_nothing() {
     let mut host = Host::started(k80x8());
     let mut reservation = request(0, card(3));
-    reservation.reserved = true;
+    reservation.ask.kind = Kind::Reserved;
     let lease = host.acquire(reservation);
-    let before = host.wire.writes;
-    host.start().unwrap();
-    assert_eq!(host.scheduler.lease(lease.id), Some(&lease));
-    assert_eq!(host.wire.writes, before);
+    let before = host.world.wire.writes;
+    host.start();
+    assert_eq!(host.scheduler().lease(lease.id), Some(&lease));
+    assert_eq!(host.world.wire.writes, before);
 }
 
 #[test]
 fn a_grant_repairs_a_bar_that_a_reset_cleared() {
     let mut host = Host::started(k80x8());
     let die = host.layout().inventory().die(DieIndex(6)).address;
-    let header = host.wire.checked.bus.registers.get_mut(&die).unwrap();
+    let header = host.world.wire.checked.bus.registers.get_mut(&die).unwrap();
     header.set_decodes(false);
     header.set_bar_address(1, 0);
     host.acquire(request(0, card(3)));
-    assert_eq!(host.wire.header(die).unwrap().bar_address(1), 16 << 30);
+    assert_eq!(host.world.wire.header(die).unwrap().bar_address(1), 16 << 30);
 }
 
 #[test]
 fn a_die_that_fell_off_the_bus_cannot_be_routed_but_gives_up_its_slot() {
     let mut host = Host::started(k80x8());
     let lease = host.acquire(request(0, card(3)));
-    let die = host.layout().inventory().die(DieIndex(7)).address;
-    host.wire.checked.bus.registers.remove(&die);
+    host.world.remove_card(CardIndex(3));
 
-    let (layout, seating) = (host.scheduler.layout(), host.scheduler.seating());
-    let plan = routing::plan_change(&mut host.wire, layout, seating, &lease.seats);
-    assert!(matches!(plan, Err(PlanError::Gone(gone)) if gone == die));
-    host.release(lease.id).unwrap();
+    let (layout, seating) = (host.engine.layout(), host.engine.scheduler().seating());
+    let plan = routing::plan_change(&mut host.world.wire, layout, seating, &lease.seats);
+    assert!(matches!(plan, Err(PlanError::Gone(_))));
+    host.release(lease.id);
     assert_eq!(places(&host.acquire(request(0, card(4)))), [(8, 16), (9, 32)]);
 }

@@ -1,4 +1,4 @@
-//! A checked bus that counts its writes, and can be cut as a kill would cut it.
+//! A checked bus that counts its writes, and can fail some or be cut as a kill would cut it.
 
 use std::io;
 
@@ -10,8 +10,20 @@ use barswap_core::sim::Fabric;
 pub struct Wire {
     pub checked: Checked<Fabric>,
     pub writes: usize,
-    /// How many more writes arrive before one fails with [`BusError::Io`].
-    pub cut_after: Option<usize>,
+    /// The writes to come that fail with [`BusError::Io`], counted from the next.
+    pub failing: Countdown,
+}
+
+/// Which of the next tries fail.
+#[derive(Clone, Debug, Default)]
+pub struct Countdown(pub std::ops::Range<usize>);
+
+impl Countdown {
+    pub fn fails(&mut self) -> bool {
+        let fails = self.0.contains(&0);
+        self.0 = self.0.start.saturating_sub(1)..self.0.end.saturating_sub(1);
+        fails
+    }
 }
 
 impl Bus for Wire {
@@ -20,11 +32,9 @@ impl Bus for Wire {
     }
 
     fn write(&mut self, device: PciAddress, offset: u8, value: u32) -> Result<(), BusError> {
-        if self.cut_after == Some(0) {
-            self.cut_after = None;
+        if self.failing.fails() {
             return Err(BusError::Io { device, error: io::ErrorKind::Interrupted.into() });
         }
-        self.cut_after = self.cut_after.map(|left| left - 1);
         self.writes += 1;
         self.checked.write(device, offset, value)
     }

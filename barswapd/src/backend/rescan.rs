@@ -41,7 +41,7 @@ impl Backend for Rescan {
         )
     }
 
-    /// A lease's helpers do that.
+    /// A lease's helpers do that. It never fails, so the engine asks for no repair, which would wait.
     fn route(&self, _: &mut Hardware, _: &Scheduler, _: &[Seat]) -> Result<()> {
         Ok(())
     }

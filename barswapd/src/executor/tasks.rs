@@ -126,6 +126,7 @@ impl SystemExecutor {
                 self.session.journal.note_leases(scheduler.next_lease(), engine.journalled())?
             }
             Task::Route(seats) => backend.route(&mut self.session.hardware, scheduler, &seats)?,
+            Task::Repair => backend.route_all(&mut self.session, scheduler)?,
             Task::ConfirmParked(seats) => {
                 ensure!(routing::are_parked(&mut self.session.hardware, layout, &seats));
             }

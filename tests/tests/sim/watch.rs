@@ -153,8 +153,9 @@ fn a_pipe_gets_plain_frames_whatever_a_holder_is_called() {
     for words in ["0.0 swaps/s, 1 lease, 1 waiting", "die 7, card 3", "(a?[2J?b, pid", "card 4"] {
         watch.wait_for(words);
     }
-    drop(daemon);
+    waiter.signal(nix::sys::signal::Signal::SIGTERM);
     waiter.wait();
+    drop(daemon);
     let _daemon = sandbox.start();
     watch.wait_for("Restarts of barswapd: 1.");
     assert!(!watch.text().contains('\x1b'));

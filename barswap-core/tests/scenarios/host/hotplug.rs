@@ -7,12 +7,12 @@ use barswap_core::routing::bus::Bus;
 use barswap_core::routing::check::Checked;
 use barswap_core::sim::Fabric;
 
-use super::Host;
+use super::world::World;
 
-impl Host {
+impl World {
     /// Those that are there, and that barswap swaps whole.
     pub fn removable_cards(&self) -> Vec<CardIndex> {
-        let layout = self.layout();
+        let layout = &self.layout;
         let cards = layout.inventory().cards.iter().filter(|card| {
             card.dies.iter().all(|&die| layout.is_swapped(die)) && self.is_present(card.index)
         });
@@ -20,7 +20,7 @@ impl Host {
     }
 
     pub fn removed_cards(&self) -> Vec<CardIndex> {
-        let cards = self.layout().inventory().cards.iter().map(|card| card.index);
+        let cards = self.layout.inventory().cards.iter().map(|card| card.index);
         cards.filter(|&card| !self.is_present(card)).collect()
     }
 
@@ -28,13 +28,13 @@ impl Host {
         for device in self.devices_of(card) {
             self.wire.checked.bus.registers.remove(&device);
         }
-        self.upset.extend(self.layout().inventory().cards[card.0].dies.clone());
-        self.wire.checked.leased = self.leased_windows();
+        self.upset.extend(self.layout.inventory().cards[card.0].dies.clone());
+        self.promise();
     }
 
     /// Its memory is as it was, so that a test can still tell its dies apart.
     pub fn return_card(&mut self, card: CardIndex) {
-        let mut reset = Fabric::new(self.layout().machine().clone());
+        let mut reset = Fabric::new(self.layout.machine().clone());
         for device in self.devices_of(card) {
             (0..64).step_by(4).for_each(|offset| reset.write(device, offset, 0).unwrap());
             self.wire.checked.bus.registers.insert(device, reset.registers[&device]);
@@ -43,17 +43,17 @@ impl Host {
         let fabric = self.fabric().clone();
         let now = |&device| (device, fabric.registers.get(&device).copied().unwrap_or_default());
         let found = self.original.keys().map(now).collect();
-        self.wire.checked = Checked::new(fabric, self.layout().machine().clone(), &found).unwrap();
-        self.wire.checked.leased = self.leased_windows();
+        self.wire.checked = Checked::new(fabric, self.layout.machine().clone(), &found).unwrap();
+        self.promise();
     }
 
     /// Whether one of these dies is on a card that has been removed.
-    pub(super) fn has_gone(&self, seats: &[Seat]) -> bool {
-        seats.iter().any(|seat| !self.is_present(self.layout().inventory().die(seat.die).card))
+    pub fn has_gone(&self, seats: &[Seat]) -> bool {
+        seats.iter().any(|seat| !self.is_present(self.layout.inventory().die(seat.die).card))
     }
 
     fn is_present(&self, card: CardIndex) -> bool {
-        let inventory = self.layout().inventory();
+        let inventory = self.layout.inventory();
         self.fabric()
             .registers
             .contains_key(&inventory.die(inventory.cards[card.0].dies[0]).address)
@@ -61,9 +61,9 @@ impl Host {
 
     /// Its dies, and the bridges below its gate that serve nothing else.
     fn devices_of(&self, card: CardIndex) -> Vec<PciAddress> {
-        let (machine, inventory) = (self.layout().machine(), self.layout().inventory());
+        let (machine, inventory) = (self.layout.machine(), self.layout.inventory());
         let dies = &inventory.cards[card.0].dies;
-        let gate = self.layout().gate_address(dies[0]).unwrap();
+        let gate = self.layout.gate_address(dies[0]).unwrap();
         let ends = machine.devices.iter().filter(|it| it.bridge.is_none()).map(|it| it.address);
         let (mut own, others): (Vec<_>, Vec<_>) = ends
             .partition(|end| dies.iter().any(|&die| inventory.die(die).functions.contains(end)));

@@ -1,390 +1,225 @@
-//! The daemon's loop without its socket, clock or disk. It panics when a safety rule is broken.
+//! The lease engine in a modelled world, with clients that do as `barswap run` does.
 
 mod hotplug;
+mod safety;
+mod world;
 
-use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
-use barswap_core::layout::{Layout, Seat};
-use barswap_core::pci::{BarId, Registers};
-use barswap_core::routing::bus::{BusError, read_headers};
-use barswap_core::routing::check::Checked;
-use barswap_core::routing::plan::{Plan, PlanError};
-use barswap_core::schedule::{Action, Lease, Request, Scheduler, Stage, Tenure};
-use barswap_core::seating::need::Access;
-use barswap_core::sim::{Fabric, SparseMemory};
-use barswap_core::{ClientId, DieIndex, LeaseId, Range, routing};
+use barswap_core::layout::{Access, Layout};
+use barswap_core::lease::{
+    Answer, Ask, Denial, Engine, Event, Kind, Outcome, Task, outlives_the_daemon,
+};
+use barswap_core::routing;
+use barswap_core::schedule::{Holder, Lease, Refusal, Scheduler, Tenure};
+use barswap_core::sim::Fabric;
+use barswap_core::{ClientId, LeaseId};
+pub use world::{Trouble, World};
 
-use crate::wire::Wire;
+use crate::rigs::{Call, caller};
 
-/// The wire was cut. Only [`Host::start`] may follow.
-#[derive(Debug)]
-pub struct Killed;
+/// The client that releases leases on others' behalf.
+pub const OPERATOR: u64 = 99;
+
+/// What an example test looks for.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Seen {
+    Grant(ClientId, LeaseId),
+    Turn(LeaseId),
+    Refuse(ClientId, Refusal),
+}
 
 pub struct Host {
-    pub scheduler: Scheduler,
-    pub wire: Wire,
-    pub now: Duration,
-    pub prefetches: u32,
-    /// The kept leases that are not in use.
-    pub put_down: BTreeSet<LeaseId>,
-    /// Dies that were removed, and that no plan has set up since. Nothing is promised of them.
-    upset: BTreeSet<DieIndex>,
-    /// The leases that a restart would find on disk.
-    journal: BTreeMap<LeaseId, Lease>,
-    /// The shared leases whose processes are frozen, which a restart can see.
-    frozen: BTreeSet<LeaseId>,
-    /// Each lease's BARs when it was first routed, as a driver would remember them.
-    first_seen: BTreeMap<LeaseId, Vec<(BarId, Range)>>,
-    original: Registers,
-    memory: SparseMemory,
-    /// The last lease to have written to each die.
-    stamps: BTreeMap<DieIndex, LeaseId>,
+    pub engine: Engine,
+    pub world: World,
+    /// Every answer since it was last taken.
+    pub heard: Vec<(ClientId, Result<Answer, Denial>)>,
 }
 
 impl Host {
-    /// A machine that has booted, before barswap's first write.
     pub fn booted(layout: Layout) -> Self {
-        let mut fabric = Fabric::new(layout.machine().clone());
-        let original = read_headers(&mut fabric, layout.managed()).unwrap();
-        let checked = Checked::new(fabric, layout.machine().clone(), &original).unwrap();
-        assert_eq!(checked.inherited(), [], "the simulated firmware broke a rule");
-        Self {
-            scheduler: Scheduler::new(layout, LeaseId(1)),
-            wire: Wire { checked, writes: 0, cut_after: None },
-            now: Duration::ZERO,
-            prefetches: 0,
-            put_down: BTreeSet::new(),
-            upset: BTreeSet::new(),
-            journal: BTreeMap::new(),
-            frozen: BTreeSet::new(),
-            first_seen: BTreeMap::new(),
-            original,
-            memory: SparseMemory::default(),
-            stamps: BTreeMap::new(),
-        }
+        let engine = Engine::new(layout.clone(), LeaseId(1), Holder::default());
+        Self { engine, world: World::booted(layout), heard: Vec::new() }
     }
 
     pub fn started(layout: Layout) -> Self {
         let mut host = Self::booted(layout);
-        host.start().unwrap();
+        host.start();
         host
     }
 
     pub fn layout(&self) -> &Layout {
-        self.scheduler.layout()
+        &self.world.layout
     }
 
-    pub fn fabric(&self) -> &Fabric {
-        &self.wire.checked.bus
+    pub fn scheduler(&self) -> &Scheduler {
+        self.engine.scheduler()
     }
 
-    /// Starts, or starts again after a kill: only reserved leases and the registers are left.
-    pub fn start(&mut self) -> Result<(), Killed> {
-        self.journal.retain(|_, lease| lease.tenure == Tenure::Reserved);
-        let bases: Vec<_> = self.journal.keys().copied().collect();
-        self.journal.retain(|_, lease| lease.spill_of.is_none_or(|base| bases.contains(&base)));
-        self.scheduler = Scheduler::new(self.layout().clone(), self.scheduler.next_lease());
-        for lease in self.journal.values() {
-            let seated = match self.frozen.contains(&lease.id) {
-                true => self.scheduler.reinstate_parked(lease.clone()),
-                false => self.scheduler.reinstate(lease.clone()),
-            };
-            assert!(seated, "{lease} was lost in a restart");
+    /// Starts, or starts again: only the journal, the registers, drivers and jobs are left.
+    pub fn start(&mut self) {
+        let world = &mut self.world;
+        world.is_killed = false;
+        world.reports.clear();
+        world.put_down.clear();
+        let (next_lease, mut leases) = world.journal.clone();
+        leases.retain(outlives_the_daemon);
+        for (id, user) in
+            world.users.iter().map(|(&id, user)| (id, user.lease.clone())).collect::<Vec<_>>()
+        {
+            if !leases.iter().any(|lease| lease.id == id) {
+                assert_eq!(user.mode.access, Access::Raw, "the driver of {user} is forgotten");
+                assert!(
+                    !user.mode.shared || world.job_state(id) == Outcome::Empty,
+                    "{user} is lost"
+                );
+                world.cut_off(id);
+            }
         }
+        let with_job = |lease: Lease| match lease.tenure {
+            _ if !world.can_run(lease.id) => (lease, Outcome::Frozen),
+            Tenure::Job => (lease.clone(), world.job_state(lease.id)),
+            _ => (lease, Outcome::Running),
+        };
+        self.engine = Engine::new(world.layout.clone(), next_lease, Holder::default());
+        self.engine.take_up(leases.into_iter().map(with_job).collect()).unwrap();
         let plan =
-            routing::plan_all(&mut self.wire, self.scheduler.layout(), self.scheduler.seating());
-        self.carry_out(plan)?;
-        self.note_set_up(self.upset.clone());
-        self.check_settled();
-        Ok(())
+            routing::plan_all(&mut world.wire, &world.layout, self.engine.scheduler().seating());
+        let has_started = world.apply(&plan.unwrap(), world.upset.clone());
+        world.is_killed |= !has_started;
+        let ids: Vec<_> = self.scheduler().leases().map(|lease| lease.id).collect();
+        ids.into_iter().for_each(|id| self.run(Event::JobChanged(id)));
     }
 
     /// Stops cleanly, which takes a machine with no leases.
-    pub fn stop(&mut self) -> Result<(), Killed> {
-        assert!(self.journal.is_empty(), "a daemon with leases leaves the registers alone");
-        let machine = self.scheduler.layout().machine();
-        let plan = routing::plan_restore(&mut self.wire, machine, &self.original);
-        self.carry_out(plan)?;
-        let booted = Fabric::new(self.layout().machine().clone());
-        for (device, header) in &self.fabric().registers {
+    pub fn stop(&mut self) {
+        assert_eq!(self.scheduler().leases().count(), 0, "with leases the registers stay");
+        let world = &mut self.world;
+        world.journal = (self.engine.scheduler().next_lease(), Vec::new());
+        let plan = routing::plan_restore(&mut world.wire, world.layout.machine(), &world.original);
+        if !world.apply(&plan.unwrap(), []) {
+            return world.is_killed = true;
+        }
+        let booted = Fabric::new(world.layout.machine().clone());
+        for (device, header) in &world.fabric().registers {
             assert_eq!(*header, booted.registers[device], "{device} was not restored");
         }
-        Ok(())
     }
 
-    /// Takes the scheduler's next action, and returns it. A recall counts as an expiry.
-    pub fn step(&mut self) -> Result<Option<Action>, Killed> {
-        let is_put_down = |id| self.put_down.contains(&id);
-        let recalls = self.scheduler.recalls(self.now, is_put_down);
-        let recalled = recalls.firm.union(&recalls.if_idle).copied().find(|&id| is_put_down(id));
-        let action = recalled.map(Action::Expire).or_else(|| self.scheduler.next_action(self.now));
-        match action {
-            Some(Action::Grant(_, id)) => self.grant(id)?,
-            Some(Action::Turn(id)) => {
-                if self.route(id)? {
-                    assert!(self.frozen.remove(&id), "lease {id} has two turns at once");
-                    self.check_settled();
-                }
-            }
-            Some(Action::Expire(id)) => self.release(id)?,
-            Some(Action::Refuse(..)) => {}
-            None => {
-                while let Some(seats) = self.scheduler.next_prefetch() {
-                    self.prefetches += 1;
-                    if self.is_refused(&seats) {
-                        self.scheduler.abandon_prefetch(&seats);
-                    }
-                    self.change(&seats)?;
-                }
+    /// Runs an event and what follows at once: helpers report, and shared leases are joined.
+    pub fn run(&mut self, event: Event) {
+        let mut next = Some(event);
+        while !self.world.is_killed
+            && let Some(event) = next.take()
+        {
+            self.engine.run(event, &mut self.world);
+            next = self.next_event();
+        }
+    }
+
+    fn next_event(&mut self) -> Option<Event> {
+        while let Some((client, answer)) = self.world.answers.pop_front() {
+            self.heard.push((client, answer.clone()));
+            if let Ok(Answer::Granted(id)) = answer
+                && self.scheduler().lease(id).is_some_and(|lease| lease.mode.shared)
+            {
+                return Some(Event::Join(caller(OPERATOR), id));
             }
         }
-        Ok(action)
-    }
-
-    fn grant(&mut self, id: LeaseId) -> Result<(), Killed> {
-        self.scheduler.update(id, |lease| lease.stage = Stage::Active);
-        let lease = self.scheduler.lease(id).unwrap().clone();
-        self.journal.insert(id, lease.clone());
-        if lease.spill_of.is_some_and(|base| !self.journal.contains_key(&base)) {
-            self.abandon(id)
-        } else if lease.mode.shared {
-            self.frozen.insert(id);
-            self.change(&[])
+        if self.world.trouble.is_slow || self.world.is_killed {
+            None
         } else {
-            self.route(id).map(drop)
+            self.world.next_report()
         }
     }
 
-    /// Routes a lease's dies, or ends it if one has gone.
-    fn route(&mut self, id: LeaseId) -> Result<bool, Killed> {
-        let seats = self.journal[&id].seats.clone();
-        let is_healthy = !self.is_refused(&seats);
-        self.scheduler.report_health(id, is_healthy);
-        if is_healthy { self.change(&seats) } else { self.abandon(id) }.map(|()| is_healthy)
-    }
-
-    /// A plan to route `seats` must be refused if, and only if, one of them has gone.
-    fn is_refused(&mut self, seats: &[Seat]) -> bool {
-        let has_gone = self.has_gone(seats);
-        if has_gone {
-            let (layout, seating) = (self.scheduler.layout(), self.scheduler.seating());
-            let plan = routing::plan_change(&mut self.wire, layout, seating, seats);
-            assert!(matches!(plan, Err(PlanError::Gone(_))), "{plan:?}, for a card that has gone");
+    /// Runs one tick. False if none is due.
+    pub fn tick(&mut self) -> bool {
+        let is_due = self.engine.deadline().is_some_and(|time| time <= self.world.now);
+        let event = self.next_event().or(is_due.then_some(Event::Tick));
+        match event {
+            _ if self.world.is_killed => return false,
+            Some(event) => self.run(event),
+            None => {
+                self.world.check_settled(self.engine.scheduler());
+                return false;
+            }
         }
-        has_gone
+        true
     }
 
-    fn abandon(&mut self, id: LeaseId) -> Result<(), Killed> {
-        self.scheduler.update(id, |lease| lease.lingers = false);
-        self.frozen.remove(&id);
-        self.release(id)
+    /// Runs every tick that is due, and returns what has happened since the last call.
+    pub fn settle(&mut self) -> Vec<Seen> {
+        assert!((0..10_000).any(|_| !self.tick()), "the engine never settles");
+        let mut seen = Vec::new();
+        for (task, leases) in std::mem::take(&mut self.world.done) {
+            seen.extend(match task {
+                Task::Check(id) => {
+                    let lease = leases.iter().find(|lease| lease.id == id).unwrap();
+                    Some(Seen::Grant(ClientId(lease.holder.pid.try_into().unwrap()), id))
+                }
+                Task::AddProcess(id, _) | Task::Thaw(id) if self.running().contains(&id) => {
+                    Some(Seen::Turn(id))
+                }
+                _ => None,
+            });
+        }
+        seen.extend(self.heard.drain(..).filter_map(|(client, answer)| match answer {
+            Err(Denial::Refused(refusal)) => Some(Seen::Refuse(client, refusal)),
+            _ => None,
+        }));
+        seen
     }
 
-    /// Takes every action that is due, on a wire that is not cut.
-    pub fn settle(&mut self) -> Vec<Action> {
-        std::iter::from_fn(|| self.step().unwrap()).collect()
-    }
-
-    /// Queues a request that can be met, and settles.
-    pub fn submit(&mut self, request: Request) -> Vec<Action> {
-        self.scheduler.request(request, self.now).unwrap();
+    pub fn wait(&mut self, time: Duration) -> Vec<Seen> {
+        self.world.now += time;
         self.settle()
     }
 
+    pub fn submit(&mut self, Call { client, ask }: Call) -> Vec<Seen> {
+        self.ask(client, ask);
+        self.settle()
+    }
+
+    pub fn ask(&mut self, client: u64, ask: Ask) {
+        self.run(Event::Acquire(caller(client), ask));
+    }
+
     /// The lease for a request that must be granted at once.
-    pub fn acquire(&mut self, request: Request) -> Lease {
-        match self.submit(request).as_slice() {
-            [Action::Grant(_, id)] | [Action::Grant(_, id), Action::Turn(_)] => {
-                self.scheduler.lease(*id).unwrap().clone()
+    pub fn acquire(&mut self, call: Call) -> Lease {
+        let seen = self.submit(call);
+        let grant = seen
+            .iter()
+            .rev()
+            .find_map(|it| if let Seen::Grant(_, id) = it { Some(*id) } else { None });
+        self.engine.lease(grant.unwrap_or_else(|| panic!("expected a grant, not {seen:?}"))).clone()
+    }
+
+    /// Why a request is refused, if it is.
+    pub fn refusal(&mut self, call: Call) -> Option<Refusal> {
+        self.submit(call)
+            .into_iter()
+            .find_map(|it| if let Seen::Refuse(_, why) = it { Some(why) } else { None })
+    }
+
+    /// A job's processes exit first.
+    pub fn release(&mut self, id: LeaseId) {
+        match self.world.jobs.get_mut(&id) {
+            Some(job) => {
+                job.is_empty = true;
+                self.run(Event::JobChanged(id));
             }
-            other => panic!("expected a grant, not {other:?}"),
+            None => self.run(Event::Release(caller(OPERATOR), id)),
         }
     }
 
-    pub fn release(&mut self, id: LeaseId) -> Result<(), Killed> {
-        let tiers = self.scheduler.leases().filter(|lease| lease.spill_of == Some(id));
-        tiers
-            .map(|tier| tier.id)
-            .collect::<Vec<_>>()
-            .into_iter()
-            .try_for_each(|it| self.release(it))?;
-        let lease = self.scheduler.end(id).unwrap();
-        self.journal.remove(&id);
-        let mut seats = lease.seats;
-        seats.retain(|seat| !self.scheduler.seating().idle().any(|idle| idle == seat));
-        if self.frozen.remove(&id) { Ok(()) } else { self.park(&seats) }
-    }
-
-    pub fn end_turn(&mut self, id: LeaseId) -> Result<(), Killed> {
-        self.frozen.insert(id);
-        self.scheduler.end_turn(id);
-        self.park(&self.journal[&id].seats.clone())
+    pub fn release_all(&mut self) {
+        let ids: Vec<_> = self.scheduler().leases().map(|lease| lease.id).collect();
+        ids.into_iter().for_each(|id| self.release(id));
     }
 
     /// The shared leases whose turn it is.
     pub fn running(&self) -> Vec<LeaseId> {
-        let leases = self.scheduler.leases().filter(|lease| lease.mode.shared);
-        leases.map(|lease| lease.id).filter(|&id| !self.scheduler.is_parked(id)).collect()
-    }
-
-    pub fn disconnect(&mut self, client: ClientId) -> Result<(), Killed> {
-        // Tiers are younger than their bases, which would take them along.
-        self.scheduler.disconnect(client).into_iter().rev().try_for_each(|id| self.release(id))
-    }
-
-    fn park(&mut self, seats: &[Seat]) -> Result<(), Killed> {
-        self.change(seats)?;
-        // Of a card that has gone it may be in doubt.
-        let is_parked = routing::are_parked(&mut self.wire, self.scheduler.layout(), seats);
-        assert!(is_parked || self.has_gone(seats));
-        Ok(())
-    }
-
-    fn change(&mut self, seats: &[Seat]) -> Result<(), Killed> {
-        let seats = [seats, &self.scheduler.take_displaced()].concat();
-        let (layout, seating) = (self.scheduler.layout(), self.scheduler.seating());
-        let plan = routing::plan_change(&mut self.wire, layout, seating, &seats);
-        self.carry_out(plan)?;
-        self.note_set_up(seats.iter().map(|seat| seat.die));
-        self.check_settled();
-        Ok(())
-    }
-
-    fn note_set_up(&mut self, dies: impl IntoIterator<Item = DieIndex>) {
-        for die in dies {
-            if self.fabric().registers.contains_key(&self.layout().inventory().die(die).address) {
-                self.upset.remove(&die);
-            }
-        }
-    }
-
-    fn is_upset(&self, bar: BarId) -> bool {
-        let inventory = self.layout().inventory();
-        self.upset.iter().any(|&die| inventory.die(die).functions.contains(&bar.device))
-    }
-
-    /// Applies a plan, during which the leases that hold both before and after it stay routed.
-    fn carry_out(&mut self, plan: Result<Plan, PlanError>) -> Result<(), Killed> {
-        let plan = plan.unwrap_or_else(|error| panic!("no plan: {error}"));
-        let after = self.leased_windows();
-        self.wire.checked.leased.retain(|window| after.contains(window));
-        let applied = plan.apply(&mut self.wire);
-        self.check_no_leased_bar_has_moved();
-        match applied {
-            Ok(()) => {}
-            Err(BusError::Io { .. }) => return Err(Killed),
-            Err(error) => panic!("{error}, in the plan\n{plan}"),
-        }
-        Ok(())
-    }
-
-    /// What must answer now. A frozen lease gives up only its big BARs.
-    fn leased_windows(&self) -> Vec<(BarId, Range)> {
-        let mut windows = Vec::new();
-        for lease in self.journal.values() {
-            let big: Vec<_> = lease.seats.iter().filter_map(|s| self.layout().window(s)).collect();
-            let bars = self.first_seen.get(&lease.id).into_iter().flatten();
-            windows
-                .extend(bars.filter(|bar| !(self.frozen.contains(&lease.id) && big.contains(bar))));
-        }
-        windows.retain(|&(bar, _)| !self.is_upset(bar));
-        windows
-    }
-
-    /// The BARs of a routed lease that its holder may use, and where they should be.
-    fn usable_bars(&self, lease: &Lease) -> Vec<(BarId, Range)> {
-        let layout = self.layout();
-        let mut usable = Vec::new();
-        for seat in lease.seats.iter().filter(|seat| !self.upset.contains(&seat.die)) {
-            let bars: Vec<_> = layout.inventory().die(seat.die).bars(layout.machine()).collect();
-            let before = usable.len();
-            usable.extend(layout.window(seat));
-            for (id, bar) in bars.iter().filter(|(_, bar)| !bar.goes_high()) {
-                let start = self.fabric().registers[&id.device].bar_address(id.index);
-                usable.push((*id, Range::sized(start, bar.size.unwrap()).unwrap()));
-            }
-            let has_driver = match lease.mode.access {
-                Access::Raw => false,
-                Access::Driver => layout.driver_for(seat.die).is_some(),
-                Access::Vfio => layout.is_swapped(seat.die),
-            };
-            if has_driver {
-                usable.extend(layout.companion_windows(seat));
-                assert_eq!(usable.len() - before, bars.len(), "a BAR of {lease} has no place");
-            }
-        }
-        usable
-    }
-
-    fn check_settled(&mut self) {
-        let mut awake: Vec<_> = self.journal.values().cloned().collect();
-        awake.retain(|lease| !self.frozen.contains(&lease.id));
-        for lease in &awake {
-            let bars = self.usable_bars(lease);
-            self.first_seen.entry(lease.id).or_insert(bars);
-        }
-        self.wire.checked.leased = self.leased_windows();
-        self.wire.checked.check().unwrap_or_else(|error| panic!("{error}, once settled"));
-        self.check_parked_dies_are_unreachable();
-        for lease in &mut awake {
-            lease.seats.retain(|seat| !self.upset.contains(&seat.die));
-            lease.seats.iter().for_each(|seat| self.check_memory(seat, lease.id));
-        }
-        for seat in self.scheduler.seating().idle().filter(|it| !self.upset.contains(&it.die)) {
-            let (bar, window) = self.layout().window(seat).unwrap();
-            assert_eq!(self.fabric().decode(window), Ok((bar, 0)), "an idle die does not answer");
-        }
-    }
-
-    fn check_no_leased_bar_has_moved(&self) {
-        let bars = self.journal.keys().filter_map(|id| self.first_seen.get(id)).flatten();
-        for (bar, window) in bars.filter(|(bar, _)| !self.is_upset(*bar)) {
-            let address = self.fabric().registers[&bar.device].bar_address(bar.index);
-            assert_eq!(address, window.start(), "{bar} has moved under its lease");
-        }
-    }
-
-    fn check_parked_dies_are_unreachable(&self) {
-        let (layout, fabric) = (self.layout(), self.fabric());
-        for die in layout.swapped_dies() {
-            let routed = self.scheduler.seating().routed_seat(die.index);
-            let big_bar = routed.map(|seat| layout.window(seat).unwrap().0);
-            let seat = routed.or(self.scheduler.seating().home(die.index)).unwrap();
-            let companions = layout.companion_windows(seat);
-            for (id, bar) in die.bars(layout.machine()).filter(|(_, bar)| bar.goes_high()) {
-                let Some(header) = fabric.registers.get(&id.device) else { continue };
-                let start = header.bar_address(id.index);
-                if Some(id) == big_bar
-                    || companions.iter().any(|(bar, _)| *bar == id)
-                    || start >= layout.machine().address_limit()
-                {
-                    continue;
-                }
-                for address in [start, start + bar.size.unwrap() - 1] {
-                    let reached = fabric.decode(Range::sized(address, 1).unwrap());
-                    assert!(
-                        !reached.is_ok_and(|(bar, _)| bar == id),
-                        "{id} is parked, but answers"
-                    );
-                }
-            }
-        }
-    }
-
-    /// Finds at both ends of a window what the die's last lease left there, and leaves a new mark.
-    fn check_memory(&mut self, seat: &Seat, lease: LeaseId) {
-        let mark = |lease: LeaseId| (lease.0 << 16 | seat.die.0 as u64).to_le_bytes();
-        let expected = self.stamps.insert(seat.die, lease).map_or([0; 8], mark);
-        let (_, window) = self.layout().window(seat).unwrap();
-        let fabric = &self.wire.checked.bus;
-        for address in [window.start(), window.end() - 8] {
-            let mut found = [0; 8];
-            self.memory.read(fabric, address, &mut found).unwrap();
-            assert_eq!(found, expected, "die {} has another's data at {address:#x}", seat.die);
-            if found != mark(lease) {
-                self.memory.write(fabric, address, &mark(lease)).unwrap();
-            }
-        }
+        self.engine.routed().filter(|it| Kind::of(it) == Kind::SharedJob).map(|it| it.id).collect()
     }
 }

@@ -1,0 +1,123 @@
+//! Judging grants: the right dies, to the right waiter, with nobody kept waiting for nothing.
+
+use std::time::Duration;
+
+use barswap_core::layout::{Layout, Seat};
+use barswap_core::schedule::{Action, Holder, Lease, Request, Scheduler, Stage};
+use barswap_core::seating::need::{Need, Want};
+use barswap_core::{ClientId, LeaseId};
+
+use crate::host::Host;
+
+/// Fairness is checked for every subset of this many leases.
+const MAX_LEASES_VARIED: usize = 4;
+
+pub struct Umpire {
+    /// With no leases, to ask what would fit.
+    empty: Scheduler,
+    /// As of the last look.
+    queue: Vec<Request>,
+    live: Vec<Seat>,
+}
+
+impl Umpire {
+    pub fn new(layout: Layout) -> Self {
+        Self {
+            empty: Scheduler::new(layout, LeaseId(u64::MAX / 2)),
+            queue: Vec::new(),
+            live: Vec::new(),
+        }
+    }
+
+    /// Before each tick.
+    pub fn look(&mut self, host: &Host) {
+        self.queue = host.scheduler().queue().cloned().collect();
+        self.live = host.scheduler().seating().live().copied().collect();
+    }
+
+    /// `leases` are those just after the grant. Returns what was notable in it.
+    pub fn check_grant(&self, id: LeaseId, leases: &[Lease]) -> [(&'static str, usize); 4] {
+        let (own, others): (Vec<_>, Vec<_>) = leases.iter().partition(|lease| lease.id == id);
+        let lease = own[0];
+        assert!(others.iter().all(|other| other.id < id), "lease {id} is numbered out of turn");
+        for die in others.iter().flat_map(|other| other.dies()) {
+            assert!(lease.dies().all(|own| own != die), "die {die} is leased twice");
+        }
+        // One that joined the queue during the tick is last.
+        let position = self.queue.iter().position(|waiter| waiter.holder == lease.holder);
+        match position.map(|position| &self.queue[position].need.want) {
+            None => {}
+            Some(Want::Count(count)) => assert_eq!(lease.seats.len(), *count),
+            Some(want) => {
+                let mut named = want.named_dies(self.empty.layout()).to_vec();
+                named.sort_unstable();
+                assert_eq!(lease.dies().collect::<Vec<_>>(), named);
+            }
+        }
+        // A request for idle dies may go ahead, for a time that another test bounds.
+        let is_hit = lease.seats.iter().all(|seat| self.live.contains(seat));
+        let passed = &self.queue[..if is_hit { 0 } else { position.unwrap_or(self.queue.len()) }];
+        passed.iter().for_each(|waiter| self.check_not_delayed(&waiter.need, lease, &others));
+        [
+            ("passes", passed.len()),
+            ("grants of idle dies", is_hit.into()),
+            ("spills", lease.spill_of.is_some().into()),
+            ("leases with flanks", lease.seats.iter().any(|seat| seat.flank.is_some()).into()),
+        ]
+    }
+
+    pub fn check_first_in_line(&self, host: &Host) {
+        let scheduler = host.scheduler();
+        let Some(first) = scheduler.queue().next() else { return };
+        // Nothing tells the engine of a lease that is put down while it waits for another.
+        let is_recalling = scheduler.leases().any(|it| host.world.recalled.contains(&it.id));
+        let is_put_down = |it: &Lease| {
+            !is_recalling
+                && it.stage == Stage::Active
+                && host.world.put_down.iter().any(|&id| it.is_or_spills(id))
+        };
+        let in_use = scheduler.leases().filter(|lease| !is_put_down(lease));
+        assert!(
+            !self.would_fit(&first.need, in_use, |id| scheduler.is_parked(id)),
+            "{:?} is first in line, and waits for free seats beside {:?}",
+            first.need,
+            scheduler.leases().collect::<Vec<_>>()
+        );
+    }
+
+    /// Whichever of the other leases end, `waiter` fits beside `passer` if it fits without it.
+    fn check_not_delayed(&self, waiter: &Need, passer: &Lease, others: &[&Lease]) {
+        for mask in 0..1 << others.len().min(MAX_LEASES_VARIED) {
+            let staying =
+                (0..).zip(others).filter(|(i, _)| mask >> (i % MAX_LEASES_VARIED) & 1 == 0);
+            let staying: Vec<_> = staying.map(|(_, &lease)| lease).collect();
+            assert!(
+                self.would_fit(waiter, staying.iter().copied().chain([passer]), |_| false)
+                    || !self.would_fit(waiter, staying.iter().copied(), |_| false),
+                "{passer:?} delays {waiter:?} while these stay: {staying:?}"
+            );
+        }
+    }
+
+    /// Whether `need` would be granted if it were first in line, and these were all the leases.
+    /// The shared ones are routed where they can be, unless they are `parked`.
+    fn would_fit<'l>(
+        &self,
+        need: &Need,
+        leases: impl Iterator<Item = &'l Lease>,
+        parked: impl Fn(LeaseId) -> bool,
+    ) -> bool {
+        let mut scheduler = self.empty.clone();
+        let mut leases: Vec<_> = leases.cloned().collect();
+        leases.sort_by_key(|lease| lease.mode.shared);
+        for mut lease in leases {
+            lease.expires = None;
+            if parked(lease.id) || !scheduler.reinstate(lease.clone()) {
+                assert!(lease.mode.shared && scheduler.reinstate_parked(lease));
+            }
+        }
+        let request = Request::new(ClientId(u64::MAX), Holder::default(), need.clone());
+        scheduler.request(request, Duration::ZERO).unwrap();
+        matches!(scheduler.next_action(Duration::ZERO), Some(Action::Grant(..)))
+    }
+}

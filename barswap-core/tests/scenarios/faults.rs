@@ -1,0 +1,125 @@
+//! Faults that the engine must not have, each in its smallest form.
+
+use std::time::Duration;
+
+use barswap_core::lease::{Event, Kind};
+use barswap_core::schedule::{Refusal, Stage};
+use barswap_core::seating::need::{Mode, Need, Want};
+use barswap_core::{ClientId, DieIndex, LeaseId};
+
+use crate::host::{Host, Seen};
+use crate::rigs::{
+    K80, SHARED_DRIVER, card, dies, k80x8, k80x8_with, layout, request, shared, waiting,
+};
+use crate::wire::Countdown;
+
+const SECOND: Duration = Duration::from_secs(1);
+
+fn wide(cards: usize) -> Host {
+    Host::started(layout(&format!("address_bits = 39\nram = '8G'\n{K80}count = {cards}")))
+}
+
+/// The first has its turn, and each has had one.
+fn two_shared_jobs() -> (Host, [LeaseId; 2]) {
+    let mut host = Host::started(k80x8_with("8G", "1280M", SHARED_DRIVER));
+    let leases = [0, 1].map(|index| host.acquire(request(0, shared(card(index)))).id);
+    for lease in leases.into_iter().rev() {
+        assert_eq!(host.wait(SECOND), [Seen::Turn(lease)]);
+    }
+    (host, leases)
+}
+
+#[test]
+fn a_hint_of_more_dies_than_may_be_idle_is_met_as_far_as_it_can_be() {
+    let mut host = wide(9);
+    host.run(Event::Prefetch(ClientId(0), (0..=16).map(DieIndex).collect()));
+    host.settle();
+    let mut idle: Vec<_> = host.scheduler().seating().idle().map(|seat| seat.die.0).collect();
+    idle.sort_unstable();
+    assert_eq!((idle, host.engine.swaps()), (Vec::from_iter(0..16), 8));
+}
+
+#[test]
+fn a_tick_makes_one_grant_and_no_other_event_makes_any() {
+    let mut host = wide(16);
+    for client in 0..100 {
+        host.ask(
+            client,
+            waiting(client, Want::Count(1 + usize::try_from(client).unwrap() % 3)).ask,
+        );
+    }
+    for grants in 0..10 {
+        assert_eq!(host.engine.grants(), grants);
+        host.tick();
+    }
+}
+
+#[test]
+fn a_request_that_does_not_wait_is_refused_though_the_queue_never_settles() {
+    let mut host = Host::started(k80x8());
+    host.acquire(request(0, card(0)));
+    (1..=20).for_each(|client| host.ask(client, waiting(client, Want::Count(1)).ask));
+    host.ask(21, request(21, card(0)).ask);
+    for lease in 2..=8 {
+        host.tick();
+        host.release(LeaseId(lease));
+    }
+    assert!(host.heard.iter().any(|(client, answer)| client.0 == 21 && answer.is_err()));
+}
+
+#[test]
+fn a_turn_whose_write_fails_is_not_routed_and_the_other_job_goes_on() {
+    let (mut host, [first, second]) = two_shared_jobs();
+    let swaps = host.engine.swaps();
+    host.world.wire.failing = Countdown(1..2);
+    assert_eq!(host.wait(SECOND), [Seen::Turn(first)]);
+    assert!(host.engine.is_parked(second) && !host.world.can_run(second));
+    assert_eq!(host.engine.swaps(), swaps + 1);
+    host.wait(SECOND);
+    assert_eq!(host.running(), [second]);
+}
+
+#[test]
+fn a_job_that_will_not_freeze_keeps_its_slots_and_runs_on() {
+    let (mut host, [first, second]) = two_shared_jobs();
+    host.world.jobs.get_mut(&first).unwrap().will_not_freeze = true;
+    (0..2).for_each(|_| _ = host.wait(SECOND));
+    assert_eq!(host.running(), [first]);
+    assert!(host.engine.lease(first).quarantine.as_ref().unwrap().contains("will not freeze"));
+    host.world.jobs.get_mut(&first).unwrap().will_not_freeze = false;
+    assert_eq!(host.wait(SECOND), [Seen::Turn(second)]);
+    assert_eq!(host.engine.lease(first).quarantine, None);
+}
+
+#[test]
+fn a_refused_request_neither_releases_nor_prefetches() {
+    let mut host = Host::started(k80x8());
+    let held = host.acquire(request(0, Need::new(card(0), Mode::RAW))).id;
+    let writes = host.world.wire.writes;
+    for (want, next) in [(card(8), 4), (Want::Count(4), 4), (card(1), 16)] {
+        let mut call = request(0, want);
+        (call.ask.release, call.ask.next) = (Some(held), Some(vec![DieIndex(next)]));
+        assert!(host.refusal(call).is_some());
+    }
+    let mut busy = waiting(1, dies(&[0]));
+    busy.ask.patience = barswap_core::schedule::Patience::For(SECOND);
+    busy.ask.next = Some(vec![DieIndex(4)]);
+    host.submit(busy);
+    assert!(matches!(host.wait(SECOND)[..], [Seen::Refuse(_, Refusal::Busy { .. })]));
+    assert_eq!((host.engine.lease(held).stage, host.world.wire.writes), (Stage::Active, writes));
+}
+
+#[test]
+fn a_journal_that_could_not_be_written_is_written_later() {
+    let mut host = Host::started(k80x8());
+    let mut call = request(0, card(1));
+    call.ask.kind = Kind::Reserved;
+    let lease = host.acquire(call).id;
+    host.world.trouble.failing_tasks = Countdown(0..1000);
+    host.release(lease);
+    host.wait(SECOND);
+    assert_eq!(host.world.journal.1.len(), 1);
+    host.world.trouble.failing_tasks = Countdown::default();
+    host.wait(SECOND);
+    assert_eq!((host.world.journal.1.len(), host.engine.deadline()), (0, None));
+}
