@@ -9,22 +9,6 @@ use crate::place::Placement;
 use crate::rig::Rig;
 use crate::settings::{CacheType, SplitMode};
 
-/// The flags that would undo a plan, and what to ask the planner for instead.
-const PLANNED: [(&[&str], &str); 9] = [
-    (&["-m", "--model"], "MODEL"),
-    (&["-c", "--ctx-size"], "--ctx"),
-    (&["-ub", "--ubatch-size"], "--ubatch"),
-    (&["-np", "--parallel"], "--parallel"),
-    (&["-fa", "--flash-attn"], "--flash-attn"),
-    (&["-ctk", "--cache-type-k"], "--cache-type-k"),
-    (&["-ctv", "--cache-type-v"], "--cache-type-v"),
-    (&["-sm", "--split-mode"], "--split"),
-    (
-        &["-ngl", "--gpu-layers", "--n-gpu-layers", "-ts", "--tensor-split", "-dev", "--device"],
-        "--card, --die or --max-dies",
-    ),
-];
-
 /// How the machine's programs are called.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
@@ -52,16 +36,6 @@ impl Default for Launch {
         let server = "llama-server".to_owned();
         Self { server, socket: None, devices: Devices::Usual, server_help: None }
     }
-}
-
-pub(crate) fn check_extra(args: &[String]) -> Result<(), String> {
-    for arg in args {
-        let flag = arg.split('=').next().unwrap_or(arg);
-        if let Some((_, own)) = PLANNED.iter().find(|(names, _)| names.contains(&flag)) {
-            return Err(format!("{flag} would undo the plan; give the planner {own} instead"));
-        }
-    }
-    Ok(())
 }
 
 impl Launch {

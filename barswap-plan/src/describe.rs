@@ -7,10 +7,10 @@ use barswap_core::DieIndex;
 use barswap_core::text::printable;
 
 use crate::command::{self, Launch};
-use crate::llama_swap::PORT_MACRO;
 use crate::model::Memory;
 use crate::place::{self, Fitter, Placement};
 use crate::plan::{DiePlan, Instance, ModelSummary, Part, Plan};
+use crate::request::PORT_MACRO;
 use crate::rig::Rig;
 use crate::settings::SplitMode;
 

@@ -6,6 +6,9 @@
 //! rig --> cost ---+
 //! ```
 //!
+//! Each module uses only those before it: `settings`, `gguf`, `model`, `rig`, `cost`, `request`,
+//! `place`, `plan`, `command`, `remedies`, `describe`, `planner`, `llama_swap`.
+//!
 //! Only reading a model or a rig does I/O, and nothing needs a daemon.
 //!
 //! ```

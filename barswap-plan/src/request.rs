@@ -11,6 +11,24 @@ pub const DEFAULT_CONTEXT: u32 = 8192;
 pub const MAX_UBATCH: u32 = 2048;
 /// llama.cpp schedules on 16 backends, of which the CPU and BLAS take two.
 pub const MAX_DIES: usize = 14;
+/// llama-swap puts each instance's port here.
+pub(crate) const PORT_MACRO: &str = "${PORT}";
+
+/// The flags that would undo a plan, and what to ask the planner for instead.
+const PLANNED: [(&[&str], &str); 9] = [
+    (&["-m", "--model"], "MODEL"),
+    (&["-c", "--ctx-size"], "--ctx"),
+    (&["-ub", "--ubatch-size"], "--ubatch"),
+    (&["-np", "--parallel"], "--parallel"),
+    (&["-fa", "--flash-attn"], "--flash-attn"),
+    (&["-ctk", "--cache-type-k"], "--cache-type-k"),
+    (&["-ctv", "--cache-type-v"], "--cache-type-v"),
+    (&["-sm", "--split-mode"], "--split"),
+    (
+        &["-ngl", "--gpu-layers", "--n-gpu-layers", "-ts", "--tensor-split", "-dev", "--device"],
+        "--card, --die or --max-dies",
+    ),
+];
 
 /// Whatever is `None` is the planner's to choose.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -69,6 +87,12 @@ impl Request {
         if self.instances == 0 || self.max_dies == Some(0) {
             return Err("a plan needs at least one instance and one die".to_owned());
         }
-        crate::command::check_extra(&self.extra_args)
+        for arg in &self.extra_args {
+            let flag = arg.split('=').next().unwrap_or(arg);
+            if let Some((_, own)) = PLANNED.iter().find(|(names, _)| names.contains(&flag)) {
+                return Err(format!("{flag} would undo the plan; give the planner {own} instead"));
+            }
+        }
+        Ok(())
     }
 }

@@ -11,9 +11,8 @@ pub use models::{Entry, MAX_MODELS, load};
 
 use crate::command::shell_line;
 use crate::plan::{Instance, Plan, advice};
+use crate::request::PORT_MACRO;
 
-/// llama-swap puts each instance's port here.
-pub(crate) const PORT_MACRO: &str = "${PORT}";
 /// llama-swap's own wait for a model to load, in seconds.
 const USUAL_TIMEOUT: f64 = 120.0;
 

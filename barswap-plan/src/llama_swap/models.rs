@@ -7,8 +7,7 @@ use barswap_core::size::Size;
 use barswap_core::{CardIndex, DieIndex};
 use serde::Deserialize;
 
-use super::PORT_MACRO;
-use crate::request::Request;
+use crate::request::{PORT_MACRO, Request};
 use crate::settings::{CacheType, SplitMode};
 
 pub const MAX_MODELS: usize = 256;
