@@ -2,6 +2,8 @@
 
 pub mod boards;
 pub mod inventory;
+#[doc(hidden)]
+pub mod lines;
 pub mod live;
 pub mod report;
 pub mod snapshot;

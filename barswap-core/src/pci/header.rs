@@ -13,6 +13,7 @@ pub mod reg {
     /// 16 bits wide. The status register above it is cleared by writing ones.
     pub const COMMAND: u8 = 0x04;
     pub const BAR0: u8 = 0x10;
+    pub const BAR_COUNT: u8 = 6;
     pub const MEMORY_WINDOW: u8 = 0x20;
     pub const PREFETCH_LOW: u8 = 0x24;
     pub const PREFETCH_BASE_UPPER: u8 = 0x28;

@@ -6,8 +6,6 @@ use barswap_core::Range;
 use barswap_core::machine::Bar;
 use barswap_core::pci::{Link, PciAddress, PciId};
 
-pub const BAR_COUNT: u8 = 6;
-
 pub type Functions = BTreeMap<PciAddress, Function>;
 
 #[derive(Clone, Default)]

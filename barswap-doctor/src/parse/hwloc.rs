@@ -2,12 +2,12 @@
 
 use std::collections::BTreeSet;
 
+use barswap_core::machine::lines::fields::{address, between, first_word, hex};
 use barswap_core::pci::RootBus;
 use quick_xml::Reader;
 use quick_xml::events::{BytesStart, Event};
 
 use super::MAX_FUNCTIONS;
-use super::fields::{address, between, first_word, hex};
 use super::function::Functions;
 
 #[derive(Default)]

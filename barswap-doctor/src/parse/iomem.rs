@@ -4,10 +4,9 @@ use std::cmp::Reverse;
 
 use barswap_core::Range;
 use barswap_core::machine::RootWindow;
+use barswap_core::machine::lines::iomem::{self, Owner};
 use barswap_core::pci::{PciAddress, RootBus};
 use barswap_core::size::{GIB, MIB};
-
-use super::fields::{address, bus, range};
 
 /// The kernel pads the end of RAM to a multiple of this with a "RAM buffer".
 const RAM_PADDING: u64 = 64 * MIB;
@@ -21,14 +20,6 @@ pub struct Listing {
     follows_entry: bool,
     /// Whether it has lines that nobody would pick out with grep.
     is_unfiltered: bool,
-}
-
-#[derive(Clone, Copy, PartialEq, Eq)]
-enum Owner {
-    Ram,
-    Bus(RootBus),
-    Function(PciAddress),
-    Other,
 }
 
 #[derive(Default)]
@@ -45,9 +36,8 @@ pub struct Map {
 impl Listing {
     pub fn take(&mut self, line: &str) -> bool {
         let digits = line.bytes().take_while(u8::is_ascii_hexdigit).count();
-        let entry = (digits >= 8).then(|| line.split_once(" : ")).flatten();
-        let entry = entry.and_then(|(addresses, name)| Some((range(addresses)?, owner(name)?)));
-        let Some((range, owner)) = entry else {
+        let entry = if digits >= 8 { iomem::entry(line) } else { None };
+        let Some((range, owner)) = entry.filter(|&(_, owner)| owner != Owner::Garbled) else {
             if std::mem::take(&mut self.follows_entry) {
                 let rest = &line[digits..];
                 self.ends_mid_line = rest.is_empty() || rest.starts_with('-') && digits >= 8;
@@ -99,18 +89,5 @@ impl Listing {
             && map.ram.last().is_some_and(|ram| ram.end() == top && top % RAM_PADDING != 0);
         map.reaches_the_end = top > 4 * GIB && !lacks_padding && !self.ends_mid_line;
         map
-    }
-}
-
-/// `None` for a name that was cut short.
-fn owner(name: &str) -> Option<Owner> {
-    if let Some(number) = name.strip_prefix("PCI Bus ") {
-        bus(number).map(Owner::Bus)
-    } else if name.starts_with("System RAM") || name == "RAM buffer" {
-        Some(Owner::Ram)
-    } else if ["PCI Bus", "System RAM", "RAM buffer"].iter().any(|whole| whole.starts_with(name)) {
-        None
-    } else {
-        Some(address(name).map_or(Owner::Other, Owner::Function))
     }
 }

@@ -4,9 +4,7 @@
 //! begins. So each line is cleaned and offered to every parser, and what they gather is merged.
 
 mod clean;
-mod cpu;
 mod error;
-mod fields;
 mod function;
 mod hwloc;
 mod input;
@@ -16,6 +14,7 @@ mod lspci;
 mod merge;
 mod names;
 
+use barswap_core::machine::lines::cpu;
 use barswap_core::machine::report::Report;
 
 pub use error::ParseError;

@@ -4,10 +4,9 @@ use std::collections::HashMap;
 use std::sync::LazyLock;
 
 use barswap_core::machine::boards::Boards;
+use barswap_core::machine::lines::fields::hex;
 use barswap_core::pci::PciId;
 use pci_ids::{Classes, Vendors};
-
-use super::fields::hex;
 
 /// Some products have several ids under one name.
 static PRODUCTS: LazyLock<HashMap<String, Vec<PciId>>> = LazyLock::new(|| {

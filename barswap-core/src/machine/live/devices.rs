@@ -4,8 +4,9 @@ use std::fs::{self, File};
 use std::os::unix::fs::FileExt;
 use std::path::Path;
 
-use super::{LiveError, System, hex, read, unreadable};
+use super::{LiveError, System, read, unreadable};
 use crate::Range;
+use crate::machine::lines::fields::hex;
 use crate::machine::{Bar, Bridge, Device};
 use crate::pci::{Header, Link, PciAddress, PciId, reg};
 
@@ -94,8 +95,8 @@ pub(super) fn address_in(path: &Path) -> Option<PciAddress> {
 }
 
 pub(super) fn number<T: TryFrom<u64>>(path: &Path) -> Result<T, LiveError> {
-    let number = hex(&read(path)?).and_then(|number| number.try_into().ok());
-    number.ok_or_else(|| LiveError::Unexpected { path: path.to_owned(), expected: "a number" })
+    hex(&read(path)?)
+        .ok_or_else(|| LiveError::Unexpected { path: path.to_owned(), expected: "a number" })
 }
 
 /// The first address, last address and flags in a line of `resource`.

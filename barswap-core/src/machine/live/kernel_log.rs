@@ -5,9 +5,9 @@ use std::fs::OpenOptions;
 use std::io::{BufRead, BufReader};
 use std::os::unix::fs::OpenOptionsExt;
 
-use super::{System, hex};
-use crate::Range;
-use crate::pci::{PciAddress, reg};
+use super::System;
+use crate::machine::lines::log;
+use crate::pci::PciAddress;
 
 impl System {
     /// Empty if the log cannot be read, or its start has been overwritten.
@@ -23,15 +23,10 @@ impl System {
 
 /// Reads `pci 0000:03:00.0: BAR 1 [mem 0x0-0x3ffffffff 64bit pref]`, or before 6.8 `reg 0x14: [...]`.
 fn bar_size(line: &str) -> Option<((PciAddress, u8), u64)> {
-    let (device, message) = line.split_once("pci ")?.1.split_once(": ")?;
-    let (name, resource) = message.split_once(" [mem ")?;
-    let index = match name.strip_prefix("reg ") {
-        Some(offset) => hex(offset.trim_end_matches(':'))?.checked_sub(reg::BAR0.into())? / 4,
-        None => name.strip_prefix("BAR ")?.parse().ok()?,
-    };
-    let (start, last) = resource.split([' ', ']']).next()?.split_once('-')?;
-    let size = Range::new(hex(start)?, hex(last)?)?.size();
-    size.is_power_of_two().then_some(((device.parse().ok()?, index.try_into().ok()?), size))
+    let (device, message) = log::device_message(line.split_once("pci ")?.1)?;
+    let resource = log::resource(message).filter(|resource| !resource.has_verb)?;
+    let size = resource.range?.size();
+    size.is_power_of_two().then_some(((device, resource.number?), size))
 }
 
 #[cfg(test)]

@@ -2,8 +2,10 @@
 
 use std::fs;
 
-use super::{LiveError, System, hex, read};
+use super::{LiveError, System, read};
 use crate::Range;
+use crate::machine::lines::fields::hex;
+use crate::machine::lines::iomem::{self, Owner};
 use crate::machine::{FIXED_RANGES, Machine, RootWindow};
 use crate::pci::{PciAddress, RootBus};
 use crate::size::{GIB, MIB};
@@ -54,28 +56,24 @@ impl System {
 }
 
 /// Sorts the lines of /proc/iomem. PCI devices and bridges are left out: sysfs has them.
-fn add_iomem(machine: &mut Machine, iomem: &str) {
-    let mut passed_over: Option<usize> = None;
-    for line in iomem.lines() {
+fn add_iomem(machine: &mut Machine, text: &str) {
+    // Only a root window's children matter, so lines indented further than this are skipped.
+    let mut max_depth = usize::MAX;
+    for line in text.lines() {
+        let Some((range, owner)) = iomem::entry(line.trim_start()) else { continue };
         let depth = line.len() - line.trim_start().len();
-        let entry = line.split_once(" : ").and_then(|(range, name)| {
-            let (start, last) = range.split_once('-')?;
-            Some((Range::new(hex(start)?, hex(last)?)?, name))
-        });
-        let Some((range, name)) = entry.filter(|_| passed_over.is_none_or(|d| depth <= d)) else {
+        if depth > max_depth {
             continue;
-        };
-        let bus = name.strip_prefix("PCI Bus ").and_then(|bus| format!("{bus}:00.0").parse().ok());
-        let bus = bus.map(|first: PciAddress| RootBus::from(first));
-        let is_root = |bus: &RootBus| machine.children(None).any(|d| *bus == d.address.into());
-        passed_over = Some(depth);
-        if let Some(bus) = bus.filter(is_root) {
-            machine.root_windows.push(RootWindow { bus, range });
-            passed_over = None;
-        } else if name.starts_with("System RAM") || name == "RAM buffer" {
-            machine.ram.push(range);
-        } else if bus.is_none() && name.parse::<PciAddress>().is_err() {
-            machine.reserved.push(range);
+        }
+        max_depth = depth;
+        match owner {
+            Owner::Bus(bus) if machine.children(None).any(|d| bus == d.address.into()) => {
+                machine.root_windows.push(RootWindow { bus, range });
+                max_depth = usize::MAX;
+            }
+            Owner::Bus(_) | Owner::Function(_) => {}
+            Owner::Ram => machine.ram.push(range),
+            Owner::Other | Owner::Garbled => machine.reserved.push(range),
         }
     }
 }

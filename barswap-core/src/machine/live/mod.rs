@@ -16,6 +16,7 @@ use std::{fs, io};
 use crate::machine::Machine;
 use crate::machine::boards::Boards;
 use crate::machine::inventory::Inventory;
+use crate::machine::lines::cpu;
 use crate::pci::PciAddress;
 
 #[derive(Debug, thiserror::Error)]
@@ -108,15 +109,7 @@ impl System {
 
     fn address_bits(&self) -> Result<u8, LiveError> {
         let path = self.root.join("proc/cpuinfo");
-        let bits = read(&path)?.lines().find_map(|line| {
-            line.strip_prefix("address sizes")?
-                .split_once(':')?
-                .1
-                .split_whitespace()
-                .next()?
-                .parse()
-                .ok()
-        });
+        let bits = read(&path)?.lines().find_map(cpu::address_bits);
         bits.ok_or(LiveError::Unexpected { path, expected: "the CPU's address sizes" })
     }
 }
@@ -129,8 +122,4 @@ fn read(path: &Path) -> Result<String, LiveError> {
 
 fn unreadable(path: &Path) -> impl FnOnce(io::Error) -> LiveError {
     move |error| LiveError::Unreadable { path: path.to_owned(), error }
-}
-
-fn hex(text: &str) -> Option<u64> {
-    u64::from_str_radix(text.trim().trim_start_matches("0x"), 16).ok()
 }

@@ -3,8 +3,9 @@
 use std::collections::BTreeSet;
 use std::fs;
 
-use super::{LiveError, System, hex, read};
+use super::{LiveError, System, read};
 use crate::machine::boards::Boards;
+use crate::machine::lines::fields::hex;
 use crate::machine::report::{Missing, Report, ResizableBar};
 use crate::machine::{Bridge, Device};
 use crate::pci::{BarId, Header, PciAddress};
@@ -102,7 +103,7 @@ impl System {
     fn resizable_bars(&self, device: PciAddress) -> impl Iterator<Item = ResizableBar> {
         (0..6).filter_map(move |index| {
             let path = self.device_dir(device).join(format!("resource{index}_resize"));
-            let mask = hex(&read(&path).ok()?).filter(|&mask| mask != 0)?;
+            let mask = hex::<u64>(&read(&path).ok()?).filter(|&mask| mask != 0)?;
             let sizes = (0..44).filter(|bit| mask >> bit & 1 == 1).map(|bit| MIB << bit).collect();
             Some(ResizableBar { bar: BarId { device, index }, sizes })
         })

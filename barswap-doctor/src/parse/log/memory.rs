@@ -1,9 +1,8 @@
 //! Firmware's memory map, and what the kernel reserves besides.
 
 use barswap_core::Range;
+use barswap_core::machine::lines::fields::{after, between, hex, range};
 use barswap_core::size::GIB;
-
-use crate::parse::fields::{after, between, hex, range};
 
 #[derive(Default)]
 pub struct Memory {

@@ -6,16 +6,14 @@ mod resource;
 mod roots;
 mod settings;
 
+use barswap_core::machine::lines::fields::{after, between, first_word, hex};
+use barswap_core::machine::lines::log::{self, Event, device_message};
 use barswap_core::pci::PciAddress;
 
-use super::fields::{address, after, between, first_word, hex};
 use super::function::{Function, Functions};
 use memory::Memory;
 use roots::Roots;
 use settings::Settings;
-
-/// A device's name comes within this many words of the start, whatever the prefix.
-const MAX_PREFIX_WORDS: usize = 16;
 
 /// What the last boot in the log tells.
 #[derive(Default)]
@@ -83,31 +81,19 @@ impl Boot {
         } else if let Some(buses) = between(message, "PCI bridge to [bus ", ']') {
             self.functions.entry(address).or_default().secondary_bus =
                 buses.split('-').next().and_then(hex);
-        } else if let Some(resource) = resource::read(message) {
+        } else if let Some(logged) = log::resource(message)
+            && logged.event != Event::Other
+        {
             let function = self.functions.entry(address).or_default();
-            self.lists_bars |= resource.is_listing();
-            function.lists_bars |= self.listing.is_some() && resource.ends_listing();
-            resource.apply(function);
+            self.lists_bars |= resource::is_listing(&logged);
+            function.lists_bars |= self.listing.is_some() && resource::ends_listing(&logged);
+            resource::apply(&logged, function);
         } else if message.contains("setting as boot") || message.contains("Boot video device") {
             self.boot_display = Some(address);
         } else if message.contains("Adding to iommu group") {
             self.settings.iommu = Some(true);
         }
     }
-}
-
-/// Splits `pci 0000:03:00.0: message`.
-fn device_message(line: &str) -> Option<(PciAddress, &str)> {
-    let mut rest = line;
-    for _ in 0..MAX_PREFIX_WORDS {
-        let (word, tail) = rest.split_once(' ')?;
-        let name = word.strip_suffix(':').filter(|name| name.len() >= "0000:00:00.0".len());
-        if let Some(address) = name.and_then(address) {
-            return Some((address, tail));
-        }
-        rest = tail;
-    }
-    None
 }
 
 /// Reads `[10de:102d] type 00 class 0x030200`.

@@ -1,8 +1,8 @@
 //! The complaints of NVIDIA's driver.
 
+use barswap_core::machine::lines::fields::{address, after, between};
 use barswap_core::pci::PciAddress;
 
-use crate::parse::fields::{address, after, between};
 use crate::parse::function::{Function, Functions, bar};
 
 const DISPLAY_CLASS_CODE: u32 = 0x03_0000;

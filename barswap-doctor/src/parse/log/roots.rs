@@ -4,10 +4,9 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use barswap_core::Range;
 use barswap_core::machine::RootWindow;
+use barswap_core::machine::lines::fields::{after, between, bus, first_word, range};
 use barswap_core::pci::RootBus;
 use barswap_core::size::GIB;
-
-use crate::parse::fields::{after, between, bus, first_word, range};
 
 #[derive(Default)]
 pub struct Roots {

@@ -1,6 +1,6 @@
 //! The command line, lockdown and the IOMMU.
 
-use crate::parse::fields::after;
+use barswap_core::machine::lines::fields::after;
 
 /// More than fit on a real command line.
 const MAX_PCI_OPTIONS: usize = 1024;

@@ -1,10 +1,10 @@
 //! The config space that `lspci -x` to `-xxxx` prints.
 
+use barswap_core::machine::lines::fields::hex;
 use barswap_core::pci::{Header, Link, PciId, reg};
 use barswap_core::size::MIB;
 
-use crate::parse::fields::hex;
-use crate::parse::function::{BAR_COUNT, Function, Width, bar};
+use crate::parse::function::{Function, Width, bar};
 
 const ROW_BYTES: usize = 16;
 const SPACE_BYTES: usize = 4096;
@@ -118,7 +118,7 @@ impl Dump {
             let index = (control & 7) as u8;
             let powers = (0..28).filter(|power| supported >> (4 + power) & 1 == 1);
             let sizes: Vec<_> = powers.map(|power| MIB << power).collect();
-            if index < BAR_COUNT && !sizes.is_empty() {
+            if index < reg::BAR_COUNT && !sizes.is_empty() {
                 function.resizable.insert(index, sizes);
             }
             if let Some(bar) = function.bars.get_mut(&index) {

@@ -1,11 +1,11 @@
 //! The lines below a function's heading.
 
 use barswap_core::Range;
-use barswap_core::pci::{Link, PciAddress};
+use barswap_core::machine::lines::fields::{after, between, first_word, hex, range};
+use barswap_core::pci::{Link, PciAddress, reg};
 
 use super::dump::Dump;
-use crate::parse::fields::{after, between, first_word, hex, range, size};
-use crate::parse::function::{BAR_COUNT, Function, Width, bar};
+use crate::parse::function::{Function, Width, bar};
 
 const MAX_DRIVER_CHARS: usize = 64;
 
@@ -112,7 +112,7 @@ impl Entry {
     /// Reads `Memory at e0000000 (64-bit, prefetchable) [size=256M]`.
     fn add_region(&mut self, index: u8, text: &str) {
         // Regions within a capability belong to virtual functions.
-        if self.part != Part::Bars || index >= BAR_COUNT {
+        if self.part != Part::Bars || index >= reg::BAR_COUNT {
             return;
         }
         self.next_bar = index + 1;
@@ -136,7 +136,7 @@ impl Entry {
 
     /// Reads `current size: 256MB, supported: 64MB 128MB 256MB`.
     fn add_resizable(&mut self, index: u8, text: &str) {
-        if self.part != Part::ResizableBars || index >= BAR_COUNT {
+        if self.part != Part::ResizableBars || index >= reg::BAR_COUNT {
             return;
         }
         if let Some(bar) = self.function.bars.get_mut(&index) {
@@ -214,4 +214,12 @@ fn window(text: &str) -> Option<Range> {
 fn link(text: &str) -> Option<Link> {
     let width = after(text, "Width x")?.split([' ', ',']).next()?.parse().ok()?;
     Link::from_rate(between(text, "Speed ", 'G')?, width)
+}
+
+/// A power of two written `128`, `16M` or `16MB`.
+fn size(text: &str) -> Option<u64> {
+    let text = text.strip_suffix('B').unwrap_or(text);
+    let (number, unit) = text.split_at(text.bytes().take_while(u8::is_ascii_digit).count());
+    let power = ["", "K", "M", "G", "T", "P", "E"].iter().position(|&known| known == unit)?;
+    number.parse::<u64>().ok()?.checked_mul(1 << (10 * power)).filter(|n| n.is_power_of_two())
 }

@@ -6,9 +6,9 @@
 //! 03:00.0 0302: 10de:102d (rev a1)
 //! ```
 
+use barswap_core::machine::lines::fields::{address, between, hex};
 use barswap_core::pci::{PciAddress, PciId};
 
-use crate::parse::fields::{address, between, hex};
 use crate::parse::function::Function;
 use crate::parse::names;
 

@@ -8,10 +8,10 @@
 
 use std::collections::BTreeSet;
 
+use barswap_core::machine::lines::fields::{bus, hex};
 use barswap_core::pci::{PciAddress, RootBus};
 
 use super::heading::product;
-use crate::parse::fields::{bus, hex};
 use crate::parse::function::Functions;
 
 /// lspci's own line buffer is no longer.

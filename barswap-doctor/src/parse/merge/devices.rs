@@ -4,9 +4,9 @@ use barswap_core::Range;
 use barswap_core::machine::boards::Boards;
 use barswap_core::machine::report::{Facts, ResizableBar};
 use barswap_core::machine::{Bridge, Device};
-use barswap_core::pci::{BarId, PciAddress, PciId};
+use barswap_core::pci::{BarId, PciAddress, PciId, reg};
 
-use crate::parse::function::{BAR_COUNT, Function, Functions, Width};
+use crate::parse::function::{Function, Functions, Width};
 use crate::parse::names;
 
 const UNKNOWN_ID: PciId = PciId { vendor: 0, device: 0 };
@@ -35,7 +35,7 @@ pub fn device(
     let class = function.class.unwrap_or(if is_bridge { BRIDGE_CLASS_CODE } else { 0 });
     let mut device = Device::new(address, id.unwrap_or(UNKNOWN_ID), class);
     device.decodes = function.decodes.unwrap_or(true);
-    let registers = if is_bridge { 2 } else { BAR_COUNT };
+    let registers = if is_bridge { 2 } else { reg::BAR_COUNT };
     let mut next_register = 0;
     for bar in function.bars.values() {
         let end = bar.index + 1 + u8::from(bar.wide);

@@ -1,0 +1,30 @@
+//! /proc/iomem.
+
+use super::fields::{address, bus, range};
+use crate::Range;
+use crate::pci::{PciAddress, RootBus};
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Owner {
+    Ram,
+    Bus(RootBus),
+    Function(PciAddress),
+    Other,
+    /// Only the start of a name for RAM or a bus, as in a line that was cut short.
+    Garbled,
+}
+
+/// Reads `e0000000-feafffff : PCI Bus 0000:00`, without its indentation.
+pub fn entry(line: &str) -> Option<(Range, Owner)> {
+    let (addresses, name) = line.split_once(" : ")?;
+    let owner = if let Some(number) = name.strip_prefix("PCI Bus ") {
+        bus(number).map_or(Owner::Garbled, Owner::Bus)
+    } else if name.starts_with("System RAM") || name == "RAM buffer" {
+        Owner::Ram
+    } else if ["PCI Bus", "System RAM", "RAM buffer"].iter().any(|whole| whole.starts_with(name)) {
+        Owner::Garbled
+    } else {
+        address(name).map_or(Owner::Other, Owner::Function)
+    };
+    Some((range(addresses)?, owner))
+}

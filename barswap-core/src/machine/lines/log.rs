@@ -1,0 +1,120 @@
+//! What the kernel's log says of a function's BARs and of a bridge's windows.
+//!
+//! ```text
+//! reg 0x14: [mem 0x00000000-0x3ffffffff 64bit pref]            BAR 1 [mem 0x0-0x3ffffffff ...]
+//! BAR 1: assigned [mem 0x400000000-0x7ffffffff 64bit pref]     BAR 1 [mem ...]: assigned
+//! BAR 15: no space for [mem size 0xc00000000 64bit pref]       bridge window [mem ...]: can't ...
+//! ```
+
+use super::fields::{address, after, between, first_word, hex, range};
+use crate::Range;
+use crate::pci::PciAddress;
+use crate::pci::reg::{BAR_COUNT, BAR0};
+
+/// A device's name comes within this many words of the start, whatever the prefix.
+const MAX_PREFIX_WORDS: usize = 16;
+
+const UNPLACED: [&str; 9] = [
+    "no space",
+    "failed to assign",
+    "can't assign",
+    "can't claim",
+    "conflicts with",
+    "not assigned",
+    "not claimed",
+    "releasing",
+    "released",
+];
+
+pub struct Resource {
+    /// `None` for one that is called a bridge window.
+    pub number: Option<u8>,
+    pub event: Event,
+    /// Whether words stand between its name and its addresses, as in `BAR 1: assigned [mem ...]`.
+    pub has_verb: bool,
+    pub range: Option<Range>,
+    pub size: Option<u64>,
+    /// `None` where the wording leaves it out.
+    pub wide: Option<bool>,
+    pub prefetchable: bool,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Event {
+    Listed,
+    Placed,
+    Unplaced,
+    Other,
+}
+
+pub fn resource(message: &str) -> Option<Resource> {
+    let Some((before, rest)) = message.split_once("[mem ") else { return old_failure(message) };
+    let (inside, behind) = rest.split_once(']')?;
+    let (number, verb) = subject(before)?;
+    let says = |words: &&str| before.contains(words) || behind.contains(words);
+    let event = if UNPLACED.iter().any(says) {
+        Event::Unplaced
+    } else if ["assigned", "trying firmware assignment"].iter().any(says) {
+        Event::Placed
+    } else if verb.is_empty() && behind.is_empty() && !inside.contains("disabled") {
+        Event::Listed
+    } else {
+        Event::Other
+    };
+    let range = range(first_word(inside));
+    let stated = inside.strip_prefix("size ").map(first_word).and_then(hex);
+    Some(Resource {
+        number,
+        event,
+        has_verb: !verb.is_empty(),
+        range,
+        size: range.map(Range::size).or(stated),
+        wide: Some(inside.contains("64bit")),
+        prefetchable: inside.contains("pref"),
+    })
+}
+
+/// Reads `BAR 1: can't assign mem pref (size 0x400000000)`.
+fn old_failure(message: &str) -> Option<Resource> {
+    let kind = after(message, "can't assign mem")?;
+    Some(Resource {
+        number: Some(subject(message)?.0?),
+        event: Event::Unplaced,
+        has_verb: true,
+        range: None,
+        size: between(kind, "(size ", ')').and_then(hex),
+        wide: None,
+        prefetchable: kind.contains("pref"),
+    })
+}
+
+/// The resource's number, and the words after its name. ROMs and VF BARs give `None`.
+fn subject(text: &str) -> Option<(Option<u8>, &str)> {
+    let text = text.trim_start_matches("can't enable device: ").trim_start_matches("can't claim ");
+    if let Some(rest) = text.strip_prefix("bridge window") {
+        return Some((None, rest.trim()));
+    }
+    let (kind, rest) = text.split_once(' ')?;
+    let (number, rest) = rest.split_once(' ')?;
+    let number = number.trim_end_matches(':');
+    let number = match kind {
+        "BAR" | "resource" => number.parse().ok()?,
+        "reg" => Some(hex::<u8>(number)?.checked_sub(BAR0)? / 4).filter(|&n| n < BAR_COUNT)?,
+        _ => return None,
+    };
+    Some((Some(number), rest.trim()))
+}
+
+/// Splits `pci 0000:03:00.0: message`.
+pub fn device_message(line: &str) -> Option<(PciAddress, &str)> {
+    let mut rest = line;
+    for _ in 0..MAX_PREFIX_WORDS {
+        let (word, tail) = rest.split_once(' ')?;
+        let name = word.strip_suffix(':').filter(|name| name.len() >= "0000:00:00.0".len());
+        if let Some(address) = name.and_then(address) {
+            return Some((address, tail));
+        }
+        rest = tail;
+    }
+    None
+}
