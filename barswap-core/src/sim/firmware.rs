@@ -1,6 +1,6 @@
 //! Builds a rig's PCI tree, and assigns its addresses as firmware and the kernel would.
 
-use super::rig::{CardSpec, NeighbourSpec, Rig};
+use super::rig::{CardSpec, MAX_LOW_WINDOW, NeighbourSpec, Rig};
 use crate::Range;
 use crate::machine::report::Report;
 use crate::machine::{Bar, Bridge, Device, FIXED_RANGES, Machine, RootWindow};
@@ -12,6 +12,32 @@ const RISER: PciId = PciId { vendor: 0x1b21, device: 0x1184 };
 const CARD_SWITCH: PciId = PciId { vendor: 0x10b5, device: 0x8747 };
 const NETWORK_CARD: PciId = PciId { vendor: 0x8086, device: 0x10fb };
 const FULL_LINK: Link = Link { generation: 3, width: 16 };
+
+/// Why no firmware could set up a rig.
+#[derive(Debug, thiserror::Error)]
+pub(super) enum BootError {
+    #[error("the rig needs {0} buses, and PCI has 256; use fewer cards or neighbours")]
+    TooManyBuses(usize),
+    // `Size` would print a rounded fraction, which a rig file does not take.
+    #[error("the BARs below 4 GiB need a low_window of at least {}MiB", least / MIB)]
+    LowWindowTooSmall { least: u64 },
+    #[error(
+        "the BARs below 4 GiB fit in no low_window, as the largest is {}; use fewer cards or \
+         neighbours, or give a neighbour a smaller `bar`",
+        Size(MAX_LOW_WINDOW)
+    )]
+    LowWindowFull,
+    #[error(
+        "the high window has no room for what is `placed` or `high`; it needs high_window = true, \
+         and enough address_bits to hold them above the RAM"
+    )]
+    HighWindowFull,
+    #[error(
+        "a bridge that is narrow, or serves a low neighbour, cannot reach what is `placed` or \
+         `high`; give that a root port of its own, without `riser` or `wide_bridge = false`"
+    )]
+    Unreachable,
+}
 
 /// A function and what is below it, before it has an address.
 struct Part {
@@ -30,9 +56,26 @@ enum Pool {
     High,
 }
 
-pub(super) fn boot(rig: &Rig) -> Result<Report, String> {
+pub(super) fn boot(rig: &Rig) -> Result<Report, BootError> {
+    match boot_with(rig, rig.low_window.0) {
+        Err(BootError::LowWindowFull) => {}
+        outcome => return outcome,
+    }
+    // Alignment depends on where the window starts, so only a trial shows that a size works.
+    let sizes: Vec<_> = (1..=MAX_LOW_WINDOW / MIB).map(|count| count * MIB).collect();
+    let is_too_small = |&size: &u64| matches!(boot_with(rig, size), Err(BootError::LowWindowFull));
+    let least = *sizes.get(sizes.partition_point(is_too_small)).ok_or(BootError::LowWindowFull)?;
+    boot_with(rig, least)?;
+    Err(BootError::LowWindowTooSmall { least })
+}
+
+fn boot_with(rig: &Rig, low_window: u64) -> Result<Report, BootError> {
     let mut ports = root_ports(rig);
-    let hole = (FIXED_RANGES - rig.low_window.0) & !(MIB - 1);
+    let bridges = count_bridges(&ports);
+    if bridges > u8::MAX.into() {
+        return Err(BootError::TooManyBuses(bridges + 1));
+    }
+    let hole = (FIXED_RANGES - low_window) & !(MIB - 1);
     // RAM that the hole hides is remapped above 4 GiB.
     let ram = [
         Range::sized(0, rig.ram.0.min(hole)),
@@ -50,22 +93,21 @@ pub(super) fn boot(rig: &Rig) -> Result<Report, String> {
     assign(&mut ports, Pool::Low, &mut next)?;
     assign(&mut ports, Pool::LowPrefetch, &mut next)?;
     if next > FIXED_RANGES {
-        let needed = Size(next - hole);
-        return Err(format!("the BARs below 4 GiB need a low_window of at least {needed}"));
+        return Err(BootError::LowWindowFull);
     }
     let mut next = machine.ram_top().max(4 * GIB);
     if assign(&mut ports, Pool::High, &mut next)?.is_some()
         && (!rig.high_window || next > machine.address_limit())
     {
-        return Err("the high window has no room for what is `placed` or `high`".to_owned());
+        return Err(BootError::HighWindowFull);
     }
 
-    let high = machine.high_space().filter(|_| rig.high_window);
+    let high = if rig.high_window { machine.high_space() } else { None };
     let bus = RootBus { domain: 0, bus: 0 };
     let windows = Range::new(hole, FIXED_RANGES - 1).into_iter().chain(high);
     machine.root_windows = windows.map(|range| RootWindow { bus, range }).collect();
     let mut report = Report { machine, ..Report::default() };
-    enumerate(ports, None, &mut 0, &mut report)?;
+    enumerate(ports, None, &mut 0, &mut report);
     report.machine.devices.sort_by_key(|device| device.address);
     Ok(report)
 }
@@ -145,7 +187,7 @@ fn bar(index: u8, size: u64, prefetchable: bool) -> Bar {
 }
 
 /// Places the BARs of one pool upwards from `next`, and returns the range that they span.
-fn assign(parts: &mut [Part], pool: Pool, next: &mut u64) -> Result<Option<Range>, String> {
+fn assign(parts: &mut [Part], pool: Pool, next: &mut u64) -> Result<Option<Range>, BootError> {
     let mut used = Vec::new();
     for (position, part) in parts.iter_mut().enumerate() {
         // Every other switch has its small BAR first, so that two share one gap between dies.
@@ -161,9 +203,7 @@ fn assign(parts: &mut [Part], pool: Pool, next: &mut u64) -> Result<Option<Range
                 Pool::Low => bridge.memory = window,
                 _ if window.is_none() => {}
                 Pool::High if !bridge.wide_prefetch || bridge.prefetch.is_some() => {
-                    return Err("a bridge that is narrow, or serves a low neighbour, cannot \
-                                reach what is `placed` or `high`"
-                        .to_owned());
+                    return Err(BootError::Unreachable);
                 }
                 Pool::High | Pool::LowPrefetch => bridge.prefetch = window,
             }
@@ -188,24 +228,23 @@ fn assign_bars(part: &mut Part, pool: Pool, next: &mut u64) -> Option<Range> {
     Range::hull(placed.filter_map(Bar::assigned_range))
 }
 
+/// Each takes a bus number.
+fn count_bridges(parts: &[Part]) -> usize {
+    let bridges = parts.iter().filter(|part| part.device.bridge.is_some());
+    bridges.map(|bridge| 1 + count_bridges(&bridge.below)).sum()
+}
+
 /// Numbers the buses depth first, and lists the functions.
-fn enumerate(
-    parts: Vec<Part>,
-    parent: Option<PciAddress>,
-    last_bus: &mut u8,
-    report: &mut Report,
-) -> Result<(), String> {
-    let too_many = || "the rig needs more than PCI's 256 buses; use fewer cards".to_owned();
+fn enumerate(parts: Vec<Part>, parent: Option<PciAddress>, last_bus: &mut u8, report: &mut Report) {
     let bus = *last_bus;
     for (position, mut part) in (0..=u8::MAX).zip(parts) {
         let address = PciAddress { domain: 0, bus, device: position % 32, function: position / 32 };
         (part.device.address, part.device.parent) = (address, parent);
         if part.device.bridge.is_some() {
-            *last_bus = last_bus.checked_add(1).ok_or_else(too_many)?;
-            enumerate(part.below, Some(address), last_bus, report)?;
+            *last_bus += 1;
+            enumerate(part.below, Some(address), last_bus, report);
         }
         report.facts.numa_nodes.extend(part.socket.map(|socket| (address, socket)));
         report.machine.devices.push(part.device);
     }
-    Ok(())
 }

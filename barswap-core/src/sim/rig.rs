@@ -28,6 +28,7 @@ use crate::text::{joined, printable};
 
 /// The most cards and other devices in one rig.
 pub const MAX_RIG_DEVICES: usize = 256;
+pub(super) const MAX_LOW_WINDOW: u64 = 3 * GIB;
 
 const BUILT_IN: [(&str, &str); 4] = [
     ("k80x8", include_str!("../../data/rigs/k80x8.toml")),
@@ -242,7 +243,7 @@ impl Rig {
                 "cards that share a riser must have the same socket",
             )?;
         }
-        let report = firmware::boot(&rig)?;
+        let report = firmware::boot(&rig).map_err(|error| error.to_string())?;
 
         let dies = rig.cards.iter().map(|card| card.count * card.dies.unwrap_or(1)).sum();
         let Self { hosts, socket_rate, nvlinks, nvswitch, nics, measured, gpus, .. } = rig;
@@ -278,7 +279,10 @@ impl Rig {
             (64 * MIB..=(1 << self.address_bits) - 4 * GIB).contains(&self.ram.0),
             "ram must be at least 64MiB, and 4GiB less than the CPU can address",
         )?;
-        require((MIB..=3 * GIB).contains(&self.low_window.0), "low_window must be 1MiB to 3GiB")?;
+        require(
+            (MIB..=MAX_LOW_WINDOW).contains(&self.low_window.0),
+            "low_window must be 1MiB to 3GiB",
+        )?;
         let count = self.cards.iter().fold(self.neighbours.len(), |n, c| n.saturating_add(c.count));
         require(count <= MAX_RIG_DEVICES, "a rig has at most 256 cards and neighbours")?;
         for neighbour in &self.neighbours {
@@ -288,7 +292,10 @@ impl Rig {
             let id = card.id;
             let own = self.boards.iter().find(|board| board.id == id);
             let board = boards.get(id).or(own).ok_or_else(|| {
-                format!("card {id} is not in the board table; add a [[board]] for it to this file")
+                format!(
+                    "card {id} is not in the board table; add a [[board]] for it to this file, \
+                     with its `id` and `big_bar`"
+                )
             })?;
             check_dies(*card.dies.get_or_insert(board.dies()))?;
             card.big_bar = card.big_bar.or(board.big_bar).or(own.and_then(|own| own.big_bar));

@@ -113,7 +113,10 @@ impl Interconnect {
                 }
             };
             if !seen.insert(ends) {
-                return Err(format!("nvlink pair {pair:?} is listed twice; raise `links` instead"));
+                return Err(format!(
+                    "nvlink pair {pair:?} is listed twice; list it once, in an [[nvlink]] whose \
+                     `links` counts them all"
+                ));
             }
         }
         Ok(())

@@ -45,18 +45,19 @@ impl FromStr for Rate {
         let is_bits = match rest {
             "bit/s" => true,
             "b/s" if unit == lower => {
+                let start = format!("{number}{}", prefix.to_ascii_uppercase());
                 return Err(format!(
-                    "{text:?} could be bits or bytes; write Gb/s for bits and GB/s for bytes"
+                    "{text:?} could be bits or bytes; write {start}b/s for bits or {start}B/s for bytes"
                 ));
             }
             "b/s" | "bps" => unit.contains('b'),
             _ => return Err(not_a_rate()),
         };
         let bytes = number * scale / if is_bits { 8.0 } else { 1.0 };
-        match (1e6..=1e14).contains(&bytes) {
-            true => Ok(Self(bytes)),
-            false => Err(format!("{text:?} is out of range; a rate is 1MB/s to 100TB/s")),
+        if !(1e6..=1e14).contains(&bytes) {
+            return Err(format!("{text:?} is out of range; a rate is 1MB/s to 100TB/s"));
         }
+        Ok(Self(bytes))
     }
 }
 
@@ -75,7 +76,7 @@ impl FromStr for Seconds {
             Some(number / in_a_second)
         });
         seconds.filter(|seconds| (0.0..=60.0).contains(seconds)).map(Self).ok_or_else(|| {
-            format!("{text:?} is not a time of 0 to 60s; write one such as \"0.8ms\" or \"500ns\"")
+            format!("{text:?} is not a time of 0s to 60s; write one such as \"0.8ms\" or \"500ns\"")
         })
     }
 }
