@@ -2,7 +2,6 @@
 
 use std::fs;
 use std::path::{Path, PathBuf};
-use std::time::{Duration, Instant};
 
 use barswap_plan::model::{MAX_CONTEXT, Model, known_architectures};
 use barswap_plan::settings::{CacheType, Settings};
@@ -34,8 +33,16 @@ fn write_parts(folder: &Path, parts: &[Gguf]) -> Vec<PathBuf> {
     (1..).zip(parts).map(write).collect()
 }
 
+/// The bytes that this thread has read so far, and the system calls that it took.
+fn reads_so_far() -> [usize; 2] {
+    let counters = fs::read_to_string("/proc/thread-self/io").expect("the kernel counts I/O");
+    ["rchar: ", "syscr: "].map(|name| {
+        counters.lines().find_map(|line| line.strip_prefix(name)?.parse().ok()).expect(name)
+    })
+}
+
 #[test]
-fn a_70b_header_with_its_vocabulary_is_read_in_100_ms() {
+fn a_70b_header_with_its_vocabulary_is_read_once_in_large_pieces() {
     let mut file = shapes::llama(80, 64);
     file.text("general.name", "Seventy\x1b");
     file.texts("tokenizer.ggml.tokens", (0..262_144).map(|token| format!("t{token}")));
@@ -45,16 +52,16 @@ fn a_70b_header_with_its_vocabulary_is_read_in_100_ms() {
     let path = folder.path().join("model.gguf");
     file.write(&path);
 
-    let timed = |_| (Instant::now(), Model::read(&path)).0.elapsed();
-    // The best of several, since other tests share the cores.
-    let best = (0..10).map(timed).min().unwrap();
-    println!("read in {best:?}");
-    assert!(best < Duration::from_millis(100), "{best:?}");
-
+    let before = reads_so_far();
     let model = Model::read(&path).unwrap();
+    let after = reads_so_far();
+    let [bytes, calls] = [after[0] - before[0], after[1] - before[1]];
+    let (header, length) = file.encode();
+    assert!(bytes <= header.len() + (128 << 10), "{bytes} bytes for a header of {}", header.len());
+    assert!(calls <= header.len() / (16 << 10), "{calls} reads for a header of {}", header.len());
+
     assert_eq!((model.name(), model.architecture()), ("Seventy?", "llama"));
     assert_eq!((model.blocks(), model.hidden(), model.trained_context()), (80, 8192, 262_144));
-    let (header, length) = file.encode();
     assert_eq!(model.weights(), length - (header.len() as u64).next_multiple_of(32));
     assert!(model.is_exact() && !model.is_moe());
 }
