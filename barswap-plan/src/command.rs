@@ -9,6 +9,23 @@ use crate::place::Placement;
 use crate::rig::Rig;
 use crate::settings::{CacheType, SplitMode};
 
+/// Why a placement cannot be written as a command.
+#[derive(Debug, thiserror::Error)]
+pub(crate) enum CommandError {
+    #[error("cannot find the model's folder: {0}")]
+    NoFolder(std::io::Error),
+    #[error("the model's path is not UTF-8; rename it")]
+    PathNotUtf8,
+    #[error("instances cannot share one --port; leave it out")]
+    SharedPort,
+    #[error("this llama-server has no {0} split; ask for --split layer")]
+    UnlistedSplit(String),
+    #[error("the server's help does not list {0}; save it with `llama-server --help > FILE`")]
+    UnlistedFlag(&'static str),
+    #[error("{:?} has a control character; rename it", printable(.0))]
+    ControlCharacter(String),
+}
+
 /// How the machine's programs are called.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
@@ -46,7 +63,7 @@ impl Launch {
         model: &str,
         placement: &Placement,
         cache_ram: u64,
-    ) -> Result<Vec<String>, String> {
+    ) -> Result<Vec<String>, CommandError> {
         let Placement { dies, fit, .. } = placement;
         let settings = &fit.settings;
         let units = fit.runs.last().map_or(0, |run| run.end) - fit.on_host;
@@ -80,7 +97,7 @@ impl Launch {
     }
 
     /// A flag as this llama-server has it.
-    fn spell(&self, flag: &str, value: String) -> Result<Vec<String>, String> {
+    fn spell(&self, flag: &'static str, value: String) -> Result<Vec<String>, CommandError> {
         let Some(help) = &self.server_help else { return Ok(vec![flag.to_owned(), value]) };
         let words = |line: &str| line.split([' ', ',']).any(|word| word == flag);
         let line = help.lines().find(|line| line.trim_start().starts_with('-') && words(line));
@@ -92,12 +109,10 @@ impl Launch {
                 Ok((value == "on").then(|| flag.to_owned()).into_iter().collect())
             }
             ("-sm", Some(line)) if !line.contains(&value) => {
-                Err(format!("this llama-server has no {value} split; ask for --split layer"))
+                Err(CommandError::UnlistedSplit(value))
             }
             (_, Some(_)) => Ok(vec![flag.to_owned(), value]),
-            (_, None) => Err(format!(
-                "the server's help does not list {flag}; save it with `llama-server --help > FILE`"
-            )),
+            (_, None) => Err(CommandError::UnlistedFlag(flag)),
         }
     }
 
@@ -153,16 +168,16 @@ pub(crate) fn peer_to_peer(rig: &Rig, dies: &[DieIndex]) -> Result<bool, &'stati
 pub(crate) fn shell_line(
     env: &BTreeMap<String, String>,
     words: &[String],
-) -> Result<String, String> {
+) -> Result<String, CommandError> {
     let quoted = |word: &String| match shlex::try_quote(word) {
         // shlex quotes the comma, which no shell needs outside braces.
         _ if word.contains(',') && word.chars().all(|c| c == ',' || c.is_ascii_alphanumeric()) => {
             Ok(word.clone())
         }
         Ok(quoted) if printable(word) == *word => Ok(quoted.into_owned()),
-        _ => Err(format!("{:?} has a control character; rename it", printable(word))),
+        _ => Err(CommandError::ControlCharacter(word.clone())),
     };
     let variables = env.iter().map(|(name, value)| Ok(format!("{name}={}", quoted(value)?)));
-    let words: Result<Vec<_>, String> = variables.chain(words.iter().map(quoted)).collect();
+    let words: Result<Vec<_>, _> = variables.chain(words.iter().map(quoted)).collect();
     Ok(words?.join(" "))
 }

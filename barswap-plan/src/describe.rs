@@ -6,7 +6,7 @@ use std::ops::Range;
 use barswap_core::DieIndex;
 use barswap_core::text::printable;
 
-use crate::command::{self, Launch};
+use crate::command::{self, CommandError, Launch};
 use crate::model::Memory;
 use crate::place::{self, Fitter, Placement};
 use crate::plan::{DiePlan, Instance, ModelSummary, Part, Plan};
@@ -34,11 +34,11 @@ pub(crate) fn plan(
     circumstances: &Circumstances,
     mut fitter: Fitter,
     placements: Vec<Placement>,
-) -> Result<Plan, String> {
+) -> Result<Plan, CommandError> {
     let (model, request) = (fitter.model, fitter.request);
     let file = model.path().map_or(Ok(NO_FILE.into()), std::path::absolute);
-    let file = file.map_err(|error| format!("cannot find the model's folder: {error}"))?;
-    let file = file.to_str().ok_or("the model's path is not UTF-8; rename it")?;
+    let file = file.map_err(CommandError::NoFolder)?;
+    let file = file.to_str().ok_or(CommandError::PathNotUtf8)?;
     let warnings = model.warnings().iter().chain(rig.warnings());
     let mut notes: Vec<_> = warnings.map(|warning| format!("Warning: {warning}.")).collect();
     notes.extend(model.path().is_none().then(|| format!("Put the model's path for {NO_FILE}.")));
@@ -60,7 +60,7 @@ pub(crate) fn plan(
     let names_port = request.extra_args.iter().any(|arg| arg == "--port");
     if names_port && placements.len() > 1 && !request.extra_args.iter().any(|arg| arg == PORT_MACRO)
     {
-        return Err("instances cannot share one --port; leave it out".to_owned());
+        return Err(CommandError::SharedPort);
     }
 
     let mut instances = Vec::new();
@@ -110,7 +110,7 @@ pub(crate) fn plan(
             exact: model.is_exact(),
         },
         rig: printable(rig.name()),
-        first: instances.first().ok_or("a plan needs an instance")?.clone(),
+        first: instances.first().expect("a checked request has an instance").clone(),
         instances,
         at_once: None,
         remedies: Vec::new(),

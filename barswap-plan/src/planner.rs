@@ -14,7 +14,7 @@ use crate::model::Model;
 use crate::place::{self, Fitter, Limits, Placement, Room};
 use crate::plan::{AtOnce, Plan, PlanError};
 use crate::remedies::{self, Outcome};
-use crate::request::Request;
+use crate::request::{Request, RequestError};
 use crate::rig::Rig;
 
 /// Host RAM that is left to the system, and that a llama-server takes for itself.
@@ -88,7 +88,7 @@ impl<'a> Planner<'a> {
             let at_once = self.at_once(&mut own);
             let Placed { fitter, placements } = own;
             let plan = describe::plan(self.rig, &self.launch, &circumstances, fitter, placements);
-            let plan = plan.map_err(|problem| (position, PlanError::Invalid(problem)))?;
+            let plan = plan.map_err(|error| (position, PlanError::Invalid(error.to_string())))?;
             Ok(Plan { at_once, remedies, ..plan })
         };
         placed.into_iter().map(finish).collect()
@@ -104,8 +104,9 @@ impl<'a> Planner<'a> {
     where
         'a: 'm,
     {
-        self.check(request).map_err(PlanError::Invalid)?;
-        let mut fitter = Fitter::new(self.rig, model, request).map_err(PlanError::Invalid)?;
+        let invalid = |error: RequestError| PlanError::Invalid(error.to_string());
+        self.check(request).map_err(invalid)?;
+        let mut fitter = Fitter::new(self.rig, model, request).map_err(invalid)?;
         let placements = self.place_instances(&mut fitter, taken);
         let runs = |placements: &[Placement]| placements.iter().all(|p| p.obstacle.is_none());
         let mut remedies = Vec::new();
@@ -138,7 +139,7 @@ impl<'a> Planner<'a> {
         }
     }
 
-    fn check(&self, request: &Request) -> Result<(), String> {
+    fn check(&self, request: &Request) -> Result<(), RequestError> {
         request.check()?;
         let (dies, layout) = (self.rig.dies(), self.room.layout());
         let cards = dies.last().map_or(0, |die| die.card.0 + 1);
@@ -146,14 +147,13 @@ impl<'a> Planner<'a> {
             .chain(request.dies.iter().map(|die| ("die", die.0, dies.len())));
         for (noun, index, count) in named {
             if index >= count {
-                let count = counted(count, noun);
-                return Err(format!("there is no {noun} {index}: the rig has {count}, from 0 on"));
+                return Err(RequestError::NotInRig { noun, index, count });
             }
         }
-        match layout.check_usable() {
-            Err(error) if self.room.knows_slots() => Err(error.to_string()),
-            _ => Ok(()),
+        if self.room.knows_slots() {
+            layout.check_usable()?;
         }
+        Ok(())
     }
 
     fn place_instances(&mut self, fitter: &mut Fitter, taken: &Taken) -> Option<Vec<Placement>> {

@@ -1,8 +1,10 @@
 //! What the user asks of a plan.
 
+use barswap_core::layout::LayoutError;
+use barswap_core::text::counted;
 use barswap_core::{CardIndex, DieIndex};
 
-use crate::model::{MAX_CONTEXT, MAX_SEQUENCES};
+use crate::model::{MAX_CONTEXT, MAX_SEQUENCES, ModelError};
 use crate::settings::{CacheType, SplitMode};
 
 /// The context of a request that names none, unless the model was trained on less.
@@ -29,6 +31,25 @@ const PLANNED: [(&[&str], &str); 9] = [
         "--card, --die or --max-dies",
     ),
 ];
+
+/// Why a request makes no sense, however much room there is.
+#[derive(Debug, thiserror::Error)]
+pub(crate) enum RequestError {
+    #[error("{what} must be 1 to {most}")]
+    OutOfRange { what: &'static str, most: u32 },
+    #[error("a plan needs at least one instance and one die")]
+    Empty,
+    #[error("{flag} would undo the plan; give the planner {instead} instead")]
+    PlannedFlag { flag: String, instead: &'static str },
+    #[error("there is no {noun} {index}: the rig has {}, from 0 on", counted(*count, noun))]
+    NotInRig { noun: &'static str, index: usize, count: usize },
+    #[error("{0}")]
+    NoTensorSplit(String),
+    #[error(transparent)]
+    Layout(#[from] LayoutError),
+    #[error(transparent)]
+    Model(#[from] ModelError),
+}
 
 /// Whatever is `None` is the planner's to choose.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -76,21 +97,23 @@ impl Default for Request {
 
 impl Request {
     /// The faults that show without a model or a rig.
-    pub(crate) fn check(&self) -> Result<(), String> {
-        let within = |name: &str, value: Option<u32>, most: u32| match value {
-            Some(value) if value == 0 || value > most => Err(format!("{name} must be 1 to {most}")),
+    pub(crate) fn check(&self) -> Result<(), RequestError> {
+        let within = |what, value: Option<u32>, most: u32| match value {
+            Some(value) if value == 0 || value > most => {
+                Err(RequestError::OutOfRange { what, most })
+            }
             _ => Ok(()),
         };
         within("the context", self.context, MAX_CONTEXT)?;
         within("the batch", self.ubatch, MAX_UBATCH)?;
         within("the number of parallel sequences", Some(self.sequences), MAX_SEQUENCES)?;
         if self.instances == 0 || self.max_dies == Some(0) {
-            return Err("a plan needs at least one instance and one die".to_owned());
+            return Err(RequestError::Empty);
         }
         for arg in &self.extra_args {
             let flag = arg.split('=').next().unwrap_or(arg);
-            if let Some((_, own)) = PLANNED.iter().find(|(names, _)| names.contains(&flag)) {
-                return Err(format!("{flag} would undo the plan; give the planner {own} instead"));
+            if let Some(&(_, instead)) = PLANNED.iter().find(|(names, _)| names.contains(&flag)) {
+                return Err(RequestError::PlannedFlag { flag: flag.to_owned(), instead });
             }
         }
         Ok(())

@@ -126,7 +126,8 @@ impl Server {
         if let Some(word) = words.iter().find(|word| word.contains("${")) {
             return Err(format!("llama-swap would take {word:?} for a macro; rename it"));
         }
-        let cmd = format!("{} {PORT_MACRO}", shell_line(&BTreeMap::new(), words)?);
+        let line = shell_line(&BTreeMap::new(), words).map_err(|error| error.to_string())?;
+        let cmd = format!("{line} {PORT_MACRO}");
         let env = instance.env.iter().map(|(name, value)| format!("{name}={value}")).collect();
         Ok(Self { cmd, env, unlisted })
     }

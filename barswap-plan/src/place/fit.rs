@@ -7,7 +7,7 @@ use barswap_core::DieIndex;
 
 use super::split;
 use crate::model::{Footprint, Model};
-use crate::request::{DEFAULT_CONTEXT, Request};
+use crate::request::{DEFAULT_CONTEXT, Request, RequestError};
 use crate::rig::Rig;
 use crate::settings::{Settings, SplitMode};
 
@@ -41,7 +41,7 @@ pub struct Fitter<'a> {
 impl<'a> Fitter<'a> {
     /// # Errors
     /// If llama.cpp would refuse the settings.
-    pub fn new(rig: &'a Rig, model: &'a Model, request: &'a Request) -> Result<Self, String> {
+    pub fn new(rig: &'a Rig, model: &'a Model, request: &'a Request) -> Result<Self, RequestError> {
         let trained = Some(model.trained_context()).filter(|&tokens| tokens > 0);
         let each = trained.map_or(DEFAULT_CONTEXT, |tokens| tokens.min(DEFAULT_CONTEXT));
         let mut settings = Settings::new(request.context.unwrap_or(each * request.sequences));
@@ -53,13 +53,14 @@ impl<'a> Fitter<'a> {
                 forced_attention(request).map_or(vec![false, true], |on| vec![on])
             {
                 (settings.ubatch, settings.flash_attention) = (ubatch, flash_attention);
-                let footprint = model.footprint(&settings).map_err(|error| error.to_string())?;
-                footprints.push((settings, footprint));
+                footprints.push((settings, model.footprint(&settings)?));
             }
         }
         let fitter = Self { rig, model, request, footprints, answers: HashMap::new() };
         match fitter.tensor_obstacle(1) {
-            Some(obstacle) if request.split == Some(SplitMode::Tensor) => Err(obstacle),
+            Some(obstacle) if request.split == Some(SplitMode::Tensor) => {
+                Err(RequestError::NoTensorSplit(obstacle))
+            }
             _ => Ok(fitter),
         }
     }

@@ -162,7 +162,9 @@ impl Search<'_, '_> {
             let reason = format!("the dies are on {hosts}, and a lease is for this host's alone");
             Err(Obstacle { reason, needs_swaps: false })
         } else {
-            self.room.admits(&dies, false).map_err(|reason| Obstacle { reason, needs_swaps: true })
+            self.room
+                .admits(&dies, false)
+                .map_err(|refusal| Obstacle { reason: refusal.to_string(), needs_swaps: true })
         };
         Placement { dies, fit, waits: matches!(admitted, Ok(false)), obstacle: admitted.err() }
     }

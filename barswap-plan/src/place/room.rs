@@ -65,11 +65,11 @@ impl Room {
     ///
     /// # Errors
     /// With the reason, if waiting would not help.
-    pub fn admits(&mut self, dies: &[DieIndex], shared: bool) -> Result<bool, String> {
+    pub fn admits(&mut self, dies: &[DieIndex], shared: bool) -> Result<bool, Refusal> {
         if !self.knows_slots {
             return Ok(true);
         }
-        let lease = self.grant(need(dies, shared)).map_err(|refusal| refusal.to_string())?;
+        let lease = self.grant(need(dies, shared))?;
         Ok(lease.and_then(|lease| self.scheduler.end(lease)).is_some())
     }
 
