@@ -52,7 +52,7 @@ pub unsafe fn bytes_mut<'a>(
 }
 
 fn check_array<T>(name: &str, start: *const T, count: usize) -> Result<(), Failure> {
-    required(name, (!start.is_null()).then_some(()))?;
+    required(name, ptr::NonNull::new(start.cast_mut()))?;
     std::alloc::Layout::array::<T>(count).map(drop).map_err(|_| {
         BARSWAP_INVALID.saying(format!("`{name}` cannot be {count} long; is its length negative?"))
     })

@@ -48,9 +48,10 @@ fn render(diagnosis: &Diagnosis, is_live: bool) -> String {
     });
     parts.push(table(&["CHECK", "RESULT", ""], checks));
     if !diagnosis.missing.is_empty() {
-        let title = match is_live {
-            true => "What this could not see (`sudo barswap doctor` sees more):",
-            false => "The report lacks these. Add the output of each command:",
+        let title = if is_live {
+            "What this could not see (`sudo barswap doctor` sees more):"
+        } else {
+            "The report lacks these. Add the output of each command:"
         };
         let gaps = diagnosis.missing.iter().map(|gap| format!("  {}: {}", gap.what, gap.command));
         parts.push(format!("{title}\n{}", joined(gaps, "\n")));
@@ -119,8 +120,9 @@ fn picture(diagnosis: &Diagnosis) -> Option<String> {
 
 fn gpu_row(gpu: &Gpu) -> Vec<String> {
     let bar = |bar: &GpuBar| {
-        let function = Some(bar.id.device.function).filter(|_| bar.id.device != gpu.address);
-        let function = joined(function.map(|number| format!(" of .{number}")), "");
+        let device = bar.id.device;
+        let function =
+            if device == gpu.address { String::new() } else { format!(" of .{}", device.function) };
         let size = joined(bar.size.map(|size| format!(" {}", Size(size))), "");
         let place = bar.base.map_or("NOT PLACED".to_owned(), |base| format!("at {base:#x}"));
         format!("BAR{}{function}{size} {place}", bar.id.index)

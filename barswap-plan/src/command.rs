@@ -106,7 +106,7 @@ impl Launch {
             ("--fit" | "--cache-ram" | "-dev", None) => Ok(Vec::new()),
             // It began as a switch that was off by default.
             ("-fa", Some(line)) if !line.contains("on|off") => {
-                Ok((value == "on").then(|| flag.to_owned()).into_iter().collect())
+                Ok(if value == "on" { vec![flag.to_owned()] } else { Vec::new() })
             }
             ("-sm", Some(line)) if !line.contains(&value) => {
                 Err(CommandError::UnlistedSplit(value))
@@ -132,14 +132,16 @@ impl Launch {
         let dies: BTreeSet<_> = dies.iter().copied().collect();
         let card = dies.first().map(|die| rig.dies()[die.0].card);
         let whole = rig.dies().iter().filter(|die| Some(die.card) == card).map(|die| die.index);
-        let which = match card.filter(|_| whole.eq(dies.iter().copied())) {
-            Some(card) => ["--card".to_owned(), card.to_string()],
-            None => ["--die".to_owned(), joined(dies, ",")],
+        let which = match card {
+            Some(card) if whole.eq(dies.iter().copied()) => ["--card".to_owned(), card.to_string()],
+            _ => ["--die".to_owned(), joined(dies, ",")],
         };
         let mut words = vec!["barswap".to_owned(), "run".to_owned()];
         words.extend(self.socket.iter().flat_map(|socket| ["--socket".to_owned(), socket.clone()]));
         words.extend(which);
-        words.extend(shared.then(|| "--share".to_owned()));
+        if shared {
+            words.push("--share".to_owned());
+        }
         words.extend(["--".to_owned(), self.server.clone()]);
         words
     }

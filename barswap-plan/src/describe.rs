@@ -41,7 +41,9 @@ pub(crate) fn plan(
     let file = file.to_str().ok_or(CommandError::PathNotUtf8)?;
     let warnings = model.warnings().iter().chain(rig.warnings());
     let mut notes: Vec<_> = warnings.map(|warning| format!("Warning: {warning}.")).collect();
-    notes.extend(model.path().is_none().then(|| format!("Put the model's path for {NO_FILE}.")));
+    if model.path().is_none() {
+        notes.push(format!("Put the model's path for {NO_FILE}."));
+    }
     notes.extend(circumstances.notes.iter().cloned());
     let trained = model.trained_context();
     if (1..fitter.context() / request.sequences).contains(&trained) {
@@ -73,8 +75,11 @@ pub(crate) fn plan(
         args.extend(request.extra_args.iter().cloned());
         let mut env = BTreeMap::new();
         match command::peer_to_peer(rig, &placement.dies) {
-            Ok(on) => env.extend(on.then(|| ("GGML_CUDA_P2P".to_owned(), "1".to_owned()))),
-            Err(why) => notes.extend((!notes.iter().any(|n| n == why)).then(|| why.to_owned())),
+            Ok(true) => {
+                env.insert("GGML_CUDA_P2P".to_owned(), "1".to_owned());
+            }
+            Err(why) if !notes.iter().any(|note| note == why) => notes.push(why.to_owned()),
+            _ => {}
         }
         let obstacle = placement.obstacle.take().map(|obstacle| obstacle.reason);
         let shared =

@@ -59,7 +59,9 @@ pub(crate) fn find(
     let fewer = last_true(0, request.instances as u64 - 1, |count| {
         works_with(&|request| request.instances = usize::try_from(count).unwrap_or(usize::MAX))
     });
-    remedies.extend((fewer > 0).then(|| format!("--instances {fewer}")));
+    if fewer > 0 {
+        remedies.push(format!("--instances {fewer}"));
+    }
 
     if request.split.is_some() && works_with(&|request| request.split = Some(SplitMode::Layer)) {
         remedies.push("--split layer".to_owned());
@@ -75,5 +77,9 @@ pub(crate) fn find(
 
 /// The first that works of ever more drastic changes. Often none does, which the last one shows.
 fn mildest<T: Copy>(changes: &[T], mut works: impl FnMut(T) -> bool) -> Option<T> {
-    works(*changes.last()?).then(|| changes.iter().copied().find(|&change| works(change)))?
+    if works(*changes.last()?) {
+        changes.iter().copied().find(|&change| works(change))
+    } else {
+        None
+    }
 }

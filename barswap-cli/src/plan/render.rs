@@ -24,7 +24,9 @@ pub fn plan(plan: &Plan) -> String {
     let mut shown: Vec<&Instance> = Vec::new();
     for instance in &plan.instances {
         if !shown.iter().any(|other| is_alike(other, instance)) {
-            parts.extend((!shown.is_empty()).then(|| summary(instance)));
+            if !shown.is_empty() {
+                parts.push(summary(instance));
+            }
             parts.extend([memory(instance), estimates(instance)]);
             shown.push(instance);
         }

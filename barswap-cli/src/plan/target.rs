@@ -52,8 +52,10 @@ impl Found {
             })
         };
         let own_config = || Config::load(target.config.as_deref());
-        let daemons_config = daemon.as_ref().filter(|_| target.config.is_none());
-        let config = daemons_config.map_or_else(own_config, |daemon| Ok(daemon.config.clone()))?;
+        let config = match &daemon {
+            Some(daemon) if target.config.is_none() => daemon.config.clone(),
+            _ => own_config()?,
+        };
         let mut rig = load(&config, daemon.as_ref())?;
         if daemon.take_if(|daemon| !daemon.has_the_cards_of(&rig)).is_some() {
             rig = load(&own_config()?, None)?;

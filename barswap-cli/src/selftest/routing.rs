@@ -14,9 +14,10 @@ pub fn check(tour: &mut Tour, interrupt: &Interrupt, report: &mut Report) {
     }
     let (mut times, mut swaps) = (Vec::new(), tour.status.counters.swaps);
     for stop in tour.stops() {
-        let routed = match interrupt.has_come() {
-            true => Err(Setback::interrupted()),
-            false => route_and_read(tour, &stop, &mut swaps, report),
+        let routed = if interrupt.has_come() {
+            Err(Setback::interrupted())
+        } else {
+            route_and_read(tour, &stop, &mut swaps, report)
         };
         times.extend(routed.iter().flatten());
         report.record(Kind::Route, &stop.dies, stop.slot, routed.map(|_| String::new()));
@@ -48,5 +49,6 @@ fn route_and_read(
         let read = visit.read_ends(&window).map(|_| String::new());
         report.record(Kind::Read, &[window.index], stop.slot, read);
     }
-    Ok(Some(visit.leave()?).filter(|_| was_swapped))
+    let time = visit.leave()?;
+    Ok(if was_swapped { Some(time) } else { None })
 }

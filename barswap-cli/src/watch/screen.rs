@@ -46,9 +46,12 @@ impl Screen {
         lines.resize(rows.into(), String::new());
         let is_plain = AutoStream::choice(&io::stdout()) == ColorChoice::Never;
         // Cleared first, because clearing after a full line would take its last character.
-        let lines = lines.iter().map(|line| match is_plain {
-            true => format!("{CLEAR_LINE}{}", strip_str(line)),
-            false => format!("{CLEAR_LINE}{line}"),
+        let lines = lines.iter().map(|line| {
+            if is_plain {
+                format!("{CLEAR_LINE}{}", strip_str(line))
+            } else {
+                format!("{CLEAR_LINE}{line}")
+            }
         });
         show(&format!("{HOME}{}", joined(lines, "\r\n")))
     }

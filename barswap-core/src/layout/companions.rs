@@ -39,8 +39,9 @@ impl Layout {
 
     /// A swapped die's companions and their sizes, largest first.
     pub(crate) fn companions(&self, die: DieIndex) -> Vec<(BarId, u64)> {
-        let Some(usable) = self.usable(die).filter(|_| self.is_swapped(die)) else {
-            return Vec::new();
+        let usable = match self.usable(die) {
+            Some(usable) if self.is_swapped(die) => usable,
+            _ => return Vec::new(),
         };
         let mut companions: Vec<_> = (self.inventory.die(die).bars(&self.machine))
             .filter(|(id, bar)| bar.goes_high() && *id != usable.big_bar)

@@ -86,7 +86,8 @@ impl<'a> Packer<'a> {
         let mut taken = [machine.ram.as_slice(), &machine.reserved].concat();
         for device in machine.children(None) {
             let is_repacked = self.ports.iter().any(|port| port.address == device.address);
-            let old_window = device.bridge.and_then(|bridge| bridge.memory).filter(|_| is_repacked);
+            let old_window =
+                if is_repacked { device.bridge.and_then(|bridge| bridge.memory) } else { None };
             taken.extend(device.claims().filter(|&range| Some(range) != old_window));
         }
         let mut plan = LowSpace::default();
@@ -110,11 +111,14 @@ impl<'a> Packer<'a> {
         let mut bars = Vec::new();
         let mut windows = Vec::new();
         for device in self.on_bus.get(&bridge).into_iter().flatten() {
-            windows.extend(device.bridge.map(|_| Item::Window(device.address)));
+            if device.bridge.is_some() {
+                windows.push(Item::Window(device.address));
+            }
             for bar in &device.bars {
                 let id = BarId { device: device.address, index: bar.index };
-                let goes_low = !bar.goes_high() || self.companions.contains(&id);
-                bars.extend(bar.size.filter(|_| goes_low).map(|size| (size.max(PAGE), id)));
+                if !bar.goes_high() || self.companions.contains(&id) {
+                    bars.extend(bar.size.map(|size| (size.max(PAGE), id)));
+                }
             }
         }
         bars.sort_unstable();

@@ -92,12 +92,16 @@ impl Inventory {
     /// The card that a newly found die belongs to, which may be a new one.
     fn card_with_room(&mut self, machine: &Machine, die: PciAddress, board: &Board) -> CardIndex {
         // Above a die come its switch's downstream port, and then the upstream port.
-        let switch = machine.ancestors(die).nth(1).map(|port| port.address);
-        let switch = switch.filter(|_| board.dies() > 1);
+        let switch = match machine.ancestors(die).nth(1) {
+            Some(port) if board.dies() > 1 => Some(port.address),
+            _ => None,
+        };
         let unfilled = self.cards.iter().find(|card| {
             (card.switch, card.board.id) == (switch, board.id) && card.dies.len() < board.dies()
         });
-        if let Some(card) = unfilled.filter(|_| switch.is_some()) {
+        if switch.is_some()
+            && let Some(card) = unfilled
+        {
             return card.index;
         }
         // A die's own link is only the hop to its card's switch.

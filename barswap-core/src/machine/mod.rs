@@ -99,7 +99,7 @@ impl Bar {
 
     /// Where the kernel placed it.
     pub fn assigned_range(&self) -> Option<Range> {
-        Range::sized(self.address, self.size?).filter(|_| self.assigned)
+        if self.assigned { Range::sized(self.address, self.size?) } else { None }
     }
 
     /// Whether it belongs in a prefetchable window above 4 GiB.
@@ -137,13 +137,11 @@ impl Device {
     /// but cannot exceed the alignment of its address.
     pub fn claims(&self) -> impl Iterator<Item = Range> {
         let stale =
-            self.bars.iter().filter(|bar| !bar.assigned && self.decodes).filter_map(|bar| {
-                Range::sized(
-                    bar.address,
-                    bar.size.unwrap_or(bar.address & bar.address.wrapping_neg()),
-                )
-                .filter(|_| bar.address != 0)
-            });
+            (self.bars.iter().filter(|bar| self.decodes && !bar.assigned && bar.address != 0))
+                .filter_map(|bar| {
+                    let alignment = bar.address & bar.address.wrapping_neg();
+                    Range::sized(bar.address, bar.size.unwrap_or(alignment))
+                });
         let windows = self.bridge.iter().flat_map(|bridge| [bridge.memory, bridge.prefetch]);
         self.assigned_ranges().chain(stale).chain(windows.flatten())
     }

@@ -64,7 +64,7 @@ impl PciId {
 /// A field of exactly `digits` hexadecimal digits.
 fn hex_field<T: TryFrom<u32>>(text: &str, digits: std::ops::RangeInclusive<usize>) -> Option<T> {
     let well_formed = digits.contains(&text.len()) && text.bytes().all(|b| b.is_ascii_hexdigit());
-    T::try_from(u32::from_str_radix(text, 16).ok().filter(|_| well_formed)?).ok()
+    if well_formed { u32::from_str_radix(text, 16).ok()?.try_into().ok() } else { None }
 }
 
 impl FromStr for PciAddress {

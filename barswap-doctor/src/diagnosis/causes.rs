@@ -87,9 +87,10 @@ pub(super) fn bar_that_ram_shuts_out(case: &Case) -> Option<u64> {
 }
 
 fn narrow_bridge(case: &Case, gpu: &Gpu) -> Option<PciAddress> {
-    let mut above =
-        case.report.machine.ancestors(gpu.address).filter(|_| gpu.assigned == Some(false));
-    above
+    if gpu.assigned != Some(false) {
+        return None;
+    }
+    (case.report.machine.ancestors(gpu.address))
         .find(|device| device.bridge.is_some_and(|b| !b.wide_prefetch))
         .map(|bridge| bridge.address)
 }
@@ -115,7 +116,9 @@ fn of_capacity(case: &Case, potential: &Potential, lacks_low_bar: bool) -> Vec<(
             "There are {dies} dies with big BARs, and the address space has room for {} at a time.",
             undeclared.raw
         );
-        causes.extend((undeclared.raw > 0).then_some((Cause::TooManyDies, text)));
+        if undeclared.raw > 0 {
+            causes.push((Cause::TooManyDies, text));
+        }
         return causes;
     }
     let is_low_full = lacks_low_bar || undeclared.live < dies && potential.max_live_dies.is_some();
@@ -132,7 +135,9 @@ fn of_capacity(case: &Case, potential: &Potential, lacks_low_bar: bool) -> Vec<(
             causes.push((Cause::KernelOversizing, oversizing(case, potential, high)));
         }
     }
-    causes.extend(is_low_full.then(low_window_full));
+    if is_low_full {
+        causes.push(low_window_full());
+    }
     causes
 }
 

@@ -116,7 +116,7 @@ fn prepare(machine: &mut Machine, gpu: &Gpu) -> PciId {
         let is_sized = device.bars.iter().any(|bar| bar.goes_high() && bar.size == gpu.big_bar);
         let mut unknown =
             device.bars.iter_mut().filter(|bar| bar.goes_high() && bar.size.is_none());
-        if let Some(big) = unknown.next().filter(|_| !is_sized) {
+        if !is_sized && let Some(big) = unknown.next() {
             big.size = gpu.big_bar;
         }
     }

@@ -32,7 +32,7 @@ pub(super) fn suggest(case: &Case, causes: &[Cause], is_all_known: bool) -> Vec<
         let reason =
             if case.gpus.is_empty() { "there is no GPU here" } else { "every GPU has its BARs" };
         let nothing = remedy("none", format!("You do not need barswap: {reason}."), Vec::new());
-        return Vec::from_iter(is_all_known.then_some(nothing));
+        return if is_all_known { vec![nothing] } else { Vec::new() };
     }
     let has = |cause| causes.contains(&cause);
     let is_space_enough = ![Cause::RamInTheWay, Cause::TooManyDies].into_iter().any(has);

@@ -110,7 +110,7 @@ fn cards(report: &Report, config: &Config, gpus: &[Gpu]) -> Vec<Card> {
     let mut cards = BTreeMap::new();
     for gpu in gpus {
         let card = cards.entry(gpu.card).or_insert_with(|| {
-            let listed = inventory.cards.get(gpu.card.0).filter(|_| gpu.in_board_table);
+            let listed = if gpu.in_board_table { inventory.cards.get(gpu.card.0) } else { None };
             let switch = listed.and_then(|card| card.switch);
             // A die's own link is only the hop to its card's switch.
             let edge = switch.unwrap_or(gpu.address);
@@ -122,7 +122,7 @@ fn cards(report: &Report, config: &Config, gpus: &[Gpu]) -> Vec<Card> {
                 dies: Vec::new(),
                 switch,
                 // A bridge that the report leaves out may have a narrower one.
-                link: narrowest.filter(|_| report.knows(Missing::Tree)),
+                link: if report.knows(Missing::Tree) { narrowest } else { None },
             }
         });
         card.dies.push(gpu.die);

@@ -47,7 +47,9 @@ pub(super) fn roots(report: &Report, cards: &[Card], dies: &[Die]) -> Vec<Node> 
             path.fold(&mut roots, |siblings: &mut Vec<Node>, node| {
                 let known = siblings.iter().position(|sibling| sibling.label == node.label);
                 let place = known.unwrap_or(siblings.len());
-                siblings.extend(known.is_none().then_some(node));
+                if known.is_none() {
+                    siblings.push(node);
+                }
                 &mut siblings[place].children
             });
         }
@@ -82,7 +84,7 @@ fn card_and_die(report: &Report, card: &Card, die: &Die) -> [Node; 2] {
     let link = card.link.map_or("link unknown".to_owned(), |link| format!("narrowest link {link}"));
     // What passes a root port reaches the CPU anyway.
     let feeder = bridges_above(card, die).iter().skip(1).next_back();
-    let own_port = die.bridges.last().filter(|_| card.switch.is_some());
+    let own_port = if card.switch.is_some() { die.bridges.last() } else { None };
     let is_lost = report.facts.lost.contains(&die.address);
     [
         Node::new(

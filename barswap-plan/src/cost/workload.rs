@@ -99,9 +99,10 @@ impl Workload {
 
     /// The seconds that a stage takes over a batch: to read its weights, or to multiply by them.
     pub(super) fn compute_time(&self, rig: &Rig, stage: &Stage, tokens: u32) -> f64 {
-        let read = match self.is_moe {
-            true => stage.read_bytes.saturating_mul(tokens.into()).min(stage.weights),
-            false => stage.read_bytes,
+        let read = if self.is_moe {
+            stage.read_bytes.saturating_mul(tokens.into()).min(stage.weights)
+        } else {
+            stage.read_bytes
         };
         let read = read.max(stage.read_bytes).saturating_add(stage.cache_bytes);
         // A single token's arithmetic is already in the decode bandwidth.

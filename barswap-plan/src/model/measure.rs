@@ -89,8 +89,8 @@ impl Reader<'_> {
         let head_size = |key: &str| {
             let general = contents.optional(key, 1..=MAX_HEAD_SIZE)?;
             let in_window = contents.optional(&format!("{key}_swa"), 1..=MAX_HEAD_SIZE)?;
-            let size = in_window.filter(|_| windowed).or(general).unwrap_or(shape.hidden / heads);
-            within("the size of a head", size, 1..=MAX_HEAD_SIZE)
+            let size = if windowed { in_window.or(general) } else { general };
+            within("the size of a head", size.unwrap_or(shape.hidden / heads), 1..=MAX_HEAD_SIZE)
         };
         let (key, value) =
             (head_size("attention.key_length")?, head_size("attention.value_length")?);
@@ -134,8 +134,10 @@ impl Reader<'_> {
 
     fn is_windowed(&self) -> Result<bool, Flaw> {
         const PATTERN: &str = "attention.sliding_window_pattern";
-        let usual = self.shape.architecture.window_period.filter(|_| self.shape.window > 0);
-        let Some(usual) = usual else { return Ok(false) };
+        let usual = match self.shape.architecture.window_period {
+            Some(period) if self.shape.window > 0 => period,
+            _ => return Ok(false),
+        };
         if self.contents.list(PATTERN).is_some() {
             return Ok(self.contents.for_block(PATTERN, self.index, 1)? == Some(1));
         }

@@ -239,7 +239,9 @@ impl Run<'_> {
     fn release(&mut self, tensor: Tensor) {
         let slot = &mut self.slots[tensor.0];
         slot.reads_left = slot.reads_left.saturating_sub(1);
-        if let Some(place) = slot.place.take_if(|_| slot.reads_left == 0) {
+        if slot.reads_left == 0
+            && let Some(place) = slot.place.take()
+        {
             self.arena.give_back(place);
         }
     }

@@ -42,7 +42,7 @@ impl Weights {
                 })?;
                 match shape.blocks.get(index) {
                     Some(block) => {
-                        let experts = block.experts.filter(|_| role.contains("_exps."));
+                        let experts = if role.contains("_exps.") { block.experts } else { None };
                         unit.add(tensor, experts.map_or((1, 1), |some| (some.used, some.count)));
                     }
                     None if shape.architecture.skips_draft_blocks => continue,

@@ -140,9 +140,12 @@ impl<'a> Fitter<'a> {
         let bytes_with = |on_host: usize| {
             let [first, later] =
                 [on_host, units].map(|at| self.margin(footprint, dies, on_host, at));
-            move |run: Range<usize>| match run.start == on_host {
-                true => footprint.layers_after_host(run).total().saturating_add(first),
-                false => footprint.layers(run).total().saturating_add(later),
+            move |run: Range<usize>| {
+                if run.start == on_host {
+                    footprint.layers_after_host(run).total().saturating_add(first)
+                } else {
+                    footprint.layers(run).total().saturating_add(later)
+                }
             }
         };
         let most_on_host = if overflow.is_some() { units.checked_sub(dies)? } else { 0 };

@@ -86,7 +86,7 @@ pub(crate) fn place(
         (obstacle.is_some(), *waits, fit.on_host, cards(rig, dies), dies.len())
     };
     (pools.iter().filter_map(|pool| search.whole(pool)).min_by_key(rank))
-        .or_else(|| (rig.hosts() > 1).then(|| search.whole(&Pool::new(rig, anywhere)))?)
+        .or_else(|| if rig.hosts() > 1 { search.whole(&Pool::new(rig, anywhere)) } else { None })
         .or_else(|| pools.iter().filter_map(|pool| search.overflowing(pool)).min_by_key(rank))
 }
 
@@ -105,8 +105,10 @@ impl Search<'_, '_> {
 
     /// With as little in host RAM as dies that can be routed together allow.
     fn overflowing(&mut self, pool: &Pool) -> Option<Placement> {
-        let is_possible = self.fitter.request.split != Some(SplitMode::Tensor);
-        let ram = self.limits.overflow.filter(|_| is_possible)?;
+        if self.fitter.request.split == Some(SplitMode::Tensor) {
+            return None;
+        }
+        let ram = self.limits.overflow?;
         let groups = self.card_counts(pool).flat_map(|count| pool.groups(count)).collect();
         self.best(pool, groups, Some(ram)).filter(|placement| placement.obstacle.is_none())
     }

@@ -38,7 +38,9 @@ impl Room {
             let mut need = Need::new(Want::Dies(dies), mode);
             let (layout, base) = (room.layout(), lease.dies.iter().map(|die| die.base).min());
             let slot = layout.slots().iter().position(|slot| Some(slot.start()) == base);
-            need.slot = slot.filter(|_| !layout.is_by_kernel()).map(barswap_core::SlotIndex);
+            if !layout.is_by_kernel() {
+                need.slot = slot.map(barswap_core::SlotIndex);
+            }
             // A lease that cannot be seated again still keeps its dies out of the plan.
             let _ = room.grant(need);
         }

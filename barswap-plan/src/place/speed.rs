@@ -51,9 +51,14 @@ pub fn choose_split(
 ) -> (Estimates, String) {
     let Placement { dies, fit, obstacle, .. } = placement;
     let is_whole = dies.len() > 1 && fit.on_host == 0 && obstacle.is_none();
-    let mut fit_for = |mode| match mode == fit.split {
-        true => Some(fit.clone()),
-        false => fitter.fit(dies, mode, None).filter(|_| is_whole),
+    let mut fit_for = |mode| {
+        if mode == fit.split {
+            Some(fit.clone())
+        } else if is_whole {
+            fitter.fit(dies, mode, None)
+        } else {
+            None
+        }
     };
     let (by_layer, by_tensor) = (fit_for(SplitMode::Layer), fit_for(SplitMode::Tensor));
     let swaps = obstacle.as_ref().is_some_and(|obstacle| obstacle.needs_swaps);

@@ -154,7 +154,7 @@ impl Rig {
     /// The bytes of one host, if they are known.
     pub fn ram(&self) -> Option<u64> {
         let sizes = self.machine().ram.iter().map(|range| range.size());
-        sizes.reduce(u64::saturating_add).filter(|_| self.knows(Missing::Ram))
+        if self.knows(Missing::Ram) { sizes.reduce(u64::saturating_add) } else { None }
     }
 
     /// What was assumed or corrected, each with its remedy.

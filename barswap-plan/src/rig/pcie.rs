@@ -49,7 +49,9 @@ pub(super) fn attachments(
         let mut own = reported.unwrap_or(USUAL_LINK);
         if own.generation == 1 && description.is_captured {
             own.generation = USUAL_LINK.generation;
-            idle.extend((!has_switch).then_some(die.index));
+            if !has_switch {
+                idle.push(die.index);
+            }
         }
         own.generation = own.generation.min(gpu.pcie_generation.unwrap_or(u8::MAX));
         let mut bridges: Vec<_> =

@@ -52,7 +52,11 @@ fn bridge(resources: &str) -> Bridge {
     let lines: Vec<_> = resources.lines().skip(OWN_RESOURCES).filter_map(resource).collect();
     let [_, memory, prefetch, _] = lines.last_chunk().copied().unwrap_or_default();
     let window = |(start, last, flags): (u64, u64, u64)| {
-        Range::new(start, last).filter(|_| start != 0 && flags & (MEMORY | UNSET) == MEMORY)
+        if start != 0 && flags & (MEMORY | UNSET) == MEMORY {
+            Range::new(start, last)
+        } else {
+            None
+        }
     };
     Bridge {
         memory: window(memory),

@@ -110,7 +110,8 @@ pub(super) fn resource(line: &str) -> Option<(u64, u64, u64)> {
 pub(super) fn bars(header: &Header, resources: &str) -> Vec<Bar> {
     let bar = |(index, line): (u8, &str)| {
         let (start, last, flags) = resource(line)?;
-        let Some(range) = Range::new(start, last).filter(|_| flags & MEMORY != 0) else {
+        let range = if flags & MEMORY == 0 { None } else { Range::new(start, last) };
+        let Some(range) = range else {
             let exists = header.memory_bars().any(|i| i == index && header.get(reg::bar(i)) != 0);
             return exists.then(|| Bar::unassigned(header, index));
         };

@@ -50,8 +50,10 @@ impl System {
         let top = u64::from_le_bytes(self.config(host.address, TOUUD).ok()?) & !(MIB - 1);
         // Other host bridges keep something else in that register.
         let plausible = machine.ram_top()..=machine.ram_top().max(4 * GIB) + 4 * GIB;
+        if host.id.vendor != 0x8086 || !plausible.contains(&top) {
+            return None;
+        }
         Range::new(4 * GIB, top.checked_sub(1)?)
-            .filter(|_| host.id.vendor == 0x8086 && plausible.contains(&top))
     }
 }
 

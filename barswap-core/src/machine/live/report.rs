@@ -54,7 +54,7 @@ impl System {
         let logged = self.logged_bar_sizes();
         let mut ports_unread = BTreeSet::new();
         for &address in addresses {
-            let header = (!self.is_asleep(address)).then(|| self.config(address, 0).ok()).flatten();
+            let header = if self.is_asleep(address) { None } else { self.config(address, 0).ok() };
             let is_lost = header.is_some_and(|bytes| Header::from_bytes(&bytes) == Header::ABSENT);
             let answers = header.is_some() && !is_lost;
             let mut device = if answers {

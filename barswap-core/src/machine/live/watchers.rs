@@ -10,7 +10,10 @@ impl System {
     /// Their names only, since arguments may be private. `None` if processes are hidden.
     pub(super) fn watchers(&self) -> Option<BTreeSet<String>> {
         let proc = self.root.join("proc");
-        let processes = fs::read_dir(&proc).ok().filter(|_| proc.join("1/comm").exists())?;
+        if !proc.join("1/comm").exists() {
+            return None;
+        }
+        let processes = fs::read_dir(&proc).ok()?;
         Some(processes.flatten().filter_map(|p| watcher(&p.path())).map(str::to_owned).collect())
     }
 }

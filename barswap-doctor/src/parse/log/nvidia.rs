@@ -11,9 +11,14 @@ const MAX_WORDS: usize = 16;
 pub fn take(line: &str, functions: &mut Functions) {
     let Some(message) = after(line, "NVRM:") else { return };
     let is_lost = message.contains("fallen off the bus") || message.contains("): 79,");
-    let empty_bar = between(message, "BAR", ' ').filter(|_| message.contains(" is 0M @ 0x0"));
-    let empty_bar = empty_bar.and_then(|index| index.parse().ok());
-    let Some(address) = gpu(message).filter(|_| is_lost || empty_bar.is_some()) else { return };
+    let empty_bar = match between(message, "BAR", ' ') {
+        Some(index) if message.contains(" is 0M @ 0x0") => index.parse().ok(),
+        _ => None,
+    };
+    if !is_lost && empty_bar.is_none() {
+        return;
+    }
+    let Some(address) = gpu(message) else { return };
 
     let function = functions.entry(address).or_default();
     function.class.get_or_insert(DISPLAY_CLASS_CODE);
@@ -38,6 +43,9 @@ fn gpu(message: &str) -> Option<PciAddress> {
     message.split(' ').take(MAX_WORDS).find_map(|word| {
         let word = word.trim_matches(['(', ')', ':', ',', '.']).trim_start_matches("PCI:");
         let has_no_function = word.len() == "0000:00:00".len();
-        address(word).or_else(|| has_no_function.then(|| address(&format!("{word}.0"))).flatten())
+        match address(word) {
+            None if has_no_function => address(&format!("{word}.0")),
+            found => found,
+        }
     })
 }

@@ -17,8 +17,11 @@ impl Settings {
     pub fn take(&mut self, line: &str) {
         // X's logs repeat the command lines of other boots, so the kernel's own line comes first.
         let repeated = || {
+            if self.pci_options.is_some() {
+                return None;
+            }
             let bare = line.starts_with("BOOT_IMAGE=").then_some(line);
-            after(line, "Kernel command line:").or(bare).filter(|_| self.pci_options.is_none())
+            after(line, "Kernel command line:").or(bare)
         };
         let own = after(line, "Command line:").filter(|rest| rest.contains('='));
         if let Some(arguments) = own.or_else(repeated) {

@@ -47,6 +47,8 @@ fn id(word: &str) -> Option<PciId> {
 
 fn class(name: &str) -> Option<u32> {
     let digits = name.rsplit(' ').next()?.trim_matches(['[', ']']);
-    let number = hex::<u32>(digits).filter(|_| digits.len() == 4);
-    number.map(|number| number << 8).or_else(|| names::class(name))
+    match hex::<u32>(digits) {
+        Some(number) if digits.len() == 4 => Some(number << 8),
+        _ => names::class(name),
+    }
 }

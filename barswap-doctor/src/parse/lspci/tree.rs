@@ -32,8 +32,10 @@ impl Tree {
             return false;
         }
         let (drawing, description) = line.split_once(' ').unwrap_or((line, ""));
-        let last = (drawing.len() <= MAX_DRAWING_BYTES).then(|| self.follow(drawing)).flatten();
-        if let Some(address) = last.filter(|_| !description.is_empty()) {
+        if drawing.len() <= MAX_DRAWING_BYTES
+            && let Some(address) = self.follow(drawing)
+            && !description.is_empty()
+        {
             self.functions.entry(address).or_default().fill_from(product(description));
         }
         true
@@ -62,7 +64,9 @@ impl Tree {
             let function = hex(function).filter(|&function| function < 8)?;
             let RootBus { domain, bus } = match entered.take() {
                 Some(bus) => {
-                    self.open.extend(marks.contains('+').then_some(bus));
+                    if marks.contains('+') {
+                        self.open.push(bus);
+                    }
                     bus
                 }
                 None if marks.contains('\\') => self.open.pop()?,

@@ -67,7 +67,9 @@ pub fn add_facts(facts: &mut Facts, device: &Device, function: &Function) {
     if function.is_lost {
         facts.lost.insert(address);
     }
-    if let Some(name) = function.name.as_ref().filter(|_| device.id == UNKNOWN_ID) {
+    if device.id == UNKNOWN_ID
+        && let Some(name) = &function.name
+    {
         facts.names.insert(address, name.clone());
     }
     facts.numa_nodes.extend(function.numa_node.map(|node| (address, node)));

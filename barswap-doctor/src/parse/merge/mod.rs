@@ -62,7 +62,11 @@ pub fn report(mut sources: Sources) -> Result<Report, ParseError> {
     ];
     report.missing.extend(parts.into_iter().filter(|&(_, known)| !known).map(|(part, _)| part));
 
-    let gpu_roots = gpus.iter().filter(|_| knows_tree).map(|&gpu| buses.top(gpu).into()).collect();
+    let gpu_roots = if knows_tree {
+        gpus.iter().map(|&gpu| buses.top(gpu).into()).collect()
+    } else {
+        Default::default()
+    };
     memory::add(&mut report, &log, map, &gpu_roots);
     let machine = &report.machine;
     if machine.ram.len() + machine.reserved.len() + machine.root_windows.len() > MAX_RANGES {

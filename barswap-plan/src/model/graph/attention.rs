@@ -210,10 +210,14 @@ impl Builder<'_> {
             mask = self.graph.fresh(mask_bytes / 2, &[mask]);
         }
         let [key_rotation, value_rotation] =
-            [cache.key_rotation(attention), cache.value_rotation(attention)].map(|side| {
-                let side = side.filter(|_| attention.caches_values())?;
-                Some(self.graph.input(FLOAT * side * side))
-            });
+            [cache.key_rotation(attention), cache.value_rotation(attention)].map(
+                |side| match side {
+                    Some(side) if attention.caches_values() => {
+                        Some(self.graph.input(FLOAT * side * side))
+                    }
+                    _ => None,
+                },
+            );
         let inputs = CacheInputs {
             key_cells: self.graph.input(INDEX * cache.tokens),
             value_cells: self
