@@ -11,7 +11,7 @@ use crate::status::Failure;
 use crate::status::barswap_status::BARSWAP_INVALID;
 
 pub fn required<T>(name: &str, argument: Option<T>) -> Result<T, Failure> {
-    argument.ok_or_else(|| BARSWAP_INVALID.saying(format!("`{name}` must not be NULL")))
+    argument.ok_or_else(|| BARSWAP_INVALID.with_message(format!("`{name}` must not be NULL")))
 }
 
 /// Stores a new handle, or NULL if it cannot be made.
@@ -54,7 +54,8 @@ pub unsafe fn bytes_mut<'a>(
 fn check_array<T>(name: &str, start: *const T, count: usize) -> Result<(), Failure> {
     required(name, ptr::NonNull::new(start.cast_mut()))?;
     std::alloc::Layout::array::<T>(count).map(drop).map_err(|_| {
-        BARSWAP_INVALID.saying(format!("`{name}` cannot be {count} long; is its length negative?"))
+        BARSWAP_INVALID
+            .with_message(format!("`{name}` cannot be {count} long; is its length negative?"))
     })
 }
 

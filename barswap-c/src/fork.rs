@@ -37,7 +37,7 @@ impl<T> ProcessLocal<T> {
     pub fn get(&self) -> Result<&T, Failure> {
         let message = "this was made before a fork and is the parent's; the child needs a session \
                        and leases of its own, or can borrow a lease by its number";
-        if self.is_ours() { Ok(&self.value) } else { Err(BARSWAP_FORKED.saying(message)) }
+        if self.is_ours() { Ok(&self.value) } else { Err(BARSWAP_FORKED.with_message(message)) }
     }
 
     pub fn is_ours(&self) -> bool {

@@ -48,7 +48,7 @@ fn holder_of(handle: Option<&barswap_lease>) -> Result<&Holder, Failure> {
 }
 
 fn released() -> Failure {
-    BARSWAP_LEASE_ENDED.saying("this lease has been released; take a new one")
+    BARSWAP_LEASE_ENDED.with_message("this lease has been released; take a new one")
 }
 
 /// `None` if a call is still using it. That call then releases it, and fences only its own thread.

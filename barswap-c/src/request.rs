@@ -56,7 +56,7 @@ const MAX_STRUCT_SIZE: usize = 4096;
 /// # Safety
 /// `request` is NULL or has `struct_size` bytes, and its arrays are as long as it says.
 pub unsafe fn read(request: *const barswap_request) -> Result<Request, Failure> {
-    let invalid = |message: &str| Err(BARSWAP_INVALID.saying(message));
+    let invalid = |message: &str| Err(BARSWAP_INVALID.with_message(message));
     // SAFETY: the size comes first in every version.
     let size = *required("request", unsafe { request.cast::<usize>().as_ref() })?;
     // Once a field is added, a shorter request must be accepted here, and padded with zeros.

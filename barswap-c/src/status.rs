@@ -49,7 +49,7 @@ pub struct Failure {
 }
 
 impl barswap_status {
-    pub(crate) fn saying(self, message: impl Into<String>) -> Failure {
+    pub(crate) fn with_message(self, message: impl Into<String>) -> Failure {
         Failure { status: self, message: message.into() }
     }
 }
@@ -71,7 +71,7 @@ impl From<Error> for Failure {
             _ if error.is(FaultKind::OutOfRange) => BARSWAP_OUT_OF_RANGE,
             _ => BARSWAP_FAILED,
         };
-        status.saying(error.to_string())
+        status.with_message(error.to_string())
     }
 }
 
@@ -82,7 +82,8 @@ thread_local! {
 /// Runs the body of an exported function.
 pub fn report(body: impl FnOnce() -> Result<(), Failure>) -> barswap_status {
     let outcome = catch_unwind(AssertUnwindSafe(body)).unwrap_or_else(|_| {
-        Err(BARSWAP_FAILED.saying("libbarswap panicked; please report what it wrote to stderr"))
+        Err(BARSWAP_FAILED
+            .with_message("libbarswap panicked; please report what it wrote to stderr"))
     });
     let Err(Failure { status, message }) = outcome else { return BARSWAP_OK };
     let message = CString::new(message.replace('\0', " ")).unwrap_or_default();

@@ -48,7 +48,8 @@ pub extern "C" fn barswap_lease_die(
         let lease = lease_of(lease)?;
         let found = lease.dies().get(position).ok_or_else(|| {
             let count = lease.dies().len();
-            BARSWAP_INVALID.saying(format!("`position` must be below {count}, not {position}"))
+            BARSWAP_INVALID
+                .with_message(format!("`position` must be below {count}, not {position}"))
         })?;
         required("die", die)?.write(barswap_die {
             index: found.index.0,

@@ -20,7 +20,7 @@ const NO_FILE: &str = "MODEL.gguf";
 const FIRST_PORT: usize = 8080;
 
 /// What all the instances that are planned together mean for each.
-pub(crate) struct Circumstances {
+pub(crate) struct JointSettings {
     /// The dies of those that do not take turns.
     pub exclusive_dies: BTreeSet<DieIndex>,
     /// The bytes of each one's prompt cache.
@@ -31,7 +31,7 @@ pub(crate) struct Circumstances {
 pub(crate) fn plan(
     rig: &Rig,
     launch: &Launch,
-    circumstances: &Circumstances,
+    joint: &JointSettings,
     mut fitter: Fitter,
     placements: Vec<Placement>,
 ) -> Result<Plan, CommandError> {
@@ -44,7 +44,7 @@ pub(crate) fn plan(
     if model.path().is_none() {
         notes.push(format!("Put the model's path for {NO_FILE}."));
     }
-    notes.extend(circumstances.notes.iter().cloned());
+    notes.extend(joint.notes.iter().cloned());
     let trained = model.trained_context();
     if (1..fitter.context() / request.sequences).contains(&trained) {
         notes.push(format!(
@@ -68,7 +68,7 @@ pub(crate) fn plan(
     let mut instances = Vec::new();
     for (port, mut placement) in (FIRST_PORT..).zip(placements) {
         let (estimates, reason) = place::choose_split(rig, &mut fitter, &mut placement);
-        let mut args = launch.args(rig, file, &placement, circumstances.cache_ram)?;
+        let mut args = launch.args(rig, file, &placement, joint.cache_ram)?;
         if request.instances > 1 && !names_port {
             args.extend(["--port".to_owned(), port.to_string()]);
         }
@@ -82,8 +82,7 @@ pub(crate) fn plan(
             _ => {}
         }
         let obstacle = placement.obstacle.take().map(|obstacle| obstacle.reason);
-        let shared =
-            obstacle.is_none() && !circumstances.exclusive_dies.contains(&placement.dies[0]);
+        let shared = obstacle.is_none() && !joint.exclusive_dies.contains(&placement.dies[0]);
         let argv = match obstacle {
             None => [launch.run(rig, &placement.dies, shared), args.clone()].concat(),
             Some(_) => Vec::new(),

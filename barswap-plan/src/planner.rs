@@ -9,7 +9,7 @@ use barswap_core::size::{GIB, MIB, Size};
 use barswap_core::text::{counted, named};
 
 use crate::command::Launch;
-use crate::describe::{self, Circumstances};
+use crate::describe::{self, JointSettings};
 use crate::model::Model;
 use crate::place::{self, Fitter, Limits, Placement, Room};
 use crate::plan::{AtOnce, Plan, PlanError};
@@ -83,11 +83,11 @@ impl<'a> Planner<'a> {
 
         let all = placed.iter().flat_map(|(_, own, _)| &own.placements);
         let runnable: Vec<_> = all.filter(|p| p.obstacle.is_none()).map(|p| &p.dies[..]).collect();
-        let circumstances = self.circumstances(&runnable, &taken);
+        let joint = self.joint_settings(&runnable, &taken);
         let finish = |(position, mut own, remedies): (usize, Placed, _)| {
             let at_once = self.at_once(&mut own);
             let Placed { fitter, placements } = own;
-            let plan = describe::plan(self.rig, &self.launch, &circumstances, fitter, placements);
+            let plan = describe::plan(self.rig, &self.launch, &joint, fitter, placements);
             let plan = plan.map_err(|error| (position, PlanError::Invalid(error.to_string())))?;
             Ok(Plan { at_once, remedies, ..plan })
         };
@@ -224,7 +224,7 @@ impl<'a> Planner<'a> {
     }
 
     /// What follows from all the instances together.
-    fn circumstances(&mut self, instances: &[&[DieIndex]], taken: &Taken) -> Circumstances {
+    fn joint_settings(&mut self, instances: &[&[DieIndex]], taken: &Taken) -> JointSettings {
         let (rig, wanted) = (self.rig, instances.len());
         let mut notes = Vec::new();
         let exclusive = self.room.at_once(instances.iter().copied(), false);
@@ -275,7 +275,7 @@ impl<'a> Planner<'a> {
         // The other half is for the page cache, which the weights pass through.
         let cache_ram =
             (spare.flatten().unwrap_or(0) / 2 / wanted.max(1) as u64).min(MAX_CACHE_RAM);
-        Circumstances { exclusive_dies, cache_ram, notes }
+        JointSettings { exclusive_dies, cache_ram, notes }
     }
 }
 

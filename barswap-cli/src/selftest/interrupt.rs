@@ -8,7 +8,7 @@ use nix::sys::signalfd::{SfdFlags, SignalFd};
 
 pub struct Interrupt {
     signals: SignalFd,
-    has_come: Cell<bool>,
+    is_raised: Cell<bool>,
 }
 
 impl Interrupt {
@@ -17,11 +17,11 @@ impl Interrupt {
             SigSet::from_iter([Signal::SIGINT, Signal::SIGTERM, Signal::SIGHUP, Signal::SIGQUIT]);
         held.thread_block()?;
         let signals = SignalFd::with_flags(&held, SfdFlags::SFD_CLOEXEC | SfdFlags::SFD_NONBLOCK)?;
-        Ok(Self { signals, has_come: Cell::new(false) })
+        Ok(Self { signals, is_raised: Cell::new(false) })
     }
 
-    pub fn has_come(&self) -> bool {
-        self.has_come.set(self.has_come.get() || !matches!(self.signals.read_signal(), Ok(None)));
-        self.has_come.get()
+    pub fn is_raised(&self) -> bool {
+        self.is_raised.set(self.is_raised.get() || !matches!(self.signals.read_signal(), Ok(None)));
+        self.is_raised.get()
     }
 }

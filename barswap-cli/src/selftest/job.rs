@@ -16,7 +16,7 @@ use serde::Deserialize;
 
 use super::interrupt::Interrupt;
 use super::probe::Progress;
-use super::report::Setback;
+use super::report::CheckError;
 
 /// How long one step may take. The daemon gives a driver 120 s to bind.
 const STEP_LIMIT: Duration = Duration::from_secs(180);
@@ -45,17 +45,22 @@ impl Job {
         dies: &[DieIndex],
         share: bool,
         interrupt: &Interrupt,
-    ) -> Result<Self, Setback> {
-        if interrupt.has_come() {
-            return Err(Setback::interrupted());
+    ) -> Result<Self, CheckError> {
+        if interrupt.is_raised() {
+            return Err(CheckError::interrupted());
         }
-        let mut job = Self::spawn(socket, dies, share)
-            .map_err(|error| Setback::NotTested(format!("cannot start `barswap run`: {error}")))?;
+        let mut job = Self::spawn(socket, dies, share).map_err(|error| {
+            CheckError::NotTested(format!("cannot start `barswap run`: {error}"))
+        })?;
         match job.next(interrupt) {
             Ok(Progress::Ready { cuda_version }) => job.cuda_version = cuda_version,
-            Ok(Progress::Done) => return Err(Setback::Failed("the probe skipped a step".into())),
-            Err(Setback::Failed(why)) => {
-                return Err(Setback::Failed(why.replace(&*socket.to_string_lossy(), "its socket")));
+            Ok(Progress::Done) => {
+                return Err(CheckError::Failed("the probe skipped a step".into()));
+            }
+            Err(CheckError::Failed(why)) => {
+                return Err(CheckError::Failed(
+                    why.replace(&*socket.to_string_lossy(), "its socket"),
+                ));
             }
             Err(setback) => return Err(setback),
         }
@@ -92,10 +97,10 @@ impl Job {
     }
 
     /// Has the probe use its contexts once more, and waits until its dies are free again.
-    pub fn finish(mut self, interrupt: &Interrupt) -> Result<(), Setback> {
+    pub fn finish(mut self, interrupt: &Interrupt) -> Result<(), CheckError> {
         self.run.stdin = None;
         self.next(interrupt)?;
-        let failed = |why: String| Err(Setback::Failed(why));
+        let failed = |why: String| Err(CheckError::Failed(why));
         match self.wait(STEP_LIMIT) {
             Some(status) if status.success() => Ok(()),
             Some(status) => failed(format!("the probe did its work, but ended with {status}")),
@@ -104,34 +109,36 @@ impl Job {
     }
 
     /// What the probe has said since the last call.
-    pub fn news(&mut self) -> Result<Option<Progress>, Setback> {
+    pub fn poll_progress(&mut self) -> Result<Option<Progress>, CheckError> {
         match self.messages.try_recv() {
             Ok(Message::Progress(progress)) => Ok(Some(progress)),
             Ok(Message::Error { error, message }) => Err(match error.as_str() {
-                "Busy" => Setback::busy(),
-                "NeverFits" => Setback::NotTested(message),
-                _ => Setback::Failed(message),
+                "Busy" => CheckError::busy(),
+                "NeverFits" => CheckError::NotTested(message),
+                _ => CheckError::Failed(message),
             }),
             Err(TryRecvError::Empty) => Ok(None),
-            Err(TryRecvError::Disconnected) => Err(Setback::Failed(match self.wait(EXIT_LIMIT) {
-                Some(status) => format!("the probe ended early, with {status}"),
-                None => "the probe's output makes no sense".to_owned(),
-            })),
+            Err(TryRecvError::Disconnected) => {
+                Err(CheckError::Failed(match self.wait(EXIT_LIMIT) {
+                    Some(status) => format!("the probe ended early, with {status}"),
+                    None => "the probe's output makes no sense".to_owned(),
+                }))
+            }
         }
     }
 
-    fn next(&mut self, interrupt: &Interrupt) -> Result<Progress, Setback> {
+    fn next(&mut self, interrupt: &Interrupt) -> Result<Progress, CheckError> {
         let began = Instant::now();
         while began.elapsed() < STEP_LIMIT {
-            if let Some(progress) = self.news()? {
+            if let Some(progress) = self.poll_progress()? {
                 return Ok(progress);
             }
-            if interrupt.has_come() {
-                return Err(Setback::interrupted());
+            if interrupt.is_raised() {
+                return Err(CheckError::interrupted());
             }
             std::thread::sleep(POLL);
         }
-        Err(Setback::Failed(format!("CUDA has not answered after {} s", STEP_LIMIT.as_secs())))
+        Err(CheckError::Failed(format!("CUDA has not answered after {} s", STEP_LIMIT.as_secs())))
     }
 
     fn wait(&mut self, limit: Duration) -> Option<std::process::ExitStatus> {

@@ -46,7 +46,7 @@ pub fn run(socket: &Path, args: &Selftest, output: Output) -> Result<ExitCode> {
     report.save(&args.report)?;
     modes.check_shared(&mut report);
 
-    report.conclude(!interrupt.has_come());
+    report.conclude(!interrupt.is_raised());
     report.save(&args.report)?;
     output.print(&report, || render::render(&report, &args.report))?;
     let any = |outcome| report.checks.iter().any(|check| check.outcome == outcome);

@@ -12,7 +12,7 @@ use barswap_core::protocol::status::Status;
 use super::cuda::Cuda;
 use super::interrupt::Interrupt;
 use super::job::{Job, POLL};
-use super::report::{Kind, Outcome, Report, Setback};
+use super::report::{CheckError, Kind, Outcome, Report};
 
 /// How often a context must be seen to be parked and to come back.
 const PARKINGS: u32 = 10;
@@ -27,7 +27,7 @@ pub struct Modes<'a> {
 impl Modes<'_> {
     pub fn check_exclusive(&self, report: &mut Report) {
         if let Some(why) = self.obstacle() {
-            return report.record(Kind::CudaExclusive, &[], None, Err(Setback::NotTested(why)));
+            return report.record(Kind::CudaExclusive, &[], None, Err(CheckError::NotTested(why)));
         }
         let mut pending = VecDeque::from(self.cards());
         while let Some(dies) = pending.pop_front() {
@@ -37,7 +37,7 @@ impl Modes<'_> {
             });
             match result {
                 // A card that cannot be had whole may still be had a die at a time.
-                Err(Setback::NotTested(_)) if dies.len() > 1 => {
+                Err(CheckError::NotTested(_)) if dies.len() > 1 => {
                     pending.extend(dies.iter().map(|&die| vec![die]));
                 }
                 _ => {
@@ -56,8 +56,10 @@ impl Modes<'_> {
             .or_else(|| (!works).then(|| "CUDA must first work in exclusive mode".to_owned()));
         let mut jobs = Vec::new();
         let parked = match obstacle {
-            Some(why) => Err(Setback::NotTested(why)),
-            None => self.start_rivals(&mut jobs).and_then(|()| self.watch_parkings(&mut jobs)),
+            Some(why) => Err(CheckError::NotTested(why)),
+            None => {
+                self.start_competing_jobs(&mut jobs).and_then(|()| self.watch_parkings(&mut jobs))
+            }
         };
         let dies: Vec<_> = jobs.iter().flat_map(|job| job.dies.clone()).collect();
         let result = parked.and_then(|()| {
@@ -91,14 +93,14 @@ impl Modes<'_> {
     }
 
     /// Starts a shared job on one card after another, until they no longer fit side by side.
-    fn start_rivals(&self, jobs: &mut Vec<Job>) -> Result<(), Setback> {
+    fn start_competing_jobs(&self, jobs: &mut Vec<Job>) -> Result<(), CheckError> {
         let mut client = Client::connect(self.socket)?;
         let mut why = "no other card needs the same slots".to_owned();
         for dies in self.cards() {
             match Job::start(self.socket, &dies, true, self.interrupt) {
                 Ok(job) => jobs.push(job),
-                Err(_) if self.interrupt.has_come() => return Err(Setback::interrupted()),
-                Err(Setback::NotTested(refusal)) => why = refusal,
+                Err(_) if self.interrupt.is_raised() => return Err(CheckError::interrupted()),
+                Err(CheckError::NotTested(refusal)) => why = refusal,
                 Err(failed) => return Err(failed),
             }
             let status = client.status()?;
@@ -106,21 +108,21 @@ impl Modes<'_> {
                 return Ok(());
             }
         }
-        Err(Setback::NotTested(format!("there is nothing to swap with: {why}")))
+        Err(CheckError::NotTested(format!("there is nothing to swap with: {why}")))
     }
 
     /// Waits until the daemon has shown one of the jobs parked, and back again, often enough.
-    fn watch_parkings(&self, jobs: &mut [Job]) -> Result<(), Setback> {
+    fn watch_parkings(&self, jobs: &mut [Job]) -> Result<(), CheckError> {
         let mut client = Client::connect(self.socket)?;
         let mut seen = vec![(false, 0); jobs.len()];
         let began = Instant::now();
         while began.elapsed() < PARKING_LIMIT {
-            if self.interrupt.has_come() {
-                return Err(Setback::interrupted());
+            if self.interrupt.is_raised() {
+                return Err(CheckError::interrupted());
             }
             let status = client.status()?;
             for (job, (was_parked, returns)) in jobs.iter_mut().zip(&mut seen) {
-                job.news()?;
+                job.poll_progress()?;
                 let Some(lease) = job.lease(&status) else { continue };
                 *returns += u32::from(*was_parked && !lease.parked);
                 *was_parked = lease.parked;
@@ -132,7 +134,7 @@ impl Modes<'_> {
         }
         let status = client.status()?;
         let stuck = jobs.iter().find_map(|job| job.lease(&status)?.quarantine.clone());
-        Err(stuck.map(Setback::Failed).unwrap_or(Setback::NotTested(format!(
+        Err(stuck.map(CheckError::Failed).unwrap_or(CheckError::NotTested(format!(
             "no context was seen to be parked {PARKINGS} times in {} s; try a shorter `slice_ms`",
             PARKING_LIMIT.as_secs()
         ))))

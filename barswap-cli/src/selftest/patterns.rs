@@ -9,7 +9,7 @@ use barswap_core::DieIndex;
 use barswap_core::protocol::Window;
 
 use super::interrupt::Interrupt;
-use super::report::{Kind, Report, Setback};
+use super::report::{CheckError, Kind, Report};
 use super::tour::{END_BYTES, Ends, Stop, Tour, Visit};
 
 /// How long to wait for a die that someone has taken since it was marked.
@@ -29,7 +29,7 @@ pub fn check(tour: &mut Tour, interrupt: &Interrupt, report: &mut Report) {
     let mut setbacks = Vec::new();
     for stop in &stops {
         let is_marked = |die: &DieIndex| marks.iter().any(|mark: &Mark| mark.die == *die);
-        if !stop.dies.iter().all(is_marked) && !interrupt.has_come() {
+        if !stop.dies.iter().all(is_marked) && !interrupt.is_raised() {
             let setback = mark(tour, stop, &mut marks).err();
             setbacks.extend(setback.map(|setback| (&stop.dies, setback)));
         }
@@ -39,8 +39,8 @@ pub fn check(tour: &mut Tour, interrupt: &Interrupt, report: &mut Report) {
         let failure = setbacks.iter().find(|(dies, _)| **dies == stop.dies).map(|(_, why)| why);
         let is_marked = |die: &DieIndex| marks.iter().any(|mark| mark.die == *die);
         let result = match failure {
-            Some(failed @ Setback::Failed(_)) => Err(failed.clone()),
-            _ if interrupt.has_come() => Err(Setback::interrupted()),
+            Some(failed @ CheckError::Failed(_)) => Err(failed.clone()),
+            _ if interrupt.is_raised() => Err(CheckError::interrupted()),
             Some(not_tested) if !stop.dies.iter().all(is_marked) => Err(not_tested.clone()),
             _ => verify(tour, stop, &marks),
         };
@@ -49,14 +49,16 @@ pub fn check(tour: &mut Tour, interrupt: &Interrupt, report: &mut Report) {
 
     for mark in marks.iter().rev() {
         let restored = restore(tour, mark).map_err(|setback| {
-            let (Setback::Failed(why) | Setback::NotTested(why)) = setback;
-            Setback::Failed(format!("the test's pattern may be left at the window's ends: {why}"))
+            let (CheckError::Failed(why) | CheckError::NotTested(why)) = setback;
+            CheckError::Failed(format!(
+                "the test's pattern may be left at the window's ends: {why}"
+            ))
         });
         report.record(Kind::Restore, &[mark.die], mark.stop.slot, restored);
     }
 }
 
-fn mark(tour: &mut Tour, stop: &Stop, marks: &mut Vec<Mark>) -> Result<(), Setback> {
+fn mark(tour: &mut Tour, stop: &Stop, marks: &mut Vec<Mark>) -> Result<(), CheckError> {
     let mut visit = tour.visit(stop, 0)?;
     for window in visit.grant.dies.clone() {
         let (old, pattern) = (visit.read_ends(&window)?, random_ends());
@@ -64,7 +66,7 @@ fn mark(tour: &mut Tour, stop: &Stop, marks: &mut Vec<Mark>) -> Result<(), Setba
         marks.push(Mark { die: window.index, stop: stop.clone(), old, pattern });
         visit.write_ends(&window, &pattern)?;
         if visit.read_ends(&window)? != pattern {
-            return Err(Setback::Failed(
+            return Err(CheckError::Failed(
                 "the window does not keep what is written; the board may need a driver to set up \
                  its memory"
                     .to_owned(),
@@ -74,7 +76,7 @@ fn mark(tour: &mut Tour, stop: &Stop, marks: &mut Vec<Mark>) -> Result<(), Setba
     visit.leave().map(drop)
 }
 
-fn verify(tour: &mut Tour, stop: &Stop, marks: &[Mark]) -> Result<(), Setback> {
+fn verify(tour: &mut Tour, stop: &Stop, marks: &[Mark]) -> Result<(), CheckError> {
     let mut visit = tour.visit(stop, 0)?;
     for window in visit.grant.dies.clone() {
         let found = visit.read_ends(&window)?;
@@ -86,12 +88,12 @@ fn verify(tour: &mut Tour, stop: &Stop, marks: &[Mark]) -> Result<(), Setback> {
                 .to_owned(),
             None => "the pattern has changed".to_owned(),
         };
-        return Err(Setback::Failed(why));
+        return Err(CheckError::Failed(why));
     }
     visit.leave().map(drop)
 }
 
-fn restore(tour: &mut Tour, mark: &Mark) -> Result<String, Setback> {
+fn restore(tour: &mut Tour, mark: &Mark) -> Result<String, CheckError> {
     let mut visit = tour.visit(&mark.stop, RESTORE_WAIT_MS)?;
     let mut remark = String::new();
     for window in visit.grant.dies.clone().iter().filter(|window| window.index == mark.die) {
@@ -108,13 +110,13 @@ fn put_back(
     window: &Window,
     mark: &Mark,
     had_company: bool,
-) -> Result<bool, Setback> {
+) -> Result<bool, CheckError> {
     let found = visit.read_ends(window)?;
     let is_anothers = |end: usize| had_company && found[end] != mark.pattern[end];
     let wanted = [0, 1].map(|end| if is_anothers(end) { found[end] } else { mark.old[end] });
     visit.write_ends(window, &wanted)?;
     if visit.read_ends(window)? != wanted {
-        return Err(Setback::Failed("the old bytes do not read back".to_owned()));
+        return Err(CheckError::Failed("the old bytes do not read back".to_owned()));
     }
     Ok(wanted == mark.old)
 }

@@ -68,7 +68,7 @@ pub enum Outcome {
 
 /// Why a check did not pass.
 #[derive(Clone, Debug)]
-pub enum Setback {
+pub enum CheckError {
     Failed(String),
     NotTested(String),
 }
@@ -90,7 +90,7 @@ pub enum Safety {
     Unknown,
 }
 
-impl Setback {
+impl CheckError {
     pub fn busy() -> Self {
         Self::NotTested("the dies or their slots are in use; see `barswap status`".to_owned())
     }
@@ -130,14 +130,14 @@ impl Report {
         check: Kind,
         dies: &[DieIndex],
         slot: Option<SlotIndex>,
-        result: Result<String, Setback>,
+        result: Result<String, CheckError>,
     ) {
         let (outcome, detail) = match result {
             Ok(remark) => (Outcome::Passed, remark),
-            Err(Setback::Failed(why)) => (Outcome::Failed, why),
-            Err(Setback::NotTested(why)) => (Outcome::NotTested, why),
+            Err(CheckError::Failed(why)) => (Outcome::Failed, why),
+            Err(CheckError::NotTested(why)) => (Outcome::NotTested, why),
         };
-        let detail = anonymous(&detail);
+        let detail = anonymise(&detail);
         self.checks.push(Check { check, dies: dies.to_vec(), slot, outcome, detail });
     }
 
@@ -151,8 +151,8 @@ impl Report {
             self.verdict = "No verdict on modes: the simulator parks no real GPU.".to_owned();
             return;
         }
-        let (exclusive, first) = self.judge(Kind::CudaExclusive, "Exclusive mode");
-        let (shared, second) = self.judge(Kind::CudaShared, "Shared mode");
+        let (exclusive, first) = self.verdict(Kind::CudaExclusive, "Exclusive mode");
+        let (shared, second) = self.verdict(Kind::CudaShared, "Shared mode");
         (self.exclusive_mode, self.shared_mode) = (exclusive, shared);
         self.verdict = format!("{first} {second}");
         if shared == Safety::Safe {
@@ -161,7 +161,7 @@ impl Report {
         }
     }
 
-    fn judge(&self, kind: Kind, mode: &str) -> (Safety, String) {
+    fn verdict(&self, kind: Kind, mode: &str) -> (Safety, String) {
         let misroutes = self.find(Kind::Route, Outcome::Failed).is_some();
         if let Some(failure) = self.find(kind, Outcome::Failed) {
             (Safety::Unsafe, format!("{mode} is not safe here: {}.", failure.detail))
@@ -191,7 +191,7 @@ impl Report {
 }
 
 /// The daemon's words without GPU UUIDs, or holders, which it names as `user (command, pid 1)`.
-fn anonymous(text: &str) -> String {
+fn anonymise(text: &str) -> String {
     let mut text = text.to_owned();
     while let Some((before, after)) = text.split_once(", pid ") {
         let up_to_user = before.rsplit_once(" (").map_or(before, |(start, _)| start);
@@ -207,6 +207,6 @@ mod tests {
     #[test]
     fn holders_and_uuids_are_left_out() {
         let text = "lease 1 of ann (llama cli, pid 71) on GPU-12ab-34 and bo (sh, pid 9) wait";
-        assert_eq!(super::anonymous(text), "lease 1 of someone on GPU and someone wait");
+        assert_eq!(super::anonymise(text), "lease 1 of someone on GPU and someone wait");
     }
 }

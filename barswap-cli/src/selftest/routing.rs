@@ -3,19 +3,19 @@
 use std::time::Duration;
 
 use super::interrupt::Interrupt;
-use super::report::{Kind, Report, Setback, SwapTime};
+use super::report::{CheckError, Kind, Report, SwapTime};
 use super::tour::{Stop, Tour};
 
 pub fn check(tour: &mut Tour, interrupt: &Interrupt, report: &mut Report) {
     for die in tour.status.cards.iter().flat_map(|card| &card.dies) {
         if let Some(why) = &die.unavailable {
-            report.record(Kind::Route, &[die.index], None, Err(Setback::NotTested(why.clone())));
+            report.record(Kind::Route, &[die.index], None, Err(CheckError::NotTested(why.clone())));
         }
     }
     let (mut times, mut swaps) = (Vec::new(), tour.status.counters.swaps);
     for stop in tour.stops() {
-        let routed = if interrupt.has_come() {
-            Err(Setback::interrupted())
+        let routed = if interrupt.is_raised() {
+            Err(CheckError::interrupted())
         } else {
             route_and_read(tour, &stop, &mut swaps, report)
         };
@@ -37,14 +37,14 @@ fn route_and_read(
     stop: &Stop,
     swaps: &mut u64,
     report: &mut Report,
-) -> Result<Option<Duration>, Setback> {
+) -> Result<Option<Duration>, CheckError> {
     let mut visit = tour.visit(stop, 0)?;
     let status = visit.client.status()?;
     let was_swapped = std::mem::replace(swaps, status.counters.swaps) != status.counters.swaps;
     let slot = stop.slot.and_then(|slot| status.slots.get(slot.0));
     for window in visit.grant.dies.clone() {
         if slot.is_some_and(|slot| slot.base != window.base) {
-            return Err(Setback::Failed(format!("it was routed at {:#x} instead", window.base)));
+            return Err(CheckError::Failed(format!("it was routed at {:#x} instead", window.base)));
         }
         let read = visit.read_ends(&window).map(|_| String::new());
         report.record(Kind::Read, &[window.index], stop.slot, read);

@@ -10,7 +10,7 @@ use barswap_core::protocol::{Acquire, FaultKind, Grant, Window};
 use barswap_core::seating::need::Access;
 use barswap_core::{DieIndex, LeaseId, SlotIndex};
 
-use super::report::Setback;
+use super::report::CheckError;
 
 /// How many bytes are looked at, at each end of a window.
 pub const END_BYTES: usize = 64;
@@ -64,7 +64,7 @@ impl<'a> Tour<'a> {
         stops
     }
 
-    pub fn visit(&mut self, stop: &Stop, wait_ms: i64) -> Result<Visit, Setback> {
+    pub fn visit(&mut self, stop: &Stop, wait_ms: i64) -> Result<Visit, CheckError> {
         let mut client = Client::connect(self.socket)?;
         let mut acquire = Acquire::default();
         (acquire.dies, acquire.slot) = (Some(stop.dies.clone()), stop.slot);
@@ -79,13 +79,13 @@ impl<'a> Tour<'a> {
 }
 
 impl Visit {
-    pub fn read_ends(&mut self, window: &Window) -> Result<Ends, Setback> {
+    pub fn read_ends(&mut self, window: &Window) -> Result<Ends, CheckError> {
         let mut ends = [[0; END_BYTES]; 2];
         for (end, offset) in ends.iter_mut().zip(offsets(window)) {
             match self.client.read(self.grant.lease, window.index, offset, end) {
                 Err(Error::Refused(fault)) if self.is_rescan && fault.is(FaultKind::Failed) => {
                     let why = format!("raw reads may be impossible under lockdown: {fault}");
-                    return Err(Setback::NotTested(why));
+                    return Err(CheckError::NotTested(why));
                 }
                 read => read?,
             }
@@ -93,7 +93,7 @@ impl Visit {
         Ok(ends)
     }
 
-    pub fn write_ends(&mut self, window: &Window, ends: &Ends) -> Result<(), Setback> {
+    pub fn write_ends(&mut self, window: &Window, ends: &Ends) -> Result<(), CheckError> {
         for (end, offset) in ends.iter().zip(offsets(window)) {
             self.client.write(self.grant.lease, window.index, offset, end)?;
         }
@@ -101,7 +101,7 @@ impl Visit {
     }
 
     /// Parks the dies, and returns how long routing and parking took together.
-    pub fn leave(mut self) -> Result<Duration, Setback> {
+    pub fn leave(mut self) -> Result<Duration, CheckError> {
         let began = Instant::now();
         self.client.release(self.grant.lease)?;
         Ok(self.routing_took + began.elapsed())
@@ -112,7 +112,7 @@ fn offsets(window: &Window) -> [u64; 2] {
     [0, window.size.saturating_sub(END_BYTES as u64)]
 }
 
-impl From<Error> for Setback {
+impl From<Error> for CheckError {
     fn from(error: Error) -> Self {
         match error {
             Error::Refused(fault) if fault.is(FaultKind::Busy) => Self::busy(),

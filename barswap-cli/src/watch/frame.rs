@@ -24,7 +24,7 @@ pub fn json(sample: &Sample) -> Value {
 /// For a pipe, which has room for everything.
 pub fn whole(sample: &Sample) -> String {
     let body = match &sample.status {
-        Ok(status) => roomy(sample, status, status::COLUMNS),
+        Ok(status) => full_view(sample, status, status::COLUMNS),
         Err(message) => printable(message),
     };
     format!("{}\n{body}", format_rfc3339_seconds(sample.time))
@@ -33,9 +33,9 @@ pub fn whole(sample: &Sample) -> String {
 /// At most `rows` lines, none wider than `columns`.
 pub fn fitted(sample: &Sample, columns: usize, rows: usize) -> Vec<String> {
     let text = match &sample.status {
-        Ok(status) => Some(roomy(sample, status, columns))
+        Ok(status) => Some(full_view(sample, status, columns))
             .filter(|text| text.lines().count() < rows)
-            .unwrap_or_else(|| tight(sample, status, rows)),
+            .unwrap_or_else(|| compact_view(sample, status, rows)),
         Err(message) => wrapped(&printable(message), columns),
     };
     let mut lines: Vec<_> = text.lines().map(str::to_owned).collect();
@@ -43,14 +43,14 @@ pub fn fitted(sample: &Sample, columns: usize, rows: usize) -> Vec<String> {
     lines.iter().take(rows).map(|line| truncate_str(line, columns, "…").into_owned()).collect()
 }
 
-fn roomy(sample: &Sample, status: &Status, columns: usize) -> String {
+fn full_view(sample: &Sample, status: &Status, columns: usize) -> String {
     let heading = joined([summary(sample, status)].into_iter().chain(notes(sample, status)), "\n");
     let parts = [heading, status::slot_map_within(status, columns)];
     joined(parts.into_iter().chain(status::leases(status)).chain(status::queue(status)), "\n\n")
 }
 
 /// The lists share the rows that there are, so that a long one does not hide the others.
-fn tight(sample: &Sample, status: &Status, rows: usize) -> String {
+fn compact_view(sample: &Sample, status: &Status, rows: usize) -> String {
     let heading = [summary(sample, status), status::slot_line(status)];
     let notes = joined(notes(sample, status), "\n");
     let lists = [Some(notes), status::leases(status), status::queue(status)];

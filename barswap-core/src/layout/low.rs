@@ -50,7 +50,7 @@ impl LowSpace {
         best
     }
 
-    fn absorb(&mut self, other: Self) {
+    fn merge(&mut self, other: Self) {
         self.bars.extend(other.bars);
         self.windows.extend(other.windows);
     }
@@ -101,7 +101,7 @@ impl<'a> Packer<'a> {
                 (end <= free.end()).then_some(packed)
             })?;
             taken.extend(packed.windows.get(&port.address).copied().flatten());
-            plan.absorb(packed);
+            plan.merge(packed);
         }
         Some(plan)
     }
@@ -152,7 +152,7 @@ impl<'a> Packer<'a> {
                 }
                 Item::Window(bridge) => {
                     let (end, below) = self.pack_window(bridge, next);
-                    plan.absorb(below);
+                    plan.merge(below);
                     next = end;
                 }
             }

@@ -182,7 +182,7 @@ impl Rig {
     /// # Errors
     /// If there is no such rig, or as [`Rig::machine`].
     pub fn load(name: &Path, boards: &Boards) -> Result<Machine, RigError> {
-        Ok(Self::simulable(name, boards)?.report.machine)
+        Ok(Self::load_for_simulation(name, boards)?.report.machine)
     }
 
     /// As [`Rig::load`], and adds the rig's own boards to `config`, so that they count as dies.
@@ -190,7 +190,7 @@ impl Rig {
     /// # Errors
     /// As [`Rig::load`].
     pub fn load_with_boards(name: &Path, config: &mut Config) -> Result<Machine, RigError> {
-        let description = Self::simulable(name, &config.board_table())?;
+        let description = Self::load_for_simulation(name, &config.board_table())?;
         config.boards.extend(description.boards);
         Ok(description.report.machine)
     }
@@ -211,7 +211,7 @@ impl Rig {
         Ok(Self::parse(text, boards)?.report.machine)
     }
 
-    fn simulable(name: &Path, boards: &Boards) -> Result<Description, RigError> {
+    fn load_for_simulation(name: &Path, boards: &Boards) -> Result<Description, RigError> {
         read(name, |text| {
             let description = Self::parse_either(text, boards)?;
             if description.is_captured {

@@ -32,7 +32,7 @@ const MAX_NAME_CHARS: usize = 48;
 #[non_exhaustive]
 pub struct Topology {
     pub cards: Vec<Card>,
-    pub dies: Vec<Die>,
+    pub dies: Vec<DiePosition>,
     /// The root buses. Cards whose place is unknown stand beside them.
     pub tree: Vec<Node>,
     /// Rows and columns are in the order of `dies`.
@@ -56,9 +56,10 @@ pub struct Card {
     pub link: Option<Link>,
 }
 
+/// Where a die sits in the PCI tree.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize)]
 #[non_exhaustive]
-pub struct Die {
+pub struct DiePosition {
     pub index: DieIndex,
     pub card: CardIndex,
     pub address: PciAddress,
@@ -66,6 +67,10 @@ pub struct Die {
     /// The bridges above it, root port first.
     pub bridges: Vec<PciAddress>,
 }
+
+/// The name that it was released under.
+#[doc(hidden)]
+pub type Die = DiePosition;
 
 impl Topology {
     pub fn of(report: &Report, config: &Config) -> Self {
@@ -75,7 +80,7 @@ impl Topology {
         gpus.truncate(MAX_DIES);
 
         let cards = cards(report, config, &gpus);
-        let dies: Vec<_> = gpus.iter().map(|gpu| Die::of(report, gpu)).collect();
+        let dies: Vec<_> = gpus.iter().map(|gpu| DiePosition::of(report, gpu)).collect();
         let row = |a| dies.iter().map(|b| Relation::between(report, a, b)).collect();
         let pairs = dies.iter().flat_map(|a| dies.iter().map(move |b| (a, b)));
         Self {
@@ -93,7 +98,7 @@ impl Topology {
     }
 }
 
-impl Die {
+impl DiePosition {
     fn of(report: &Report, gpu: &Gpu) -> Self {
         let mut bridges: Vec<_> =
             report.machine.ancestors(gpu.address).map(|d| d.address).collect();

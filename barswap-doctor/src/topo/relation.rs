@@ -4,7 +4,7 @@ use barswap_core::machine::report::{Missing, Report};
 use barswap_core::pci::PciAddress;
 use serde::{Serialize, Serializer};
 
-use super::Die;
+use super::DiePosition;
 
 /// Nearest first.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -21,8 +21,8 @@ pub enum Relation {
 }
 
 impl Relation {
-    pub(super) fn between(report: &Report, a: &Die, b: &Die) -> Self {
-        let root_bus = |die: &Die| report.machine.root_bus(die.address);
+    pub(super) fn between(report: &Report, a: &DiePosition, b: &DiePosition) -> Self {
+        let root_bus = |die: &DiePosition| report.machine.root_bus(die.address);
         match (below_the_fork(a, b), a.numa_node.zip(b.numa_node)) {
             _ if a.index == b.index => Self::Same,
             (Some([[] | [_], [] | [_]]), _) => Self::OneSwitch,
@@ -69,13 +69,13 @@ impl Serialize for Relation {
 }
 
 /// Whether a port sends upstream what would otherwise stay below the switch that they share.
-pub(super) fn is_redirected(report: &Report, a: &Die, b: &Die) -> bool {
+pub(super) fn is_redirected(report: &Report, a: &DiePosition, b: &DiePosition) -> bool {
     let mut ports = below_the_fork(a, b).into_iter().flatten().flatten();
     ports.any(|&port| report.machine.device(port).is_some_and(|port| port.acs_redirect))
 }
 
 /// Each die's bridges below the last one that they share, if they share any.
-fn below_the_fork<'a>(a: &'a Die, b: &'a Die) -> Option<[&'a [PciAddress]; 2]> {
+fn below_the_fork<'a>(a: &'a DiePosition, b: &'a DiePosition) -> Option<[&'a [PciAddress]; 2]> {
     let shared = a.bridges.iter().zip(&b.bridges).take_while(|(a, b)| a == b).count();
     (shared > 0).then(|| [&a.bridges[shared..], &b.bridges[shared..]])
 }

@@ -5,7 +5,7 @@ use std::fmt::{self, Display, Formatter};
 
 use barswap_core::text::counted;
 
-use super::{Die, MAX_DIES, Node, Relation, Topology};
+use super::{DiePosition, MAX_DIES, Node, Relation, Topology};
 
 impl Display for Topology {
     fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
@@ -40,7 +40,7 @@ impl Topology {
     }
 
     fn write_matrix(&self, f: &mut Formatter<'_>) -> fmt::Result {
-        let name = |die: &Die| format!("die{}", die.index);
+        let name = |die: &DiePosition| format!("die{}", die.index);
         writeln!(f)?;
         write_row(f, "", self.dies.iter().map(|die| format!(" {}", name(die))))?;
         for (a, row) in self.dies.iter().zip(&self.matrix) {
@@ -50,7 +50,7 @@ impl Topology {
         Ok(())
     }
 
-    fn cell(&self, a: &Die, b: &Die, relation: Relation) -> String {
+    fn cell(&self, a: &DiePosition, b: &DiePosition, relation: Relation) -> String {
         let pair = [a.index.min(b.index), a.index.max(b.index)];
         let mark = if self.redirected.binary_search(&pair).is_ok() { "*" } else { "" };
         if a.card == b.card && a.index != b.index {

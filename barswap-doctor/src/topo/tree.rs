@@ -4,7 +4,7 @@ use barswap_core::machine::report::{Missing, Report};
 use barswap_core::pci::PciAddress;
 use serde::Serialize;
 
-use super::{Card, Die};
+use super::{Card, DiePosition};
 
 /// Real trees have fewer than ten. Those nearest the root are kept.
 const MAX_BRIDGES_SHOWN: usize = 16;
@@ -38,7 +38,7 @@ impl Node {
     }
 }
 
-pub(super) fn roots(report: &Report, cards: &[Card], dies: &[Die]) -> Vec<Node> {
+pub(super) fn roots(report: &Report, cards: &[Card], dies: &[DiePosition]) -> Vec<Node> {
     let mut roots = Vec::new();
     for card in cards {
         for die in dies.iter().filter(|die| die.card == card.index) {
@@ -57,7 +57,7 @@ pub(super) fn roots(report: &Report, cards: &[Card], dies: &[Die]) -> Vec<Node> 
     roots
 }
 
-fn above_card(report: &Report, card: &Card, die: &Die) -> Vec<Node> {
+fn above_card(report: &Report, card: &Card, die: &DiePosition) -> Vec<Node> {
     let machine = &report.machine;
     let bus = machine.root_bus(die.address);
     let label = format!("root bus {:04x}:{:02x}", bus.domain, bus.bus);
@@ -69,28 +69,28 @@ fn above_card(report: &Report, card: &Card, die: &Die) -> Vec<Node> {
     let Some((&port, below)) = bridges.split_first() else { return nodes };
     nodes.push(Node::new(Kind::RootPort, format!("root port {port}"), [link(port)]));
     // A switch is an upstream port and then a downstream port.
-    let mut feeder = None;
+    let mut port_above = None;
     for ports in below[..below.len().min(MAX_BRIDGES_SHOWN)].chunks(2) {
         let (kind, noun) =
             if ports.len() == 2 { (Kind::Switch, "switch") } else { (Kind::Bridge, "bridge") };
-        let details = [link(ports[0]), redirect(report, feeder)];
+        let details = [link(ports[0]), redirect(report, port_above)];
         nodes.push(Node::new(kind, format!("{noun} {}", ports[0]), details));
-        feeder = ports.get(1);
+        port_above = ports.get(1);
     }
     nodes
 }
 
-fn card_and_die(report: &Report, card: &Card, die: &Die) -> [Node; 2] {
+fn card_and_die(report: &Report, card: &Card, die: &DiePosition) -> [Node; 2] {
     let link = card.link.map_or("link unknown".to_owned(), |link| format!("narrowest link {link}"));
     // What passes a root port reaches the CPU anyway.
-    let feeder = bridges_above(card, die).iter().skip(1).next_back();
+    let port_above = bridges_above(card, die).iter().skip(1).next_back();
     let own_port = if card.switch.is_some() { die.bridges.last() } else { None };
     let is_lost = report.facts.lost.contains(&die.address);
     [
         Node::new(
             Kind::Card,
             format!("card {}: {}", card.index, card.name),
-            [Some(link), redirect(report, feeder)],
+            [Some(link), redirect(report, port_above)],
         ),
         Node::new(
             Kind::Die,
@@ -101,7 +101,7 @@ fn card_and_die(report: &Report, card: &Card, die: &Die) -> [Node; 2] {
 }
 
 /// Without those on the card itself.
-fn bridges_above<'a>(card: &Card, die: &'a Die) -> &'a [PciAddress] {
+fn bridges_above<'a>(card: &Card, die: &'a DiePosition) -> &'a [PciAddress] {
     die.bridges.split(|&bridge| Some(bridge) == card.switch).next().unwrap_or_default()
 }
 

@@ -70,7 +70,7 @@ impl Cache {
     }
 
     /// What a block keeps for all sequences.
-    pub fn held(&self, block: &Block) -> u64 {
+    pub fn block_bytes(&self, block: &Block) -> u64 {
         if block.attention.is_none() && block.recurrence.is_none() {
             return self.idle_bytes;
         }

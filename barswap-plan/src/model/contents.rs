@@ -35,11 +35,11 @@ impl<'a> Contents<'a> {
 
     /// One of the architecture's own keys, which must be there.
     pub fn required(&self, key: &str, range: RangeInclusive<u64>) -> Result<u64, Flaw> {
-        self.optional(key, range)?.ok_or_else(|| Flaw::Lacks(self.full(key)))
+        self.optional(key, range)?.ok_or_else(|| Flaw::Lacks(self.full_key(key)))
     }
 
     pub fn optional(&self, key: &str, range: RangeInclusive<u64>) -> Result<Option<u64>, Flaw> {
-        let key = self.full(key);
+        let key = self.full_key(key);
         self.header.number(&key).map(|found| within(&key, found, range)).transpose()
     }
 
@@ -51,17 +51,17 @@ impl<'a> Contents<'a> {
     /// A key with one number for all blocks, or one for each.
     pub fn for_block(&self, key: &str, block: usize, most: u64) -> Result<Option<u64>, Flaw> {
         let Some(list) = self.list(key) else { return self.optional(key, 0..=most) };
-        let key = self.full(key);
+        let key = self.full_key(key);
         let short = || Flaw::Inconsistent(format!("{key} has no entry for block {block}"));
         within(&key, *list.get(block).ok_or_else(short)?, 0..=most).map(Some)
     }
 
-    pub fn states(&self, key: &str) -> bool {
-        self.header.metadata.contains_key(&self.full(key))
+    pub fn has_key(&self, key: &str) -> bool {
+        self.header.metadata.contains_key(&self.full_key(key))
     }
 
     pub fn list(&self, key: &str) -> Option<&[u64]> {
-        match self.header.metadata.get(&self.full(key))? {
+        match self.header.metadata.get(&self.full_key(key))? {
             Value::Numbers(list) => Some(list),
             _ => None,
         }
@@ -80,7 +80,7 @@ impl<'a> Contents<'a> {
         self.weight(block, stem).is_some()
     }
 
-    fn full(&self, key: &str) -> String {
+    fn full_key(&self, key: &str) -> String {
         format!("{}.{key}", self.architecture)
     }
 }

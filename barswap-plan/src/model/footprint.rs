@@ -71,7 +71,7 @@ impl Footprint {
             work.read_bytes += unit.read_bytes;
             work.parameters += unit.parameters;
             if let Some(block) = shape.blocks.get(index) {
-                memory.kv += cache.held(block);
+                memory.kv += cache.block_bytes(block);
                 work.cache_bytes += cache.read(block);
             }
             before.push((memory, work));
@@ -126,7 +126,7 @@ impl Footprint {
             };
             let turn = if index + 1 == self.units() { index } else { turns[kind] };
             turns[kind] += 1;
-            let kv = block.map_or(0, |block| self.cache.held(block));
+            let kv = block.map_or(0, |block| self.cache.block_bytes(block));
             for piece in 0..dies {
                 let share = &mut shares[(piece + turn) % dies];
                 share.weights += unit.bytes;
@@ -150,7 +150,8 @@ impl Footprint {
     /// It runs their large batches there, copying in a matrix and a block's cache at a time.
     pub fn offload_copies(&self, units_on_host: usize) -> u64 {
         let copies = self.clamp(0..units_on_host).map(|index| {
-            let cache = self.shape.blocks.get(index).map_or(0, |block| self.cache.held(block));
+            let cache =
+                self.shape.blocks.get(index).map_or(0, |block| self.cache.block_bytes(block));
             self.weights.units[index].largest_tensor + cache
         });
         copies.max().unwrap_or(0)

@@ -36,7 +36,7 @@ pub fn measure(contents: &Contents, architecture: Architecture) -> Result<(usize
         vocabulary: dimension(embedding, 1, MAX_VOCABULARY)?,
         window: window.unwrap_or(architecture.default_window),
         block_embedding,
-        scales_branches: contents.states("residual_scale"),
+        scales_branches: contents.has_key("residual_scale"),
         position_axes: if sectioned { 4 } else { 1 },
         blocks: Vec::new(),
     };
@@ -109,7 +109,7 @@ impl Reader<'_> {
             Rope::Windowed => windowed,
             Rope::Stated => contents.optional("rope.scaling.finetuned", 0..=1)? != Some(0),
         };
-        let borrows_from = (index >= cached).then(|| self.lender(windowed)).transpose()?;
+        let borrows_from = (index >= cached).then(|| self.cache_owner(windowed)).transpose()?;
         let head_norms = self.has("attn_q_norm");
         Ok(Attention {
             heads,
@@ -125,9 +125,9 @@ impl Reader<'_> {
     }
 
     /// The last block with a cache of the same kind.
-    fn lender(&self, windowed: bool) -> Result<usize, Flaw> {
-        let lends = |block: &Block| block.attention.is_some_and(|own| own.windowed == windowed);
-        self.shape.blocks[..self.cached].iter().rposition(lends).ok_or_else(|| {
+    fn cache_owner(&self, windowed: bool) -> Result<usize, Flaw> {
+        let is_alike = |block: &Block| block.attention.is_some_and(|own| own.windowed == windowed);
+        self.shape.blocks[..self.cached].iter().rposition(is_alike).ok_or_else(|| {
             Flaw::Inconsistent(format!("block {} shares a cache that no block has", self.index))
         })
     }

@@ -27,7 +27,7 @@ pub struct Fit {
 }
 
 /// The memory of each die, whether to use flash attention, and the host RAM for overflow.
-type Question = (Vec<u64>, bool, SplitMode, Option<u64>);
+type FitKey = (Vec<u64>, bool, SplitMode, Option<u64>);
 
 pub struct Fitter<'a> {
     rig: &'a Rig,
@@ -35,7 +35,7 @@ pub struct Fitter<'a> {
     pub request: &'a Request,
     /// Largest batch first.
     footprints: Vec<(Settings, Footprint)>,
-    answers: HashMap<Question, Option<Fit>>,
+    known_fits: HashMap<FitKey, Option<Fit>>,
 }
 
 impl<'a> Fitter<'a> {
@@ -56,7 +56,7 @@ impl<'a> Fitter<'a> {
                 footprints.push((settings, model.footprint(&settings)?));
             }
         }
-        let fitter = Self { rig, model, request, footprints, answers: HashMap::new() };
+        let fitter = Self { rig, model, request, footprints, known_fits: HashMap::new() };
         match fitter.tensor_obstacle(1) {
             Some(obstacle) if request.split == Some(SplitMode::Tensor) => {
                 Err(RequestError::NoTensorSplit(obstacle))
@@ -107,17 +107,17 @@ impl<'a> Fitter<'a> {
         let mode = if dies.len() == 1 { SplitMode::Layer } else { mode };
         let attention = mode == SplitMode::Tensor || self.uses_flash_attention(dies);
         let memory = dies.iter().map(|die| self.rig.dies()[die.0].gpu.memory).collect();
-        let question = (memory, attention, mode, overflow);
-        if !self.answers.contains_key(&question) {
+        let key = (memory, attention, mode, overflow);
+        if !self.known_fits.contains_key(&key) {
             let tried = self.footprints.iter().filter(|(s, _)| s.flash_attention == attention);
             let fits = tried.filter_map(|(settings, footprint)| match mode {
-                SplitMode::Layer => self.by_layers(&question.0, settings, footprint, overflow),
-                SplitMode::Tensor => self.by_tensors(&question.0, settings, footprint),
+                SplitMode::Layer => self.by_layers(&key.0, settings, footprint, overflow),
+                SplitMode::Tensor => self.by_tensors(&key.0, settings, footprint),
             });
             let best = fits.min_by_key(|fit| fit.on_host);
-            self.answers.insert(question.clone(), best);
+            self.known_fits.insert(key.clone(), best);
         }
-        self.answers[&question].clone()
+        self.known_fits[&key].clone()
     }
 
     /// What the die whose run begins at `start` keeps free, in a layer split over `dies`.

@@ -20,7 +20,7 @@ pub(crate) use split::last_true;
 
 use self::groups::Pool;
 use crate::request::MAX_DIES;
-use crate::rig::Rig;
+use crate::rig::{DieSpec, Rig};
 use crate::settings::SplitMode;
 
 /// Where one instance goes.
@@ -54,7 +54,7 @@ pub(crate) struct Limits<'a> {
 /// The dies that a request may have, leased or not.
 pub(crate) fn eligible(rig: &Rig, room: &Room, fitter: &Fitter) -> Vec<DieIndex> {
     let (cards, dies) = (&fitter.request.cards, &fitter.request.dies);
-    let is_chosen = |die: &&crate::rig::Die| {
+    let is_chosen = |die: &&DieSpec| {
         cards.is_empty() && dies.is_empty()
             || cards.contains(&die.card)
             || dies.contains(&die.index)
@@ -146,7 +146,7 @@ impl Search<'_, '_> {
         let mut best: Option<Placement> = None;
         let trouble = |placement: &Placement| (placement.obstacle.is_some(), placement.waits);
         for (fit, dies) in fits {
-            let placement = self.judge(dies, fit);
+            let placement = self.placement(dies, fit);
             if trouble(&placement) == (false, false) {
                 return Some(placement);
             }
@@ -157,7 +157,7 @@ impl Search<'_, '_> {
         best
     }
 
-    fn judge(&mut self, dies: Vec<DieIndex>, fit: Fit) -> Placement {
+    fn placement(&mut self, dies: Vec<DieIndex>, fit: Fit) -> Placement {
         let hosts: BTreeSet<_> = dies.iter().map(|die| self.rig.dies()[die.0].host).collect();
         let admitted = if hosts.iter().any(|&host| host > 0) {
             let hosts = counted(hosts.len(), "host");

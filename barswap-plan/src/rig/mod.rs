@@ -53,21 +53,26 @@ pub enum RigError {
     TooManyDies { name: String, dies: usize },
 }
 
+/// A die to plan for, with what its GPU can do.
 #[derive(Clone, Debug, PartialEq, Serialize)]
 #[non_exhaustive]
-pub struct Die {
+pub struct DieSpec {
     pub index: DieIndex,
     pub card: CardIndex,
     pub host: usize,
     pub gpu: Gpu,
 }
 
+/// The name that it was released under.
+#[doc(hidden)]
+pub type Die = DieSpec;
+
 #[derive(Clone, Debug)]
 pub struct Rig {
     name: String,
     config: Config,
     description: Description,
-    dies: Vec<Die>,
+    dies: Vec<DieSpec>,
     /// One for each die of a host.
     attachments: Vec<Attachment>,
     nvlinks: NvLinks,
@@ -120,7 +125,7 @@ impl Rig {
         for host in 0..hosts {
             for (die, gpu) in inventory.dies.iter().zip(&gpus) {
                 let card = CardIndex(host * inventory.cards.len() + die.card.0);
-                dies.push(Die { index: DieIndex(dies.len()), card, host, gpu: gpu.clone() });
+                dies.push(DieSpec { index: DieIndex(dies.len()), card, host, gpu: gpu.clone() });
             }
         }
         let mut rig = Self { name, config, description, dies, attachments, nvlinks, warnings };
@@ -163,13 +168,13 @@ impl Rig {
     }
 
     /// Numbered as [`Inventory`] numbers them, with later hosts following on.
-    pub fn dies(&self) -> &[Die] {
+    pub fn dies(&self) -> &[DieSpec] {
         &self.dies
     }
 
     /// # Panics
     /// If the die is not one of the rig's.
-    pub fn die(&self, index: DieIndex) -> &Die {
+    pub fn die(&self, index: DieIndex) -> &DieSpec {
         &self.dies[index.0]
     }
 

@@ -105,7 +105,7 @@ impl Rig {
         let both_ends = |nic: &Nic| {
             // Each die takes its nearest NIC of the same kind.
             let alike = || nics.iter().filter(|other| other.protocol == nic.protocol);
-            let end = |die| alike().map(|nic| self.out_of(die, nic)).reduce(faster);
+            let end = |die| alike().map(|nic| self.route_to_network(die, nic)).reduce(faster);
             Some(end(a)?.then(end(b)?))
         };
         let unlike_the_first = nics.iter().find(|nic| nic.protocol != nics[0].protocol);
@@ -113,7 +113,7 @@ impl Rig {
     }
 
     /// From a die to the middle of the network. One stream takes one port.
-    fn out_of(&self, die: DieIndex, nic: &Nic) -> Route {
+    fn route_to_network(&self, die: DieIndex, nic: &Nic) -> Route {
         let (kind, from) = (RouteKind::Network(nic.protocol), self.attachment(die));
         let link = narrower(from.uplink, nic.link.unwrap_or(from.uplink));
         let wire = Route::new(kind, nic.latency.unwrap_or(NETWORK_LATENCY).0 / 2.0, nic.rate.0);

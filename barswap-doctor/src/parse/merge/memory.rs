@@ -33,10 +33,10 @@ pub fn add(report: &mut Report, log: &Boot, iomem: Map, gpu_roots: &BTreeSet<Roo
         || logged.iter().any(|w| w.range.start() == 0 && w.range.end() >= 4 * GIB);
     machine.root_windows = if is_unbounded {
         free_space(machine, gpu_roots)
-    } else if log.roots.is_whole() && serve(&logged, gpu_roots) {
+    } else if log.roots.is_whole() && has_low_windows(&logged, gpu_roots) {
         logged
     } else if iomem.reaches_the_end
-        && serve(&iomem.root_windows, gpu_roots)
+        && has_low_windows(&iomem.root_windows, gpu_roots)
         && reach_all_in_use(&iomem.root_windows, machine)
     {
         iomem.root_windows
@@ -55,7 +55,7 @@ fn joined(ranges: impl Iterator<Item = Range>) -> Vec<Range> {
 }
 
 /// A root bus has a window below 4 GiB, so a list without one has lost its start.
-fn serve(windows: &[RootWindow], gpu_roots: &BTreeSet<RootBus>) -> bool {
+fn has_low_windows(windows: &[RootWindow], gpu_roots: &BTreeSet<RootBus>) -> bool {
     let low = windows.iter().filter(|window| window.range.start() < 4 * GIB);
     let served: BTreeSet<_> = low.map(|window| window.bus).collect();
     !served.is_empty() && served.is_superset(gpu_roots)

@@ -4,6 +4,8 @@ mod devices;
 mod memory;
 mod tree;
 
+use std::collections::BTreeSet;
+
 use barswap_core::machine::Device;
 use barswap_core::machine::boards::Boards;
 use barswap_core::machine::report::{Missing, Report};
@@ -65,7 +67,7 @@ pub fn report(mut sources: Sources) -> Result<Report, ParseError> {
     let gpu_roots = if knows_tree {
         gpus.iter().map(|&gpu| buses.top(gpu).into()).collect()
     } else {
-        Default::default()
+        BTreeSet::new()
     };
     memory::add(&mut report, &log, map, &gpu_roots);
     let machine = &report.machine;

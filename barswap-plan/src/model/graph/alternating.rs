@@ -70,7 +70,7 @@ impl Builder<'_> {
         let Some(extras) = extras else { return corrected };
 
         let active = self.streams(corrected, 1);
-        let scaled = self.weigh(active);
+        let scaled = self.apply_vector(active);
         let extra = self.graph.part(extras, self.floats(self.shape.block_embedding));
         let added = self.gate_extra(scaled, extra);
         let [first, others] = [1, STREAMS - 1].map(|count| self.streams(corrected, count));

@@ -55,13 +55,13 @@ impl Builder<'_> {
             }
         }
         if architecture.picks_outputs_last {
-            self.graph.keep(stream);
+            self.graph.mark_output(stream);
             stream = self.graph.like(&[stream, self.wanted]);
         }
         self.unit = output_unit;
         let normalised = self.loose_norm(stream);
         let logits = self.project(normalised, vocabulary);
-        self.graph.keep(normalised);
+        self.graph.mark_output(normalised);
         self.graph.schedule(logits);
     }
 
@@ -109,7 +109,7 @@ impl Builder<'_> {
             let added = self.gate_extra(output, extra);
             output = self.graph.update(&[output, added]);
         }
-        if block.scales_output { self.weigh(output) } else { output }
+        if block.scales_output { self.apply_vector(output) } else { output }
     }
 
     pub fn mixer(&mut self, block: &Block, input: Tensor) -> Tensor {
@@ -187,7 +187,7 @@ impl Builder<'_> {
     }
 
     /// Scales or shifts by one of the unit's vectors.
-    pub fn weigh(&mut self, input: Tensor) -> Tensor {
+    pub fn apply_vector(&mut self, input: Tensor) -> Tensor {
         let result = self.graph.update(&[input]);
         self.graph.tied(result, Tie::Unit(self.unit))
     }
@@ -212,6 +212,6 @@ impl Builder<'_> {
         let is_layer_norm = self.shape.architecture.wiring == Wiring::Parallel;
         let kind = if is_layer_norm { Kind::Fresh } else { Kind::InPlace };
         let normalised = self.graph.add(kind, tie, self.graph.node(input).bytes, &[input]);
-        self.weigh(normalised)
+        self.apply_vector(normalised)
     }
 }

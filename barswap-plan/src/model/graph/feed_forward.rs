@@ -97,7 +97,7 @@ impl Builder<'_> {
     /// The experts that each token goes to, and their weights.
     fn route(&mut self, experts: &Experts, input: Tensor) -> (Tensor, Tensor) {
         let scores = self.project(input, experts.count);
-        let mut ranked = if experts.biased { self.weigh(scores) } else { scores };
+        let mut ranked = if experts.biased { self.apply_vector(scores) } else { scores };
         if let Some((groups, used)) = experts.groups {
             let sorted = self.graph.like(&[ranked]);
             let best_two = self.graph.fresh(self.floats(2 * groups), &[ranked, sorted]);

@@ -111,7 +111,7 @@ impl Graph {
     }
 
     /// Marks a tensor that is read after the batch.
-    fn keep(&mut self, tensor: Tensor) {
+    fn mark_output(&mut self, tensor: Tensor) {
         self.nodes[tensor.0].readers += 1;
     }
 

@@ -21,9 +21,9 @@ impl Builder<'_> {
         let input = self.graph.view(input);
         let packed = self.project(input, it.inner + it.channels() + it.heads);
         let convolved = self.convolve(it, packed);
-        let convolved = self.weigh(convolved);
+        let convolved = self.apply_vector(convolved);
         let steps = self.graph.fresh(self.floats(it.heads), &[packed]);
-        let steps = self.weigh(steps);
+        let steps = self.apply_vector(steps);
         self.store(&[]);
         let bytes = self.floats(it.inner) + self.for_sequences(it.memory());
         let scanned = self.apply(bytes, &[convolved, steps, self.state_rows[0]]);
@@ -53,7 +53,7 @@ impl Builder<'_> {
             (self.project(input, it.channels()), self.project(input, it.inner))
         };
         let convolved = self.convolve(it, packed);
-        let state = self.recall(it.memory());
+        let state = self.load_state(it.memory());
 
         let is_next = it.kind != RecurrenceKind::Delta;
         let [queries, keys] = [(); 2].map(|()| {
@@ -78,7 +78,7 @@ impl Builder<'_> {
 
     /// The convolution over each sequence's last tokens and the batch.
     fn convolve(&mut self, it: &Recurrence, batch: Tensor) -> Tensor {
-        let history = self.recall(it.history());
+        let history = self.load_state(it.history());
         let bytes = self.for_sequences(it.history()) + self.floats(it.channels());
         let joined = self.graph.fresh(bytes, &[history, batch]);
         self.store(&[joined]);
@@ -86,7 +86,7 @@ impl Builder<'_> {
     }
 
     /// Copies a state out of the cache, now.
-    fn recall(&mut self, numbers: u64) -> Tensor {
+    fn load_state(&mut self, numbers: u64) -> Tensor {
         let state = self.apply(self.for_sequences(numbers), &[self.state_rows[0]]);
         self.graph.schedule(state);
         self.store(&[self.state_rows[1]]);
