@@ -9,21 +9,22 @@ use crate::place::Placement;
 use crate::rig::Rig;
 use crate::settings::{CacheType, SplitMode};
 
-/// The flags that would undo a plan, and what to ask the planner for instead.
-const PLANNED: [(&[&str], &str); 9] = [
-    (&["-m", "--model"], "MODEL"),
-    (&["-c", "--ctx-size"], "--ctx"),
-    (&["-ub", "--ubatch-size"], "--ubatch"),
-    (&["-np", "--parallel"], "--parallel"),
-    (&["-fa", "--flash-attn"], "--flash-attn"),
-    (&["-ctk", "--cache-type-k"], "--cache-type-k"),
-    (&["-ctv", "--cache-type-v"], "--cache-type-v"),
-    (&["-sm", "--split-mode"], "--split"),
-    (
-        &["-ngl", "--gpu-layers", "--n-gpu-layers", "-ts", "--tensor-split", "-dev", "--device"],
-        "--card, --die or --max-dies",
-    ),
-];
+/// Why a placement cannot be written as a command.
+#[derive(Debug, thiserror::Error)]
+pub(crate) enum CommandError {
+    #[error("cannot find the model's folder: {0}")]
+    NoFolder(std::io::Error),
+    #[error("the model's path is not UTF-8; rename it")]
+    PathNotUtf8,
+    #[error("instances cannot share one --port; leave it out")]
+    SharedPort,
+    #[error("this llama-server has no {0} split; ask for --split layer")]
+    UnlistedSplit(String),
+    #[error("the server's help does not list {0}; save it with `llama-server --help > FILE`")]
+    UnlistedFlag(&'static str),
+    #[error("{:?} has a control character; rename it", printable(.0))]
+    ControlCharacter(String),
+}
 
 /// How the machine's programs are called.
 #[derive(Clone, Debug)]
@@ -54,16 +55,6 @@ impl Default for Launch {
     }
 }
 
-pub(crate) fn check_extra(args: &[String]) -> Result<(), String> {
-    for arg in args {
-        let flag = arg.split('=').next().unwrap_or(arg);
-        if let Some((_, own)) = PLANNED.iter().find(|(names, _)| names.contains(&flag)) {
-            return Err(format!("{flag} would undo the plan; give the planner {own} instead"));
-        }
-    }
-    Ok(())
-}
-
 impl Launch {
     /// llama-server's flags. `cache_ram` is in bytes.
     pub(crate) fn args(
@@ -72,7 +63,7 @@ impl Launch {
         model: &str,
         placement: &Placement,
         cache_ram: u64,
-    ) -> Result<Vec<String>, String> {
+    ) -> Result<Vec<String>, CommandError> {
         let Placement { dies, fit, .. } = placement;
         let settings = &fit.settings;
         let units = fit.runs.last().map_or(0, |run| run.end) - fit.on_host;
@@ -106,7 +97,7 @@ impl Launch {
     }
 
     /// A flag as this llama-server has it.
-    fn spell(&self, flag: &str, value: String) -> Result<Vec<String>, String> {
+    fn spell(&self, flag: &'static str, value: String) -> Result<Vec<String>, CommandError> {
         let Some(help) = &self.server_help else { return Ok(vec![flag.to_owned(), value]) };
         let words = |line: &str| line.split([' ', ',']).any(|word| word == flag);
         let line = help.lines().find(|line| line.trim_start().starts_with('-') && words(line));
@@ -115,15 +106,13 @@ impl Launch {
             ("--fit" | "--cache-ram" | "-dev", None) => Ok(Vec::new()),
             // It began as a switch that was off by default.
             ("-fa", Some(line)) if !line.contains("on|off") => {
-                Ok((value == "on").then(|| flag.to_owned()).into_iter().collect())
+                Ok(if value == "on" { vec![flag.to_owned()] } else { Vec::new() })
             }
             ("-sm", Some(line)) if !line.contains(&value) => {
-                Err(format!("this llama-server has no {value} split; ask for --split layer"))
+                Err(CommandError::UnlistedSplit(value))
             }
             (_, Some(_)) => Ok(vec![flag.to_owned(), value]),
-            (_, None) => Err(format!(
-                "the server's help does not list {flag}; save it with `llama-server --help > FILE`"
-            )),
+            (_, None) => Err(CommandError::UnlistedFlag(flag)),
         }
     }
 
@@ -143,14 +132,16 @@ impl Launch {
         let dies: BTreeSet<_> = dies.iter().copied().collect();
         let card = dies.first().map(|die| rig.dies()[die.0].card);
         let whole = rig.dies().iter().filter(|die| Some(die.card) == card).map(|die| die.index);
-        let which = match card.filter(|_| whole.eq(dies.iter().copied())) {
-            Some(card) => ["--card".to_owned(), card.to_string()],
-            None => ["--die".to_owned(), joined(dies, ",")],
+        let which = match card {
+            Some(card) if whole.eq(dies.iter().copied()) => ["--card".to_owned(), card.to_string()],
+            _ => ["--die".to_owned(), joined(dies, ",")],
         };
         let mut words = vec!["barswap".to_owned(), "run".to_owned()];
         words.extend(self.socket.iter().flat_map(|socket| ["--socket".to_owned(), socket.clone()]));
         words.extend(which);
-        words.extend(shared.then(|| "--share".to_owned()));
+        if shared {
+            words.push("--share".to_owned());
+        }
         words.extend(["--".to_owned(), self.server.clone()]);
         words
     }
@@ -179,16 +170,16 @@ pub(crate) fn peer_to_peer(rig: &Rig, dies: &[DieIndex]) -> Result<bool, &'stati
 pub(crate) fn shell_line(
     env: &BTreeMap<String, String>,
     words: &[String],
-) -> Result<String, String> {
+) -> Result<String, CommandError> {
     let quoted = |word: &String| match shlex::try_quote(word) {
         // shlex quotes the comma, which no shell needs outside braces.
         _ if word.contains(',') && word.chars().all(|c| c == ',' || c.is_ascii_alphanumeric()) => {
             Ok(word.clone())
         }
         Ok(quoted) if printable(word) == *word => Ok(quoted.into_owned()),
-        _ => Err(format!("{:?} has a control character; rename it", printable(word))),
+        _ => Err(CommandError::ControlCharacter(word.clone())),
     };
     let variables = env.iter().map(|(name, value)| Ok(format!("{name}={}", quoted(value)?)));
-    let words: Result<Vec<_>, String> = variables.chain(words.iter().map(quoted)).collect();
+    let words: Result<Vec<_>, _> = variables.chain(words.iter().map(quoted)).collect();
     Ok(words?.join(" "))
 }

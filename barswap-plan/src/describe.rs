@@ -6,11 +6,11 @@ use std::ops::Range;
 use barswap_core::DieIndex;
 use barswap_core::text::printable;
 
-use crate::command::{self, Launch};
-use crate::llama_swap::PORT_MACRO;
+use crate::command::{self, CommandError, Launch};
 use crate::model::Memory;
 use crate::place::{self, Fitter, Placement};
 use crate::plan::{DiePlan, Instance, ModelSummary, Part, Plan};
+use crate::request::PORT_MACRO;
 use crate::rig::Rig;
 use crate::settings::SplitMode;
 
@@ -20,7 +20,7 @@ const NO_FILE: &str = "MODEL.gguf";
 const FIRST_PORT: usize = 8080;
 
 /// What all the instances that are planned together mean for each.
-pub(crate) struct Circumstances {
+pub(crate) struct JointSettings {
     /// The dies of those that do not take turns.
     pub exclusive_dies: BTreeSet<DieIndex>,
     /// The bytes of each one's prompt cache.
@@ -31,18 +31,20 @@ pub(crate) struct Circumstances {
 pub(crate) fn plan(
     rig: &Rig,
     launch: &Launch,
-    circumstances: &Circumstances,
+    joint: &JointSettings,
     mut fitter: Fitter,
     placements: Vec<Placement>,
-) -> Result<Plan, String> {
+) -> Result<Plan, CommandError> {
     let (model, request) = (fitter.model, fitter.request);
     let file = model.path().map_or(Ok(NO_FILE.into()), std::path::absolute);
-    let file = file.map_err(|error| format!("cannot find the model's folder: {error}"))?;
-    let file = file.to_str().ok_or("the model's path is not UTF-8; rename it")?;
+    let file = file.map_err(CommandError::NoFolder)?;
+    let file = file.to_str().ok_or(CommandError::PathNotUtf8)?;
     let warnings = model.warnings().iter().chain(rig.warnings());
     let mut notes: Vec<_> = warnings.map(|warning| format!("Warning: {warning}.")).collect();
-    notes.extend(model.path().is_none().then(|| format!("Put the model's path for {NO_FILE}.")));
-    notes.extend(circumstances.notes.iter().cloned());
+    if model.path().is_none() {
+        notes.push(format!("Put the model's path for {NO_FILE}."));
+    }
+    notes.extend(joint.notes.iter().cloned());
     let trained = model.trained_context();
     if (1..fitter.context() / request.sequences).contains(&trained) {
         notes.push(format!(
@@ -60,25 +62,27 @@ pub(crate) fn plan(
     let names_port = request.extra_args.iter().any(|arg| arg == "--port");
     if names_port && placements.len() > 1 && !request.extra_args.iter().any(|arg| arg == PORT_MACRO)
     {
-        return Err("instances cannot share one --port; leave it out".to_owned());
+        return Err(CommandError::SharedPort);
     }
 
     let mut instances = Vec::new();
     for (port, mut placement) in (FIRST_PORT..).zip(placements) {
         let (estimates, reason) = place::choose_split(rig, &mut fitter, &mut placement);
-        let mut args = launch.args(rig, file, &placement, circumstances.cache_ram)?;
+        let mut args = launch.args(rig, file, &placement, joint.cache_ram)?;
         if request.instances > 1 && !names_port {
             args.extend(["--port".to_owned(), port.to_string()]);
         }
         args.extend(request.extra_args.iter().cloned());
         let mut env = BTreeMap::new();
         match command::peer_to_peer(rig, &placement.dies) {
-            Ok(on) => env.extend(on.then(|| ("GGML_CUDA_P2P".to_owned(), "1".to_owned()))),
-            Err(why) => notes.extend((!notes.iter().any(|n| n == why)).then(|| why.to_owned())),
+            Ok(true) => {
+                env.insert("GGML_CUDA_P2P".to_owned(), "1".to_owned());
+            }
+            Err(why) if !notes.iter().any(|note| note == why) => notes.push(why.to_owned()),
+            _ => {}
         }
         let obstacle = placement.obstacle.take().map(|obstacle| obstacle.reason);
-        let shared =
-            obstacle.is_none() && !circumstances.exclusive_dies.contains(&placement.dies[0]);
+        let shared = obstacle.is_none() && !joint.exclusive_dies.contains(&placement.dies[0]);
         let argv = match obstacle {
             None => [launch.run(rig, &placement.dies, shared), args.clone()].concat(),
             Some(_) => Vec::new(),
@@ -110,7 +114,7 @@ pub(crate) fn plan(
             exact: model.is_exact(),
         },
         rig: printable(rig.name()),
-        first: instances.first().ok_or("a plan needs an instance")?.clone(),
+        first: instances.first().expect("a checked request has an instance").clone(),
         instances,
         at_once: None,
         remedies: Vec::new(),

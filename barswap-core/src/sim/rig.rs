@@ -28,6 +28,7 @@ use crate::text::{joined, printable};
 
 /// The most cards and other devices in one rig.
 pub const MAX_RIG_DEVICES: usize = 256;
+pub(super) const MAX_LOW_WINDOW: u64 = 3 * GIB;
 
 const BUILT_IN: [(&str, &str); 4] = [
     ("k80x8", include_str!("../../data/rigs/k80x8.toml")),
@@ -181,7 +182,7 @@ impl Rig {
     /// # Errors
     /// If there is no such rig, or as [`Rig::machine`].
     pub fn load(name: &Path, boards: &Boards) -> Result<Machine, RigError> {
-        Ok(Self::simulable(name, boards)?.report.machine)
+        Ok(Self::load_for_simulation(name, boards)?.report.machine)
     }
 
     /// As [`Rig::load`], and adds the rig's own boards to `config`, so that they count as dies.
@@ -189,7 +190,7 @@ impl Rig {
     /// # Errors
     /// As [`Rig::load`].
     pub fn load_with_boards(name: &Path, config: &mut Config) -> Result<Machine, RigError> {
-        let description = Self::simulable(name, &config.board_table())?;
+        let description = Self::load_for_simulation(name, &config.board_table())?;
         config.boards.extend(description.boards);
         Ok(description.report.machine)
     }
@@ -210,7 +211,7 @@ impl Rig {
         Ok(Self::parse(text, boards)?.report.machine)
     }
 
-    fn simulable(name: &Path, boards: &Boards) -> Result<Description, RigError> {
+    fn load_for_simulation(name: &Path, boards: &Boards) -> Result<Description, RigError> {
         read(name, |text| {
             let description = Self::parse_either(text, boards)?;
             if description.is_captured {
@@ -242,7 +243,7 @@ impl Rig {
                 "cards that share a riser must have the same socket",
             )?;
         }
-        let report = firmware::boot(&rig)?;
+        let report = firmware::boot(&rig).map_err(|error| error.to_string())?;
 
         let dies = rig.cards.iter().map(|card| card.count * card.dies.unwrap_or(1)).sum();
         let Self { hosts, socket_rate, nvlinks, nvswitch, nics, measured, gpus, .. } = rig;
@@ -278,7 +279,10 @@ impl Rig {
             (64 * MIB..=(1 << self.address_bits) - 4 * GIB).contains(&self.ram.0),
             "ram must be at least 64MiB, and 4GiB less than the CPU can address",
         )?;
-        require((MIB..=3 * GIB).contains(&self.low_window.0), "low_window must be 1MiB to 3GiB")?;
+        require(
+            (MIB..=MAX_LOW_WINDOW).contains(&self.low_window.0),
+            "low_window must be 1MiB to 3GiB",
+        )?;
         let count = self.cards.iter().fold(self.neighbours.len(), |n, c| n.saturating_add(c.count));
         require(count <= MAX_RIG_DEVICES, "a rig has at most 256 cards and neighbours")?;
         for neighbour in &self.neighbours {
@@ -288,7 +292,10 @@ impl Rig {
             let id = card.id;
             let own = self.boards.iter().find(|board| board.id == id);
             let board = boards.get(id).or(own).ok_or_else(|| {
-                format!("card {id} is not in the board table; add a [[board]] for it to this file")
+                format!(
+                    "card {id} is not in the board table; add a [[board]] for it to this file, \
+                     with its `id` and `big_bar`"
+                )
             })?;
             check_dies(*card.dies.get_or_insert(board.dies()))?;
             card.big_bar = card.big_bar.or(board.big_bar).or(own.and_then(|own| own.big_bar));

@@ -32,7 +32,7 @@ const MAX_NAME_CHARS: usize = 48;
 #[non_exhaustive]
 pub struct Topology {
     pub cards: Vec<Card>,
-    pub dies: Vec<Die>,
+    pub dies: Vec<DiePosition>,
     /// The root buses. Cards whose place is unknown stand beside them.
     pub tree: Vec<Node>,
     /// Rows and columns are in the order of `dies`.
@@ -56,9 +56,10 @@ pub struct Card {
     pub link: Option<Link>,
 }
 
+/// Where a die sits in the PCI tree.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize)]
 #[non_exhaustive]
-pub struct Die {
+pub struct DiePosition {
     pub index: DieIndex,
     pub card: CardIndex,
     pub address: PciAddress,
@@ -66,6 +67,10 @@ pub struct Die {
     /// The bridges above it, root port first.
     pub bridges: Vec<PciAddress>,
 }
+
+/// The name that it was released under.
+#[doc(hidden)]
+pub type Die = DiePosition;
 
 impl Topology {
     pub fn of(report: &Report, config: &Config) -> Self {
@@ -75,7 +80,7 @@ impl Topology {
         gpus.truncate(MAX_DIES);
 
         let cards = cards(report, config, &gpus);
-        let dies: Vec<_> = gpus.iter().map(|gpu| Die::of(report, gpu)).collect();
+        let dies: Vec<_> = gpus.iter().map(|gpu| DiePosition::of(report, gpu)).collect();
         let row = |a| dies.iter().map(|b| Relation::between(report, a, b)).collect();
         let pairs = dies.iter().flat_map(|a| dies.iter().map(move |b| (a, b)));
         Self {
@@ -93,7 +98,7 @@ impl Topology {
     }
 }
 
-impl Die {
+impl DiePosition {
     fn of(report: &Report, gpu: &Gpu) -> Self {
         let mut bridges: Vec<_> =
             report.machine.ancestors(gpu.address).map(|d| d.address).collect();
@@ -110,7 +115,7 @@ fn cards(report: &Report, config: &Config, gpus: &[Gpu]) -> Vec<Card> {
     let mut cards = BTreeMap::new();
     for gpu in gpus {
         let card = cards.entry(gpu.card).or_insert_with(|| {
-            let listed = inventory.cards.get(gpu.card.0).filter(|_| gpu.in_board_table);
+            let listed = if gpu.in_board_table { inventory.cards.get(gpu.card.0) } else { None };
             let switch = listed.and_then(|card| card.switch);
             // A die's own link is only the hop to its card's switch.
             let edge = switch.unwrap_or(gpu.address);
@@ -122,7 +127,7 @@ fn cards(report: &Report, config: &Config, gpus: &[Gpu]) -> Vec<Card> {
                 dies: Vec::new(),
                 switch,
                 // A bridge that the report leaves out may have a narrower one.
-                link: narrowest.filter(|_| report.knows(Missing::Tree)),
+                link: if report.knows(Missing::Tree) { narrowest } else { None },
             }
         });
         card.dies.push(gpu.die);

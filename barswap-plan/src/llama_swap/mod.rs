@@ -11,9 +11,8 @@ pub use models::{Entry, MAX_MODELS, load};
 
 use crate::command::shell_line;
 use crate::plan::{Instance, Plan, advice};
+use crate::request::PORT_MACRO;
 
-/// llama-swap puts each instance's port here.
-pub(crate) const PORT_MACRO: &str = "${PORT}";
 /// llama-swap's own wait for a model to load, in seconds.
 const USUAL_TIMEOUT: f64 = 120.0;
 
@@ -127,7 +126,8 @@ impl Server {
         if let Some(word) = words.iter().find(|word| word.contains("${")) {
             return Err(format!("llama-swap would take {word:?} for a macro; rename it"));
         }
-        let cmd = format!("{} {PORT_MACRO}", shell_line(&BTreeMap::new(), words)?);
+        let line = shell_line(&BTreeMap::new(), words).map_err(|error| error.to_string())?;
+        let cmd = format!("{line} {PORT_MACRO}");
         let env = instance.env.iter().map(|(name, value)| format!("{name}={value}")).collect();
         Ok(Self { cmd, env, unlisted })
     }

@@ -36,7 +36,7 @@ pub fn measure(contents: &Contents, architecture: Architecture) -> Result<(usize
         vocabulary: dimension(embedding, 1, MAX_VOCABULARY)?,
         window: window.unwrap_or(architecture.default_window),
         block_embedding,
-        scales_branches: contents.states("residual_scale"),
+        scales_branches: contents.has_key("residual_scale"),
         position_axes: if sectioned { 4 } else { 1 },
         blocks: Vec::new(),
     };
@@ -89,8 +89,8 @@ impl Reader<'_> {
         let head_size = |key: &str| {
             let general = contents.optional(key, 1..=MAX_HEAD_SIZE)?;
             let in_window = contents.optional(&format!("{key}_swa"), 1..=MAX_HEAD_SIZE)?;
-            let size = in_window.filter(|_| windowed).or(general).unwrap_or(shape.hidden / heads);
-            within("the size of a head", size, 1..=MAX_HEAD_SIZE)
+            let size = if windowed { in_window.or(general) } else { general };
+            within("the size of a head", size.unwrap_or(shape.hidden / heads), 1..=MAX_HEAD_SIZE)
         };
         let (key, value) =
             (head_size("attention.key_length")?, head_size("attention.value_length")?);
@@ -109,7 +109,7 @@ impl Reader<'_> {
             Rope::Windowed => windowed,
             Rope::Stated => contents.optional("rope.scaling.finetuned", 0..=1)? != Some(0),
         };
-        let borrows_from = (index >= cached).then(|| self.lender(windowed)).transpose()?;
+        let borrows_from = (index >= cached).then(|| self.cache_owner(windowed)).transpose()?;
         let head_norms = self.has("attn_q_norm");
         Ok(Attention {
             heads,
@@ -125,17 +125,19 @@ impl Reader<'_> {
     }
 
     /// The last block with a cache of the same kind.
-    fn lender(&self, windowed: bool) -> Result<usize, Flaw> {
-        let lends = |block: &Block| block.attention.is_some_and(|own| own.windowed == windowed);
-        self.shape.blocks[..self.cached].iter().rposition(lends).ok_or_else(|| {
+    fn cache_owner(&self, windowed: bool) -> Result<usize, Flaw> {
+        let is_alike = |block: &Block| block.attention.is_some_and(|own| own.windowed == windowed);
+        self.shape.blocks[..self.cached].iter().rposition(is_alike).ok_or_else(|| {
             Flaw::Inconsistent(format!("block {} shares a cache that no block has", self.index))
         })
     }
 
     fn is_windowed(&self) -> Result<bool, Flaw> {
         const PATTERN: &str = "attention.sliding_window_pattern";
-        let usual = self.shape.architecture.window_period.filter(|_| self.shape.window > 0);
-        let Some(usual) = usual else { return Ok(false) };
+        let usual = match self.shape.architecture.window_period {
+            Some(period) if self.shape.window > 0 => period,
+            _ => return Ok(false),
+        };
         if self.contents.list(PATTERN).is_some() {
             return Ok(self.contents.for_block(PATTERN, self.index, 1)? == Some(1));
         }

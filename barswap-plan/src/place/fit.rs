@@ -7,7 +7,7 @@ use barswap_core::DieIndex;
 
 use super::split;
 use crate::model::{Footprint, Model};
-use crate::request::{DEFAULT_CONTEXT, Request};
+use crate::request::{DEFAULT_CONTEXT, Request, RequestError};
 use crate::rig::Rig;
 use crate::settings::{Settings, SplitMode};
 
@@ -27,7 +27,7 @@ pub struct Fit {
 }
 
 /// The memory of each die, whether to use flash attention, and the host RAM for overflow.
-type Question = (Vec<u64>, bool, SplitMode, Option<u64>);
+type FitKey = (Vec<u64>, bool, SplitMode, Option<u64>);
 
 pub struct Fitter<'a> {
     rig: &'a Rig,
@@ -35,13 +35,13 @@ pub struct Fitter<'a> {
     pub request: &'a Request,
     /// Largest batch first.
     footprints: Vec<(Settings, Footprint)>,
-    answers: HashMap<Question, Option<Fit>>,
+    known_fits: HashMap<FitKey, Option<Fit>>,
 }
 
 impl<'a> Fitter<'a> {
     /// # Errors
     /// If llama.cpp would refuse the settings.
-    pub fn new(rig: &'a Rig, model: &'a Model, request: &'a Request) -> Result<Self, String> {
+    pub fn new(rig: &'a Rig, model: &'a Model, request: &'a Request) -> Result<Self, RequestError> {
         let trained = Some(model.trained_context()).filter(|&tokens| tokens > 0);
         let each = trained.map_or(DEFAULT_CONTEXT, |tokens| tokens.min(DEFAULT_CONTEXT));
         let mut settings = Settings::new(request.context.unwrap_or(each * request.sequences));
@@ -53,13 +53,14 @@ impl<'a> Fitter<'a> {
                 forced_attention(request).map_or(vec![false, true], |on| vec![on])
             {
                 (settings.ubatch, settings.flash_attention) = (ubatch, flash_attention);
-                let footprint = model.footprint(&settings).map_err(|error| error.to_string())?;
-                footprints.push((settings, footprint));
+                footprints.push((settings, model.footprint(&settings)?));
             }
         }
-        let fitter = Self { rig, model, request, footprints, answers: HashMap::new() };
+        let fitter = Self { rig, model, request, footprints, known_fits: HashMap::new() };
         match fitter.tensor_obstacle(1) {
-            Some(obstacle) if request.split == Some(SplitMode::Tensor) => Err(obstacle),
+            Some(obstacle) if request.split == Some(SplitMode::Tensor) => {
+                Err(RequestError::NoTensorSplit(obstacle))
+            }
             _ => Ok(fitter),
         }
     }
@@ -106,17 +107,17 @@ impl<'a> Fitter<'a> {
         let mode = if dies.len() == 1 { SplitMode::Layer } else { mode };
         let attention = mode == SplitMode::Tensor || self.uses_flash_attention(dies);
         let memory = dies.iter().map(|die| self.rig.dies()[die.0].gpu.memory).collect();
-        let question = (memory, attention, mode, overflow);
-        if !self.answers.contains_key(&question) {
+        let key = (memory, attention, mode, overflow);
+        if !self.known_fits.contains_key(&key) {
             let tried = self.footprints.iter().filter(|(s, _)| s.flash_attention == attention);
             let fits = tried.filter_map(|(settings, footprint)| match mode {
-                SplitMode::Layer => self.by_layers(&question.0, settings, footprint, overflow),
-                SplitMode::Tensor => self.by_tensors(&question.0, settings, footprint),
+                SplitMode::Layer => self.by_layers(&key.0, settings, footprint, overflow),
+                SplitMode::Tensor => self.by_tensors(&key.0, settings, footprint),
             });
             let best = fits.min_by_key(|fit| fit.on_host);
-            self.answers.insert(question.clone(), best);
+            self.known_fits.insert(key.clone(), best);
         }
-        self.answers[&question].clone()
+        self.known_fits[&key].clone()
     }
 
     /// What the die whose run begins at `start` keeps free, in a layer split over `dies`.
@@ -139,9 +140,12 @@ impl<'a> Fitter<'a> {
         let bytes_with = |on_host: usize| {
             let [first, later] =
                 [on_host, units].map(|at| self.margin(footprint, dies, on_host, at));
-            move |run: Range<usize>| match run.start == on_host {
-                true => footprint.layers_after_host(run).total().saturating_add(first),
-                false => footprint.layers(run).total().saturating_add(later),
+            move |run: Range<usize>| {
+                if run.start == on_host {
+                    footprint.layers_after_host(run).total().saturating_add(first)
+                } else {
+                    footprint.layers(run).total().saturating_add(later)
+                }
             }
         };
         let most_on_host = if overflow.is_some() { units.checked_sub(dies)? } else { 0 };

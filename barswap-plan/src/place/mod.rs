@@ -20,7 +20,7 @@ pub(crate) use split::last_true;
 
 use self::groups::Pool;
 use crate::request::MAX_DIES;
-use crate::rig::Rig;
+use crate::rig::{DieSpec, Rig};
 use crate::settings::SplitMode;
 
 /// Where one instance goes.
@@ -54,7 +54,7 @@ pub(crate) struct Limits<'a> {
 /// The dies that a request may have, leased or not.
 pub(crate) fn eligible(rig: &Rig, room: &Room, fitter: &Fitter) -> Vec<DieIndex> {
     let (cards, dies) = (&fitter.request.cards, &fitter.request.dies);
-    let is_chosen = |die: &&crate::rig::Die| {
+    let is_chosen = |die: &&DieSpec| {
         cards.is_empty() && dies.is_empty()
             || cards.contains(&die.card)
             || dies.contains(&die.index)
@@ -86,7 +86,7 @@ pub(crate) fn place(
         (obstacle.is_some(), *waits, fit.on_host, cards(rig, dies), dies.len())
     };
     (pools.iter().filter_map(|pool| search.whole(pool)).min_by_key(rank))
-        .or_else(|| (rig.hosts() > 1).then(|| search.whole(&Pool::new(rig, anywhere)))?)
+        .or_else(|| if rig.hosts() > 1 { search.whole(&Pool::new(rig, anywhere)) } else { None })
         .or_else(|| pools.iter().filter_map(|pool| search.overflowing(pool)).min_by_key(rank))
 }
 
@@ -105,8 +105,10 @@ impl Search<'_, '_> {
 
     /// With as little in host RAM as dies that can be routed together allow.
     fn overflowing(&mut self, pool: &Pool) -> Option<Placement> {
-        let is_possible = self.fitter.request.split != Some(SplitMode::Tensor);
-        let ram = self.limits.overflow.filter(|_| is_possible)?;
+        if self.fitter.request.split == Some(SplitMode::Tensor) {
+            return None;
+        }
+        let ram = self.limits.overflow?;
         let groups = self.card_counts(pool).flat_map(|count| pool.groups(count)).collect();
         self.best(pool, groups, Some(ram)).filter(|placement| placement.obstacle.is_none())
     }
@@ -144,7 +146,7 @@ impl Search<'_, '_> {
         let mut best: Option<Placement> = None;
         let trouble = |placement: &Placement| (placement.obstacle.is_some(), placement.waits);
         for (fit, dies) in fits {
-            let placement = self.judge(dies, fit);
+            let placement = self.placement(dies, fit);
             if trouble(&placement) == (false, false) {
                 return Some(placement);
             }
@@ -155,14 +157,16 @@ impl Search<'_, '_> {
         best
     }
 
-    fn judge(&mut self, dies: Vec<DieIndex>, fit: Fit) -> Placement {
+    fn placement(&mut self, dies: Vec<DieIndex>, fit: Fit) -> Placement {
         let hosts: BTreeSet<_> = dies.iter().map(|die| self.rig.dies()[die.0].host).collect();
         let admitted = if hosts.iter().any(|&host| host > 0) {
             let hosts = counted(hosts.len(), "host");
             let reason = format!("the dies are on {hosts}, and a lease is for this host's alone");
             Err(Obstacle { reason, needs_swaps: false })
         } else {
-            self.room.admits(&dies, false).map_err(|reason| Obstacle { reason, needs_swaps: true })
+            self.room
+                .admits(&dies, false)
+                .map_err(|refusal| Obstacle { reason: refusal.to_string(), needs_swaps: true })
         };
         Placement { dies, fit, waits: matches!(admitted, Ok(false)), obstacle: admitted.err() }
     }

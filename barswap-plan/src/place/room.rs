@@ -38,7 +38,9 @@ impl Room {
             let mut need = Need::new(Want::Dies(dies), mode);
             let (layout, base) = (room.layout(), lease.dies.iter().map(|die| die.base).min());
             let slot = layout.slots().iter().position(|slot| Some(slot.start()) == base);
-            need.slot = slot.filter(|_| !layout.is_by_kernel()).map(barswap_core::SlotIndex);
+            if !layout.is_by_kernel() {
+                need.slot = slot.map(barswap_core::SlotIndex);
+            }
             // A lease that cannot be seated again still keeps its dies out of the plan.
             let _ = room.grant(need);
         }
@@ -65,11 +67,11 @@ impl Room {
     ///
     /// # Errors
     /// With the reason, if waiting would not help.
-    pub fn admits(&mut self, dies: &[DieIndex], shared: bool) -> Result<bool, String> {
+    pub fn admits(&mut self, dies: &[DieIndex], shared: bool) -> Result<bool, Refusal> {
         if !self.knows_slots {
             return Ok(true);
         }
-        let lease = self.grant(need(dies, shared)).map_err(|refusal| refusal.to_string())?;
+        let lease = self.grant(need(dies, shared))?;
         Ok(lease.and_then(|lease| self.scheduler.end(lease)).is_some())
     }
 

@@ -4,8 +4,9 @@ use std::fs::{self, File};
 use std::os::unix::fs::FileExt;
 use std::path::Path;
 
-use super::{LiveError, System, hex, read, unreadable};
+use super::{LiveError, System, read, unreadable};
 use crate::Range;
+use crate::machine::lines::fields::hex;
 use crate::machine::{Bar, Bridge, Device};
 use crate::pci::{Header, Link, PciAddress, PciId, reg};
 
@@ -94,8 +95,8 @@ pub(super) fn address_in(path: &Path) -> Option<PciAddress> {
 }
 
 pub(super) fn number<T: TryFrom<u64>>(path: &Path) -> Result<T, LiveError> {
-    let number = hex(&read(path)?).and_then(|number| number.try_into().ok());
-    number.ok_or_else(|| LiveError::Unexpected { path: path.to_owned(), expected: "a number" })
+    hex(&read(path)?)
+        .ok_or_else(|| LiveError::Unexpected { path: path.to_owned(), expected: "a number" })
 }
 
 /// The first address, last address and flags in a line of `resource`.
@@ -109,7 +110,8 @@ pub(super) fn resource(line: &str) -> Option<(u64, u64, u64)> {
 pub(super) fn bars(header: &Header, resources: &str) -> Vec<Bar> {
     let bar = |(index, line): (u8, &str)| {
         let (start, last, flags) = resource(line)?;
-        let Some(range) = Range::new(start, last).filter(|_| flags & MEMORY != 0) else {
+        let range = if flags & MEMORY == 0 { None } else { Range::new(start, last) };
+        let Some(range) = range else {
             let exists = header.memory_bars().any(|i| i == index && header.get(reg::bar(i)) != 0);
             return exists.then(|| Bar::unassigned(header, index));
         };

@@ -3,8 +3,9 @@
 use std::collections::BTreeSet;
 use std::fs;
 
-use super::{LiveError, System, hex, read};
+use super::{LiveError, System, read};
 use crate::machine::boards::Boards;
+use crate::machine::lines::fields::hex;
 use crate::machine::report::{Missing, Report, ResizableBar};
 use crate::machine::{Bridge, Device};
 use crate::pci::{BarId, Header, PciAddress};
@@ -53,7 +54,7 @@ impl System {
         let logged = self.logged_bar_sizes();
         let mut ports_unread = BTreeSet::new();
         for &address in addresses {
-            let header = (!self.is_asleep(address)).then(|| self.config(address, 0).ok()).flatten();
+            let header = if self.is_asleep(address) { None } else { self.config(address, 0).ok() };
             let is_lost = header.is_some_and(|bytes| Header::from_bytes(&bytes) == Header::ABSENT);
             let answers = header.is_some() && !is_lost;
             let mut device = if answers {
@@ -102,7 +103,7 @@ impl System {
     fn resizable_bars(&self, device: PciAddress) -> impl Iterator<Item = ResizableBar> {
         (0..6).filter_map(move |index| {
             let path = self.device_dir(device).join(format!("resource{index}_resize"));
-            let mask = hex(&read(&path).ok()?).filter(|&mask| mask != 0)?;
+            let mask = hex::<u64>(&read(&path).ok()?).filter(|&mask| mask != 0)?;
             let sizes = (0..44).filter(|bit| mask >> bit & 1 == 1).map(|bit| MIB << bit).collect();
             Some(ResizableBar { bar: BarId { device, index }, sizes })
         })
