@@ -7,6 +7,7 @@ use std::rc::Rc;
 use anyhow::{Context, Result, bail, ensure};
 use barswap_core::config::Config;
 use barswap_core::layout::Layout;
+use barswap_core::lease::outlives_the_daemon;
 use barswap_core::machine::Machine;
 use barswap_core::machine::inventory::Inventory;
 use barswap_core::machine::live::System;
@@ -48,6 +49,12 @@ impl Session {
             state_dir.display()
         );
         let was_left = earlier.is_some();
+        ensure!(
+            was_left || !journal.leases()?.leases.iter().any(outlives_the_daemon),
+            "{} has leases in leases.json, but found.json has gone, so their addresses and the \
+             original registers are unknown. Put it back, or delete leases.json and reboot",
+            state_dir.display()
+        );
         let host: Rc<dyn Host> = match rig {
             Some(machine) => Rc::new(Simulated::open(machine, &state_dir, was_left)?),
             None => Rc::new(Live::default()),

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, bail};
 use barswap_core::config::Config;
 use barswap_core::lease::{Engine, Outcome, outlives_the_daemon};
 use barswap_core::machine::Machine;
@@ -29,13 +29,6 @@ pub fn start(
     let (mut session, was_left) = Session::open(options, rig, config)?;
     let Leases { next_lease, mut leases } = session.journal.leases()?;
     leases.retain(outlives_the_daemon);
-    let held = counted(leases.len(), "lease");
-    ensure!(
-        was_left || leases.is_empty(),
-        "leases.json in {} has {held}, but found.json has gone, so their addresses and the \
-         original registers are unknown. Put it back, or delete leases.json and reboot",
-        options.state_dir.display()
-    );
     let uid = Uid::effective().as_raw();
     let own = Holder {
         uid,
@@ -48,7 +41,7 @@ pub fn start(
         revoke_lost_windows(&session, &leases)?;
         let is_unchanged = *config == session.found.config;
         if !leases.is_empty() || is_unchanged && session.backend().resumes_when_idle() {
-            info!("picking up {held} from the journal");
+            info!("picking up {} from the journal", counted(leases.len(), "lease"));
             if !is_unchanged {
                 warn!("the config has changed; it takes effect at a restart with no leases held");
             }

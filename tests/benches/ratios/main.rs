@@ -3,8 +3,10 @@
 //! `cargo bench -p barswap-tests -- FILTER` runs those whose names contain FILTER.
 
 mod copies;
+mod crowd;
 mod idle;
 mod prefetch;
+mod queues;
 mod requests;
 mod scale;
 mod sharing;
@@ -22,6 +24,7 @@ type Benchmark = fn() -> Vec<Row>;
 const BENCHMARKS: &[(&str, Benchmark)] = &[
     ("sim-requests", requests::run),
     ("sim-scale", scale::run),
+    ("sim-queues", queues::run),
     ("sim-idle", idle::run),
     ("vm-swap-time", swap_time::run),
     ("sim-swaps", swaps::run),
@@ -77,5 +80,5 @@ fn seconds(work: impl FnOnce()) -> f64 {
 fn percentile(values: impl IntoIterator<Item = f64>, percent: usize) -> f64 {
     let mut values: Vec<_> = values.into_iter().collect();
     values.sort_by(f64::total_cmp);
-    values[values.len() * percent / 100]
+    values[(values.len() - 1) * percent / 100]
 }

@@ -7,6 +7,7 @@ mod copies;
 mod engines;
 mod examples;
 mod faults;
+mod folders;
 mod leases;
 mod lifecycle;
 mod manual;

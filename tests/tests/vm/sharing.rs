@@ -1,6 +1,6 @@
 //! `barswap run --share`, with the test driver bound to every die at two shared addresses.
 
-use barswap_tests::vm::{Card, Engine, Kernel, Rig, Vm};
+use barswap_tests::vm::{Card, Engine, Kernel, Rig, Steps, Vm};
 
 use crate::guest::Guest;
 
@@ -55,6 +55,31 @@ fn eight_engines_use_their_own_cards_at_once_through_three_slots() {
     for (index, die) in vm.dies().iter().enumerate() {
         assert_eq!((die.written_by_engines_of(), die.cleaned_up_as()), (vec![index], Some(index)));
     }
+    a_raw_lease_takes_only_its_own_windows_with_it(&vm, 9);
+}
+
+fn a_raw_lease_takes_only_its_own_windows_with_it(vm: &Vm, first_lease: usize) {
+    let steps = [0, 1].map(|card| {
+        let word = vm.dies()[2 * card].signature();
+        let steps = Steps::new().opens("OpenWindow", first_lease + card, 2 * card).ok("map 0 4096");
+        let steps = steps.reads(word).pause(&format!("card{card}")).reads(word);
+        vm.sh(&format!(
+            "barswap run --card {card} --share --raw -- {} >/tmp/out{card} 2>&1 &",
+            steps.command()
+        ));
+        vm.wait_until(&format!("test -e /tmp/card{card}.reached"));
+        steps
+    });
+    let leases = vm.status().leases;
+    assert_eq!(leases[0].dies[0].base, leases[1].dies[0].base);
+    for (card, steps) in steps.iter().enumerate() {
+        vm.sh(&format!("touch /tmp/card{card}"));
+        vm.wait_until(&format!(
+            "! barswap status --json | grep '\"lease\": {},'",
+            first_lease + card
+        ));
+        steps.check_output(&vm.sh(&format!("cat /tmp/out{card}")));
+    }
 }
 
 #[test]
@@ -97,6 +122,12 @@ fn shared_engines_stay_on_their_dies_through_kills_and_stalls() {
         vm.sh("daemon start --check-writes");
         wait_for_swaps(&vm, 6);
     }
+    // A keeper that does not answer fails the start, with the status that the unit restarts on.
+    vm.run("daemon signal KILL").assert_exit(137, "");
+    let keepers = "$(cat /sys/fs/cgroup/barswap/keepers/cgroup.procs)";
+    vm.run(&format!("kill -STOP {keepers}; daemon start")).assert_exit(75, "does not answer");
+    vm.sh(&format!("kill -CONT {keepers}; daemon start --check-writes"));
+    wait_for_swaps(&vm, 3);
     engines.iter().for_each(kill);
     assert_all_is_well(&vm);
 

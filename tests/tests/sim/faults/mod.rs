@@ -1,7 +1,9 @@
 //! A daemon whose hardware lets it down, or that is killed.
 
+mod clients;
 mod every_write;
 mod promises;
+mod surroundings;
 
 use std::fs::{self, OpenOptions};
 use std::os::unix::fs::FileExt;
