@@ -43,7 +43,9 @@ impl Engine {
     }
 
     fn change(&mut self, seats: Vec<Seat>, then: impl Then) {
-        if !self.needs_repair {
+        self.displaced.append(&mut self.scheduler.take_displaced());
+        // A repair passes over a bridge that does not answer, behind which one of those may be open.
+        if !self.needs_repair || !self.displaced.is_empty() || !self.stranded.is_empty() {
             return self.change_only(seats, then);
         }
         // Once other dies are routed beside it, a half-made change may have no safe way out.
@@ -55,7 +57,6 @@ impl Engine {
 
     /// The same plan parks the idle dies that have been displaced.
     fn change_only(&mut self, mut seats: Vec<Seat>, then: impl Then) {
-        self.displaced.append(&mut self.scheduler.take_displaced());
         seats.extend(&self.displaced);
         self.perform(Task::Route(seats), move |engine, changed| {
             match changed {

@@ -96,7 +96,7 @@ fn every_command_that_waits_goes_on_waiting_through_a_restart() {
     let commands = [
         "run --card 2 -- /bin/true",
         "reserve --card 3 --for 2s --wait",
-        "copy 2 3 --length 16 --wait",
+        "copy 8 9 --length 16 --wait",
     ];
     let waiters = commands.map(|args| queued(&sandbox, args));
     daemon.stop();
