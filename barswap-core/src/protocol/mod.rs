@@ -2,23 +2,21 @@
 //!
 //! Fields are only ever added, so replies may hold more than a client knows.
 
+mod description;
 pub mod status;
 
 use std::path::PathBuf;
 
 use serde::{Deserialize, Serialize};
 
-use crate::config::Config;
 use crate::layout::{Layout, Seat};
-use crate::machine::Machine;
-use crate::machine::report::Report;
-use crate::machine::snapshot::{self, SnapshotError};
 use crate::pci::PciAddress;
 pub use crate::routing::peer::{Route, RouteKind};
 use crate::schedule::{Lease, Refusal};
 use crate::seating::need::Access;
 use crate::size::{KIB, MIB};
 use crate::{CardIndex, DieIndex, LeaseId, SlotIndex};
+pub use description::Description;
 
 pub const DEFAULT_SOCKET: &str = "/run/barswap/barswap.sock";
 pub const INTERFACE: &str = "io.barswap.Manager";
@@ -146,24 +144,6 @@ impl Window {
              bytes long",
             self.index, self.size
         )))
-    }
-}
-
-/// The reply to `Describe`: what the daemon's layout was made from.
-#[derive(Clone, Debug, Serialize, Deserialize)]
-#[non_exhaustive]
-pub struct Description {
-    /// The machine as it was found, as the text of a snapshot.
-    pub snapshot: String,
-    pub config: Config,
-}
-
-impl Description {
-    /// # Errors
-    /// If the machine does not fit in a snapshot.
-    pub fn of(machine: &Machine, config: &Config) -> Result<Self, SnapshotError> {
-        let report = Report { machine: machine.clone(), ..Report::default() };
-        Ok(Self { snapshot: snapshot::to_json(&report)?, config: config.clone() })
     }
 }
 
