@@ -76,6 +76,16 @@ fn the_example_links_statically() {
 }
 
 #[test]
+fn the_shared_library_has_every_released_symbol() {
+    let mut nm = Command::new(tool("nm"));
+    let exported =
+        stdout_of(nm.args(["-Dj", "--defined-only"]).arg(prefix().join("lib/libbarswap.so.0")));
+    for symbol in include_str!("../../fixtures/v1/symbols.txt").lines() {
+        assert!(exported.lines().any(|name| name == symbol), "{symbol} is gone");
+    }
+}
+
+#[test]
 fn a_staged_install_names_its_final_place() {
     let staged = prefix().join("staged/usr");
     assert!(staged.join("include/barswap.h").exists());

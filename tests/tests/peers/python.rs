@@ -41,6 +41,12 @@ fn the_example_runs() {
 }
 
 #[test]
+fn the_package_has_every_released_name() {
+    let names: Vec<_> = include_str!("../../fixtures/v1/python-names.txt").lines().collect();
+    stdout_of(python().args(["-c", &format!("from barswap import {}", names.join(", "))]));
+}
+
+#[test]
 fn the_installed_package_is_typed_and_has_the_workspaces_version() {
     let mut mypy = Command::new(installed("python/bin/mypy"));
     mypy.args(["--strict", "--cache-dir=/dev/null", "--python-executable"]).arg(interpreter());

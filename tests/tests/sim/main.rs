@@ -11,6 +11,7 @@ mod leases;
 mod lifecycle;
 mod manual;
 mod plan;
+mod released;
 mod run;
 mod selftest;
 mod sharing;
