@@ -37,3 +37,10 @@ pub fn installed(name: &str) -> PathBuf {
     let path = cache().join(name);
     if path.exists() { path } else { missing(path.display()) }
 }
+
+/// Like [`installed`], for what only the full tier needs.
+pub fn installed_in_full(name: &str) -> PathBuf {
+    let path = cache().join(name);
+    assert!(path.exists(), "{} is missing: run tests/run --full --install", path.display());
+    path
+}

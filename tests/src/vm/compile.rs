@@ -7,7 +7,7 @@ use std::process::Command;
 use std::sync::{Mutex, PoisonError};
 
 use super::Kernel;
-use crate::host::{cache, repository_file, stdout_of, tool};
+use crate::host::{cache, installed_in_full, repository_file, stdout_of, tool};
 
 /// Each of our kernel modules, and its folder.
 const MODULES: [(&str, &str); 2] = [("barswap", "kmod"), ("testgpu", "tests/driver")];
@@ -41,6 +41,35 @@ pub(super) fn program(name: &str) -> PathBuf {
     cached(name, "guest", &sources, |dir| {
         let flags = ["-O2", "-Wall", "-Werror", "-o", name, &format!("{name}.c")];
         stdout_of(Command::new(tool("gcc")).args(flags).current_dir(dir));
+    })
+}
+
+/// `tests/guest/generate.c`, which runs on the host too.
+pub(super) fn generate() -> PathBuf {
+    with_llama("generate", &["-lllama", "-lggml-rpc"])
+}
+
+/// `tests/guest/ggml-windows.c`, for GGML_BACKEND_PATH.
+pub(super) fn ggml_windows() -> PathBuf {
+    with_llama("ggml-windows", &["-shared", "-fPIC", "-lggml-cpu"])
+}
+
+fn with_llama(name: &str, flags: &[&str]) -> PathBuf {
+    // Its version counts as a source, since the plug-in has ggml's private structs built in.
+    let version = installed_in_full("llama-rpc/built");
+    let llama = version.parent().expect("it is in a folder").display();
+    let sources = [repository_file(&format!("tests/guest/{name}.c")), version.clone()];
+    cached(name, "llama", &sources, |dir| {
+        let headers = ["include", "ggml/include", "ggml/src"];
+        stdout_of(
+            Command::new(tool("gcc"))
+                .args(["-O2", "-Wall", "-Werror", "-o", name, &format!("{name}.c")])
+                .args(headers.map(|folder| format!("-isystem{llama}/source/{folder}")))
+                .args([format!("-L{llama}/bin"), format!("-Wl,-rpath,{llama}/bin")])
+                .args(flags)
+                .args(["-lggml", "-lggml-base"])
+                .current_dir(dir),
+        );
     })
 }
 

@@ -23,6 +23,7 @@ mod engine;
 mod initramfs;
 mod keeper;
 mod kernel;
+mod llama;
 mod qemu;
 mod rig;
 mod shell;
@@ -42,6 +43,7 @@ pub use early::EarlyBoot;
 pub use engine::Engine;
 pub use keeper::Keeper;
 pub use kernel::Kernel;
+pub use llama::{Generation, Model, Servers};
 pub use rig::{CONFIG, Rig};
 pub use shell::Output;
 

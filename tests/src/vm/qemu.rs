@@ -10,7 +10,6 @@ use crate::host::tool;
 
 /// A board of the age that barswap is for. The CPU is emulated, so no /dev/kvm is needed.
 const MACHINE: &str = "-accel tcg -machine q35,kernel-irqchip=split \
-    -cpu IvyBridge,phys-bits=36,-x2apic,-tsc-deadline \
     -nodefaults -display none -no-reboot -global q35-pcihost.pci-hole64-size=1G \
     -global ICH9-LPC.acpi-pci-hotplug-with-bridge-support=off";
 

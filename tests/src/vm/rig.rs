@@ -21,14 +21,15 @@ const COMMAND_LINE: &str = "console=ttyS0 quiet panic=-1 no_timer_check mitigati
 
 const BOOT_DEADLINE: Duration = Duration::from_secs(300);
 
-/// A machine to boot. It begins with Linux 6.1, one CPU, 2 GiB of RAM, a root window above 4 GiB,
-/// no IOMMU, and no cards.
+/// A machine to boot. It begins with Linux 6.1, one CPU with 36 address bits, 2 GiB of RAM, a root
+/// window above 4 GiB, no IOMMU, and no cards.
 #[derive(Clone, Debug)]
 #[must_use]
 pub struct Rig {
     kernel: Kernel,
     kernel_args: Vec<String>,
     cpus: u32,
+    address_bits: u8,
     ram: u64,
     high_window: bool,
     iommu: bool,
@@ -61,6 +62,7 @@ impl Rig {
             kernel: Kernel::V6_1,
             kernel_args: Vec::new(),
             cpus: 1,
+            address_bits: 36,
             ram: 2 * GIB,
             high_window: true,
             iommu: false,
@@ -86,6 +88,10 @@ impl Rig {
 
     pub fn cpus(self, cpus: u32) -> Self {
         Self { cpus, ..self }
+    }
+
+    pub fn address_bits(self, address_bits: u8) -> Self {
+        Self { address_bits, ..self }
     }
 
     pub fn ram(self, bytes: u64) -> Self {
@@ -233,6 +239,7 @@ impl Rig {
         let mut options = vec![
             ("-kernel", self.kernel.image().display().to_string()),
             ("-initrd", dir.join("initramfs").display().to_string()),
+            ("-cpu", format!("IvyBridge,phys-bits={},-x2apic,-tsc-deadline", self.address_bits)),
             ("-smp", self.cpus.to_string()),
             // Unreserved, so that a host with less RAM than the guest can run it.
             ("-object", format!("memory-backend-ram,id=ram,size={},reserve=off", self.ram)),
@@ -244,9 +251,10 @@ impl Rig {
             command_line += " intel_iommu=on";
         }
         if !self.high_window {
-            // SeaBIOS starts its 64-bit window here, where a 36-bit CPU cannot reach it.
+            // SeaBIOS starts its 64-bit window here, where the CPU cannot reach it.
             let end = dir.join("reserved-memory-end");
-            fs::write(&end, (64 * GIB).to_le_bytes()).expect("the temporary folder is writable");
+            fs::write(&end, (1u64 << self.address_bits).to_le_bytes())
+                .expect("the temporary folder is writable");
             options.push(("-fw_cfg", format!("etc/reserved-memory-end,file={}", end.display())));
         }
         options.push(("-append", format!("{command_line} {}", self.kernel_args.join(" "))));

@@ -7,6 +7,7 @@ mod engines;
 mod exclusive;
 mod guest;
 mod jobs;
+mod llama;
 mod module;
 mod package;
 mod quotas;

@@ -1,0 +1,113 @@
+//! One model over many cards, with stock llama.cpp: an RPC server a card, under `run --share`.
+
+use std::path::PathBuf;
+use std::process::Command;
+use std::time::Duration;
+
+use super::{Card, Output, Rig, Vm, compile};
+use crate::host::installed_in_full;
+
+const FIRST_PORT: usize = 50052;
+const DEADLINE: Duration = Duration::from_mins(20);
+
+#[derive(Clone, Copy, Debug)]
+pub enum Model {
+    /// SmolLM2-135M-Instruct in 8 bits, which an emulated CPU computes far faster than 16.
+    SmolLm,
+    /// Thirty narrow layers of random weights, and no vocabulary.
+    Tiny,
+}
+
+/// What `tests/guest/generate.c` reports.
+#[derive(Clone, Debug)]
+pub struct Generation {
+    pub tokens: Vec<u64>,
+    pub text: String,
+    /// llama.cpp takes 15 at most.
+    pub dies: u64,
+    pub load_time: Duration,
+    /// Until the first token.
+    pub prompt_time: Duration,
+    /// The mean of the later ones.
+    pub token_time: Duration,
+    /// llama.cpp's own.
+    pub log: String,
+}
+
+/// A guest whose servers are all listening.
+pub struct Servers {
+    pub vm: Vm,
+    cards: usize,
+}
+
+impl Model {
+    pub fn file(self) -> PathBuf {
+        installed_in_full(match self {
+            Self::SmolLm => "smollm-q8.gguf",
+            Self::Tiny => "tiny.gguf",
+        })
+    }
+
+    /// With the same build of llama.cpp, on the host's CPU alone.
+    pub fn generate_on_host(self, prompt: &str, tokens: usize) -> Generation {
+        let mut command = Command::new(compile::generate());
+        command.arg(self.file()).args([prompt, &tokens.to_string()]);
+        let output = command.output().expect("generate should start");
+        Generation::of(&Output {
+            script: format!("{command:?}"),
+            status: output.status.code().unwrap_or(-1),
+            stdout: output.stdout,
+            stderr: String::from_utf8_lossy(&output.stderr).into_owned(),
+        })
+    }
+}
+
+impl Servers {
+    /// Boots a machine with that many K80s. With 39 address bits, eight need no swap.
+    pub fn start(model: Model, cards: usize, address_bits: u8) -> Self {
+        let rig = Rig::new().address_bits(address_bits).cpus(2).cards(cards, Card::K80);
+        let vm = (rig.test_driver().setting("allow_shared = true"))
+            .copy("/usr/bin/ggml-rpc-server", installed_in_full("llama-rpc/bin/ggml-rpc-server"))
+            .copy("/usr/bin/generate", compile::generate())
+            .copy("/ggml-windows.so", compile::ggml_windows())
+            .copy("/model.gguf", model.file())
+            .boot();
+        vm.sh("ip link set lo up; daemon start");
+        for card in 0..cards {
+            let port = FIRST_PORT + card;
+            // Their output goes where a failing test prints it.
+            vm.sh(&format!(
+                "GGML_BACKEND_PATH=/ggml-windows.so barswap run --card {card} --share -- \
+                 ggml-rpc-server --port {port} >>/run/daemon/log 2>&1 &"
+            ));
+            vm.wait_until(&format!("netstat -ltn | grep -F 127.0.0.1:{port}"));
+        }
+        Self { vm, cards }
+    }
+
+    /// Loads the model afresh, and continues the prompt.
+    pub fn generate(&self, prompt: &str, tokens: usize) -> Generation {
+        let ports = FIRST_PORT..FIRST_PORT + self.cards;
+        let servers: String = ports.map(|port| format!(" 127.0.0.1:{port}")).collect();
+        let prompt = prompt.replace('\'', r"'\''");
+        let script = format!("generate /model.gguf '{prompt}' {tokens}{servers}");
+        Generation::of(&self.vm.run_within(DEADLINE, &script))
+    }
+}
+
+impl Generation {
+    #[track_caller]
+    fn of(output: &Output) -> Self {
+        let report = output.json();
+        let number = |key: &str| report[key].as_u64().expect("generate prints each number");
+        Self {
+            tokens: serde_json::from_value(report["tokens"].clone()).expect("they are numbers"),
+            text: report["text"].as_str().expect("generate prints the text").to_owned(),
+            dies: number("devices"),
+            load_time: Duration::from_micros(number("load_us")),
+            prompt_time: Duration::from_micros(number("prompt_us")),
+            token_time: Duration::from_micros(number("token_us")),
+            log: output.stderr.clone(),
+        }
+    }
+}

@@ -1,0 +1,116 @@
+//! The main job: stock llama.cpp runs one model on more dies than there are slots.
+
+use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::fs;
+use std::process::Command;
+
+use barswap_tests::host::{installed, repository_file, stdout_of};
+use barswap_tests::vm::{DieMemory, Generation, Model, Servers};
+
+use crate::guest::Guest;
+
+const PROMPT: &str = "The capital of France is";
+const TOKENS: usize = 8;
+/// As in tests/guest/ggml-windows.c.
+const ALIGNMENT: usize = 64;
+
+/// The dies whose backing files hold every byte of each tensor, by its name.
+fn find_tensors(model: Model, dies: &[DieMemory]) -> BTreeMap<String, Vec<usize>> {
+    let file = fs::read(model.file()).expect("the model is readable");
+    let mut python = Command::new(installed("python/bin/python"));
+    let listing =
+        stdout_of(python.arg(repository_file("tests/llama/tensors.py")).arg(model.file()));
+    let mut found = BTreeMap::new();
+    let mut by_start: HashMap<&[u8], Vec<_>> = HashMap::new();
+    for line in listing.lines() {
+        let words: Vec<_> = line.split(' ').collect();
+        let [offset, length] = [1, 2].map(|at| words[at].parse().expect("it is a number"));
+        let bytes = &file[offset..][..length];
+        by_start.entry(&bytes[..ALIGNMENT]).or_default().push((words[0], bytes));
+        found.insert(words[0].to_owned(), Vec::new());
+    }
+    for (index, die) in dies.iter().enumerate() {
+        // Weights are the first thing that a die is given, and none gets them all.
+        let memory = die.read(0, file.len());
+        let starts = memory.chunks(ALIGNMENT).enumerate();
+        for (at, start) in starts.filter(|(_, start)| *start != [0; ALIGNMENT]) {
+            for (name, bytes) in by_start.get(start).into_iter().flatten() {
+                if memory[at * ALIGNMENT..].starts_with(bytes) {
+                    found.get_mut(*name).expect("it was listed").push(index);
+                }
+            }
+        }
+    }
+    found
+}
+
+/// Each layer lies whole on one die and on no other, and the dies take them in order.
+fn assert_layers_are_spread(model: Model, dies: &[DieMemory]) {
+    let mut homes = BTreeMap::new();
+    for (name, found) in find_tensors(model, dies) {
+        let Some(rest) = name.strip_prefix("blk.") else { continue };
+        let layer: usize = rest.split('.').next().and_then(|it| it.parse().ok()).expect("numbered");
+        assert_eq!(found.len(), 1, "{name} is on dies {found:?}");
+        assert_eq!(*homes.entry(layer).or_insert(found[0]), found[0], "{name} left its layer");
+    }
+    let mut order: Vec<_> = homes.values().copied().collect();
+    order.dedup();
+    assert_eq!((homes.len(), order), (30, Vec::from_iter(0..dies.len())), "{homes:?}");
+}
+
+/// The devices on which llama.cpp says that it keeps the cache.
+fn cache_devices(generation: &Generation) -> BTreeSet<&str> {
+    let lines = generation.log.lines().filter_map(|line| line.split_once(" KV buffer size"));
+    lines.filter_map(|(start, _)| start.split_whitespace().last()).collect()
+}
+
+/// Returns the text.
+fn runs_as_on_the_cpu(model: Model, cards: usize, dies: usize) -> String {
+    let servers = Servers::start(model, cards, 36);
+    let (vm, before) = (&servers.vm, servers.vm.status());
+    assert_eq!((before.slots.len(), before.leases.len()), (3, cards));
+
+    let generation = servers.generate(PROMPT, TOKENS);
+    let Generation { load_time, prompt_time, token_time, .. } = generation;
+    let swaps = vm.status().counters.swaps - before.counters.swaps;
+    println!(
+        "emulated, {model:?} on {dies} dies: load {load_time:.1?}, prompt {prompt_time:.1?}, \
+         {token_time:.1?} a token, {swaps} swaps"
+    );
+    assert_eq!(generation.tokens, model.generate_on_host(PROMPT, TOKENS).tokens);
+    assert!(swaps >= (TOKENS * (cards - 1)) as u64, "each token visits each card: {swaps} swaps");
+
+    let caches = cache_devices(&generation);
+    assert!(caches.len() == dies && caches.iter().all(|it| it.starts_with("RPC")), "{caches:?}");
+    assert_layers_are_spread(model, &vm.dies()[..dies]);
+
+    vm.sh("kill $(pidof ggml-rpc-server)");
+    vm.wait_until("barswap status --json | grep -F '\"leases\": []'");
+    vm.assert_each_die_was_used_only_as_itself();
+    vm.assert_kernel_is_sound();
+    generation.text
+}
+
+#[test]
+#[ignore = "slow: tests/run --full"]
+fn smollm_on_six_dies_through_three_slots_gives_the_cpus_tokens() {
+    let text = runs_as_on_the_cpu(Model::SmolLm, 3, 6);
+    assert!(text.contains("Paris"), "{text:?}");
+}
+
+#[test]
+#[ignore = "slow: tests/run --full"]
+fn a_tiny_model_on_fifteen_dies_through_three_slots_gives_the_cpus_tokens() {
+    runs_as_on_the_cpu(Model::Tiny, 8, 15);
+}
+
+#[test]
+#[ignore = "slow: tests/run --full"]
+fn with_39_address_bits_fifteen_dies_need_no_swap() {
+    let servers = Servers::start(Model::Tiny, 8, 39);
+    let before = servers.vm.status().counters.config_writes;
+    let generation = servers.generate(PROMPT, TOKENS);
+    println!("emulated: load {:.1?}, {:.1?} a token", generation.load_time, generation.token_time);
+    assert_eq!(generation.tokens, Model::Tiny.generate_on_host(PROMPT, TOKENS).tokens);
+    assert_eq!((generation.dies, servers.vm.status().counters.config_writes), (15, before));
+}
