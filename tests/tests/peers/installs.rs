@@ -69,6 +69,7 @@ export GIT_DIR=$1 GIT_WORK_TREE=. GIT_AUTHOR_DATE='@0 +0000' GIT_COMMITTER_DATE=
 git add --all && git -c user.name=test -c user.email= commit -qm snapshot"#;
 
 #[test]
+#[ignore = "slow: tests/run --full"]
 fn cargo_installs_both_programs_from_a_git_url() {
     let scratch = Path::new(env!("CARGO_TARGET_TMPDIR"));
     let repository = scratch.join("barswap.git");

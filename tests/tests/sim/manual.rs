@@ -28,19 +28,41 @@ fn anchors(page: &str) -> Vec<String> {
     headings.map(anchor).collect()
 }
 
+/// Whether plain `tests/run` runs a test, or `None` if the source has no such test.
+fn runs_by_default(source: &str, test: &str) -> Option<bool> {
+    let (before, _) = source.split_once(&format!("fn {test}()"))?;
+    let above = before.trim_end().lines().rev().map(str::trim);
+    let attributes: Vec<_> = above.take_while(|line| line.starts_with(['#', '/'])).collect();
+    let is_ignored = attributes.iter().any(|line| line.starts_with("#[ignore"));
+    attributes.contains(&"#[test]").then_some(!is_ignored)
+}
+
 #[test]
-fn each_safety_promise_names_tests_that_exist() {
-    let page = read(&repository_file("docs/safety.md"));
-    let promises: Vec<_> = page.split("\n### ").skip(1).collect();
+fn a_slow_test_is_told_from_one_of_the_default_tier() {
+    let source = "#[test]\n#[ignore = \"slow\"]\nfn a() {}\n#[test]\nfn b() {}\nfn c() {}";
+    let found = ["a", "b", "c", "d"].map(|test| runs_by_default(source, test));
+    assert_eq!(found, [Some(false), Some(true), None, None]);
+}
+
+#[test]
+fn each_promise_names_tests_that_exist_and_one_of_the_default_tier() {
+    assert_promises_are_tested("docs/safety.md", "Promises");
+    assert_promises_are_tested("docs/testing.md", "Compatibility");
+}
+
+fn assert_promises_are_tested(page: &str, heading: &str) {
+    let page = read(&repository_file(page));
+    let section = page.split("\n## ").find(|section| section.starts_with(heading)).unwrap();
+    let promises: Vec<_> = section.split("\n### ").skip(1).collect();
     assert!(!promises.is_empty());
     for promise in promises {
-        let tests: Vec<_> = links(promise).filter(|(_, file)| file.ends_with(".rs")).collect();
-        assert!(!tests.is_empty(), "no test for {promise}");
-        for (name, file) in tests {
+        let mut is_held = false;
+        for (name, file) in links(promise).filter(|(_, file)| file.ends_with(".rs")) {
             let source = read(&repository_file("docs").join(file));
-            let test = format!("#[test]\nfn {}()", name.trim_matches('`'));
-            assert!(source.contains(&test), "{file} has no test {name}");
+            let by_default = runs_by_default(&source, name.trim_matches('`'));
+            is_held |= by_default.unwrap_or_else(|| panic!("{file} has no test {name}"));
         }
+        assert!(is_held, "plain tests/run has no test for {promise}");
     }
 }
 

@@ -247,6 +247,7 @@ fn the_module_holds_up_on_6_1() {
 }
 
 #[test]
+#[ignore = "slow: tests/run --full"]
 fn the_module_holds_up_on_6_12() {
     module_holds_up(Kernel::V6_12);
 }

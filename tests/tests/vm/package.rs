@@ -94,6 +94,7 @@ fn shares_inside_the_sandbox(vm: &Vm) {
 
 /// Without its config, barswap does not know the emulated cards.
 #[test]
+#[ignore = "slow: tests/run --full"]
 fn with_no_such_cards_an_install_changes_nothing_and_a_purge_leaves_nothing() {
     let vm = boot(&rig(2, false));
     // The control for the other test's initramfs.

@@ -18,6 +18,7 @@ struct Phases {
 }
 
 #[test]
+#[ignore = "slow: tests/run --full"]
 fn a_restart_recovers_from_a_kill_in_start_up_or_shutdown() {
     let (vm, found, phases) = rehearse();
     // The first BAR is sized by a run of writes, and holds rubbish in between.

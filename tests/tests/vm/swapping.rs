@@ -14,11 +14,13 @@ fn sixteen_dies_share_three_slots_on_6_1() {
 }
 
 #[test]
+#[ignore = "slow: tests/run --full"]
 fn sixteen_dies_share_three_slots_on_6_12() {
     with_a_high_window(Kernel::V6_12);
 }
 
 #[test]
+#[ignore = "slow: tests/run --full"]
 fn sixteen_dies_share_undeclared_space_on_6_1() {
     without_a_high_window(Kernel::V6_1);
 }

@@ -92,6 +92,7 @@ fn vfio_leases_work(kernel: Kernel) {
 }
 
 #[test]
+#[ignore = "slow: tests/run --full"]
 fn a_vfio_client_never_reaches_another_die_on_6_1() {
     vfio_leases_work(Kernel::V6_1);
 }
