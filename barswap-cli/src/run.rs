@@ -43,7 +43,17 @@ pub fn run(socket: &Path, args: &Run) -> Result<ExitCode> {
     let mut command = Command::new("/proc/self/exe");
     command.arg0("barswap").args(["enter", &grant.lease.to_string(), "--"]).args(&args.command);
     command.env("BARSWAP_SOCKET", std::path::absolute(socket)?).envs(environment(&grant));
-    let status = supervise(&mut command)?;
+    let wake = || {
+        let (socket, lease) = (socket.to_owned(), grant.lease);
+        // A daemon that is not there, or too old, gives the job a turn anyway. One that hangs must
+        // not hold up the next signal.
+        std::thread::spawn(move || Client::connect(&socket)?.wake(lease));
+    };
+    let status = supervise(&mut command, || {
+        if args.share {
+            wake()
+        }
+    })?;
 
     // The daemon would see for itself. Asking makes the dies free by the time this returns.
     match Client::connect(socket).and_then(|mut client| client.release(grant.lease)) {
@@ -87,7 +97,7 @@ fn environment(grant: &Grant) -> Vec<(&'static str, String)> {
 }
 
 /// Runs a command to its end, passing on the signals that are sent to this process.
-fn supervise(command: &mut Command) -> Result<ExitStatus> {
+fn supervise(command: &mut Command, on_signal: impl Fn()) -> Result<ExitStatus> {
     let handled = SigSet::from_iter(HANDLED);
     handled.thread_block()?;
     let signals = SignalFd::with_flags(&handled, SfdFlags::SFD_CLOEXEC)?;
@@ -102,6 +112,9 @@ fn supervise(command: &mut Command) -> Result<ExitStatus> {
             // A hang-up from the kernel may go to the leader of the session alone.
             if signal == SIGHUP || signal != SIGCHLD && info.ssi_code != FROM_KERNEL {
                 kill(pid, signal)?;
+            }
+            if signal != SIGCHLD {
+                on_signal();
             }
         }
     }

@@ -5,6 +5,7 @@ use std::time::Duration;
 use anstyle::{AnsiColor, Style};
 use barswap_core::DieIndex;
 use barswap_core::config::Backend;
+use barswap_core::lease::Activity;
 use barswap_core::protocol::status::{CardStatus, DieStatus, LeaseStatus, SlotStatus, Status};
 use barswap_core::schedule::Stage;
 use barswap_core::seating::need::Access;
@@ -26,6 +27,7 @@ pub fn render(status: &Status) -> String {
     parts.push(slot_map(status));
     parts.push(table(&["CARD", "BOARD", "LINK", "DIES"], status.cards.iter().map(card_row)));
     parts.extend(leases(status));
+    parts.extend(shared_jobs(status));
     parts.extend(queue(status));
     let notes = unavailable(status).chain(quarantines(status)).chain(limits(status));
     parts.push(joined(notes.chain([totals(status)]), "\n"));
@@ -35,6 +37,29 @@ pub fn render(status: &Status) -> String {
 pub fn leases(status: &Status) -> Option<String> {
     let heading = ["LEASE", "DIES", "MODE", "HOLDER", "ENDS"];
     (!status.leases.is_empty()).then(|| table(&heading, status.leases.iter().map(lease_row)))
+}
+
+pub fn shared_jobs(status: &Status) -> Option<String> {
+    let row = |lease: &LeaseStatus| {
+        let turns = lease.turns?;
+        Some(vec![
+            format!("lease {}", lease.lease),
+            activity(turns.state).to_owned(),
+            format!("{:.0}%", turns.share * 100.0),
+            turns.count.to_string(),
+            format!("{:.1} ms", turns.mean_wait().as_secs_f64() * 1e3),
+        ])
+    };
+    let rows: Vec<_> = status.leases.iter().filter_map(row).collect();
+    (!rows.is_empty()).then(|| table(&["SHARED JOB", "STATE", "SHARE", "TURNS", "MEAN WAIT"], rows))
+}
+
+pub fn activity(activity: Activity) -> &'static str {
+    match activity {
+        Activity::Asleep => "asleep",
+        Activity::Waiting => "waiting",
+        Activity::Running => "running",
+    }
 }
 
 pub fn queue(status: &Status) -> Option<String> {
@@ -170,11 +195,7 @@ fn lease_row(lease: &LeaseStatus) -> Vec<String> {
         Access::Driver => "driver",
         Access::Vfio => "VFIO",
     };
-    let turn = match (lease.shared, lease.parked) {
-        (false, _) => "",
-        (true, false) => ", shared: running",
-        (true, true) => ", shared: frozen",
-    };
+    let turn = if lease.shared { ", shared" } else { "" };
     let holder = printable(&lease.holder.to_string());
     vec![lease.lease.to_string(), dies, format!("{access}{turn}"), holder, ends]
 }

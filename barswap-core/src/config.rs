@@ -10,7 +10,6 @@ use crate::machine::boards::{Board, Boards, MAX_DIES_PER_BOARD};
 
 pub const DEFAULT_CONFIG: &str = "/etc/barswap/config.toml";
 
-const DEFAULT_SLICE_MS: u64 = 28;
 const DEFAULT_RECALL_MS: u64 = 10_000;
 const DEFAULT_GROUP_MS: u64 = 100;
 
@@ -124,8 +123,9 @@ impl Config {
         }
     }
 
-    pub fn slice(&self) -> Duration {
-        Duration::from_millis(self.slice_ms.unwrap_or(DEFAULT_SLICE_MS))
+    /// `None` unless the config gives one.
+    pub fn fixed_slice(&self) -> Option<Duration> {
+        self.slice_ms.map(Duration::from_millis)
     }
 
     pub fn recall(&self) -> Duration {

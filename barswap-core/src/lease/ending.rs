@@ -173,9 +173,6 @@ impl Engine {
                     return engine.end_again_later(id, &failure);
                 }
                 log!(log_level(&lease), "ended {lease}");
-                if lease.mode.shared {
-                    engine.end_all_rests();
-                }
                 let saved = saved.map_err(|failure| {
                     failure.within(format!("lease {id} has ended, but a restart may bring it back"))
                 });

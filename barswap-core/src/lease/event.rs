@@ -19,6 +19,8 @@ pub enum Event {
     /// Puts the caller's process into the lease's job.
     Join(Caller, LeaseId),
     Release(Caller, LeaseId),
+    /// Says that a job has work which the executor cannot see.
+    Wake(Caller, LeaseId),
     Prefetch(ClientId, Vec<DieIndex>),
     Disconnected(ClientId),
     /// The grant never reached its client, so nobody would release the lease.
@@ -28,6 +30,8 @@ pub enum Event {
     Tick,
     /// A job may have frozen, or lost its last process.
     JobChanged(LeaseId),
+    /// A job that was asleep has work.
+    Woken(LeaseId),
     /// The outcome of the task that is out.
     Done(Result<Outcome, Failure>),
     // These follow a task whose outcome was `Underway`.

@@ -5,7 +5,7 @@ use std::time::Duration;
 use log::{error, info};
 
 use super::routes::Then;
-use super::state::State;
+use super::state::{Rest, State};
 use super::{Engine, Outcome, RETRY, Task};
 use crate::schedule::{Lease, Stage, Tenure};
 use crate::seating::need::Access;
@@ -37,7 +37,12 @@ impl Engine {
     ///
     /// # Errors
     /// If a lease's seats are not in this layout, or are taken.
-    pub fn take_up(&mut self, mut leases: Vec<(Lease, Outcome)>) -> Result<(), Misfit> {
+    pub fn take_up(
+        &mut self,
+        mut leases: Vec<(Lease, Outcome)>,
+        now: Duration,
+    ) -> Result<(), Misfit> {
+        self.now = now;
         let is_over = |(lease, job): &(Lease, Outcome)| {
             let is_tied = matches!(lease.tenure, Tenure::Connection(_));
             is_tied || lease.stage != Stage::Active || *job == Outcome::Empty
@@ -61,7 +66,7 @@ impl Engine {
                 && (is_frozen || is_over)
                 && self.scheduler.reinstate_parked(lease.clone())
             {
-                State::Parked { rests_until: None }
+                State::Parked(Rest::Waiting)
             } else {
                 return Err(Misfit(lease.into()));
             };

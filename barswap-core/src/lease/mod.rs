@@ -14,28 +14,33 @@
 //! quarantine, and the task is tried again. One task is out at a time, and the engine goes on only
 //! when it has heard the outcome, so it never believes in a route that the hardware refused.
 
+mod account;
 mod asking;
 mod denial;
 mod ending;
 mod event;
 mod jobs;
 mod journal;
+mod pace;
 mod recall;
 mod routes;
 mod starting;
 mod state;
 mod task;
 mod turns;
+mod waking;
 
 use std::collections::{BTreeMap, VecDeque};
 use std::time::Duration;
 
+pub use account::{Account, Activity};
 pub use denial::Denial;
 pub use event::{Action, Answer, Ask, Attachment, Caller, Event, Wish};
 pub use journal::{Misfit, outlives_the_daemon};
 pub use state::Kind;
 pub use task::{Executor, Failure, Outcome, Task};
 
+use self::pace::Pace;
 use self::state::State;
 use crate::layout::{Layout, Seat};
 use crate::pci::BarId;
@@ -78,8 +83,10 @@ pub struct Engine {
     /// When to try the journal again, if it is behind.
     save_at: Option<Duration>,
     should_review_recalls: bool,
-    /// When a shared job was last told to freeze.
-    last_freeze: Duration,
+    pace: Pace,
+    /// When the turn that last ended began to, until the next begins.
+    change_began: Option<Duration>,
+    accounts: BTreeMap<LeaseId, Account>,
     swaps: u64,
     grants: u64,
 }
@@ -89,6 +96,7 @@ impl Engine {
     /// [scheduler's](Engine::scheduler) seating.
     pub fn new(layout: Layout, next_lease: LeaseId, own: Holder) -> Self {
         Self {
+            pace: Pace::new(layout.config().fixed_slice()),
             scheduler: Scheduler::new(layout, next_lease),
             states: BTreeMap::new(),
             own,
@@ -103,7 +111,8 @@ impl Engine {
             needs_repair: false,
             save_at: None,
             should_review_recalls: false,
-            last_freeze: Duration::ZERO,
+            change_began: None,
+            accounts: BTreeMap::new(),
             swaps: 0,
             grants: 0,
         }
@@ -131,6 +140,8 @@ impl Engine {
                 let hinted = self.scheduler.hint(client, dies);
                 self.answer(client, hinted.map(|()| Answer::Done).map_err(Denial::from));
             }
+            Event::Wake(caller, id) => self.on_wake(&caller, id),
+            Event::Woken(id) => self.on_woken(id),
             Event::Disconnected(client) => self.on_disconnected(client),
             Event::Unclaimed(id) => self.end(id),
             Event::JobChanged(id) => self.check_job(id),
@@ -219,6 +230,8 @@ impl Engine {
             self.on_deadline(id);
         } else if let Some(id) = self.scheduler.next_turn() {
             self.begin_turn(id);
+        } else if let Some(id) = self.next_dozing() {
+            self.watch_sleep(id);
         } else if let Some((caller, request)) = self.arrivals.pop_front() {
             self.enqueue(&caller, request);
         } else if is_due(self.save_at) {
@@ -261,7 +274,7 @@ impl Engine {
             State::Running { since, .. } => self.watch_turn(id, since),
             State::Freezing { .. } => self.check_job(id),
             State::Securing { .. } => self.on_secured(id, Err(Failure("no answer".into()))),
-            State::Parked { .. } => self.ask_for_turn(id),
+            State::Parked(rest) => self.on_rest_over(id, rest),
             State::Stuck { .. } => self.begin_turn(id),
             State::Thawing { .. } => self.thaw(id, Duration::ZERO),
             State::Ending { step, .. } => self.go_on_ending(id, step),
@@ -272,6 +285,7 @@ impl Engine {
     fn enter(&mut self, id: LeaseId, state: State) {
         self.scheduler.update(id, |lease| lease.stage = state.stage());
         self.scheduler.set_resting(id, state.is_resting());
+        self.note_activity(id, &state);
         self.states.insert(id, state);
     }
 

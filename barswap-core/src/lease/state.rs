@@ -51,8 +51,8 @@ pub(super) enum State {
     Freezing { exit: TurnExit, look_at: Duration, is_secured: bool },
     /// Its keeper is duplicating the frozen job's descriptors.
     Securing { exit: TurnExit },
-    /// Frozen. It asks for no turn while it rests.
-    Parked { rests_until: Option<Duration> },
+    /// Frozen, with its slots free for others.
+    Parked(Rest),
     /// Frozen, with dies that can be neither routed nor parked.
     Stuck { retry_at: Duration },
     /// Routed, with a job that may be frozen still.
@@ -66,7 +66,24 @@ pub(super) enum State {
 pub(super) struct TurnExit {
     /// When to give up, and let the job run on.
     pub until: Duration,
-    pub rests_until: Option<Duration>,
+    pub is_asleep: bool,
+}
+
+/// Whether a parked job wants a turn.
+#[derive(Clone, Copy)]
+pub(super) enum Rest {
+    Waiting,
+    /// It was frozen in its sleep. Setting its alarm waits until the next job runs.
+    Dozing,
+    /// Until it is woken, or until its time-out or a look.
+    Asleep {
+        until: Duration,
+        is_look: bool,
+    },
+    /// Its dies would not route.
+    Failed {
+        until: Duration,
+    },
 }
 
 #[derive(Clone, Copy)]
@@ -112,21 +129,22 @@ impl State {
     }
 
     pub fn is_resting(&self) -> bool {
-        matches!(self, Self::Parked { rests_until: Some(_) })
+        matches!(self, Self::Parked(rest) if !matches!(rest, Rest::Waiting))
     }
 
     pub fn deadline(&self) -> Option<Duration> {
         match *self {
-            Self::Granted { .. } | Self::Routing => None,
+            Self::Granted { .. } | Self::Routing | Self::Parked(Rest::Waiting | Rest::Dozing) => {
+                None
+            }
             Self::Attaching { until: time, .. }
             | Self::Unjoined { until: time }
             | Self::Freezing { look_at: time, .. }
             | Self::Securing { exit: TurnExit { until: time, .. } }
+            | Self::Parked(Rest::Asleep { until: time, .. } | Rest::Failed { until: time })
             | Self::Stuck { retry_at: time }
             | Self::Thawing { retry_at: time } => Some(time),
-            Self::Held { recalled_until: time }
-            | Self::Running { look_at: time, .. }
-            | Self::Parked { rests_until: time } => time,
+            Self::Held { recalled_until: time } | Self::Running { look_at: time, .. } => time,
             Self::Ending { step, .. } => match step {
                 EndStep::Parked => None,
                 EndStep::Attaching { until: at }

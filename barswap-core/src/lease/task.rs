@@ -33,8 +33,11 @@ pub enum Task {
     AddProcess(LeaseId, i32),
     /// `Empty`, `Frozen` or `Running`.
     CheckJob(LeaseId),
-    /// `Running` or `Asleep`.
+    /// `Running` or `Asleep`. If it is asleep, note what would wake it.
     CheckWork(LeaseId),
+    /// For a job that was then frozen: `Running` if it has woken since, and otherwise `Sleeps`.
+    /// `Event::Woken` follows when it has work.
+    Watch(LeaseId),
     /// `Processes` or `Empty`.
     ListJob(LeaseId),
     Freeze(LeaseId),
@@ -65,6 +68,11 @@ pub enum Outcome {
     Frozen,
     Running,
     Asleep,
+    /// Until its first time-out. If it is not watched, it may get work that nobody tells of.
+    Sleeps {
+        until: Option<Duration>,
+        is_watched: bool,
+    },
     /// Their names, for a message.
     Processes(String),
     Leases(BTreeSet<LeaseId>),

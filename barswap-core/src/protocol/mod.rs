@@ -112,7 +112,7 @@ pub struct LeasedDie {
     pub die: DieIndex,
 }
 
-/// The parameters of `Reserve`, `Release` and `Join`.
+/// The parameters of `Reserve`, `Release`, `Join` and `Wake`.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct NamedLease {

@@ -5,7 +5,7 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 use crate::config::Backend;
-use crate::lease::Engine;
+use crate::lease::{Account, Activity, Engine};
 use crate::pci::{Link, PciAddress, PciId};
 use crate::protocol::{Grant, Window};
 use crate::schedule::{Holder, Scheduler, Stage, Tenure};
@@ -89,6 +89,46 @@ pub struct LeaseStatus {
     pub expires_in_ms: Option<u64>,
     /// Why it keeps its slots, though it or its turn is over.
     pub quarantine: Option<String>,
+    /// There for a shared job.
+    pub turns: Option<Turns>,
+}
+
+/// How a shared job has fared, since it began or the daemon did.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Turns {
+    pub state: Activity,
+    /// The part of the time for which it had its slots, from 0 to 1.
+    pub share: f64,
+    /// The times that it got them back.
+    pub count: u64,
+    /// Those of them that it was given only in case it had work.
+    pub looks: u64,
+    pub routed_us: u64,
+    /// With work to do, and no slots. The present wait is included.
+    pub waited_us: u64,
+}
+
+impl Turns {
+    fn of(account: Account) -> Self {
+        let Account { activity, running, waiting, asleep, turns, looks, .. } = account;
+        let microseconds = |time: Duration| time.as_micros().try_into().unwrap_or(u64::MAX);
+        Self {
+            state: activity,
+            share: running
+                .div_duration_f64((running + waiting + asleep).max(Duration::from_nanos(1))),
+            count: turns,
+            looks,
+            routed_us: microseconds(running),
+            waited_us: microseconds(waiting),
+        }
+    }
+
+    /// How long it waits for a turn, on average.
+    pub fn mean_wait(&self) -> Duration {
+        let waits = self.count + u64::from(self.state == Activity::Waiting);
+        Duration::from_micros(self.waited_us / waits.max(1))
+    }
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -118,7 +158,10 @@ impl Status {
         let counters =
             Counters { swaps: engine.swaps(), grants: engine.grants(), ..Counters::default() };
         let mut status = Self::of(engine.scheduler(), capacity, counters, now);
-        status.leases.iter_mut().for_each(|lease| lease.parked = engine.is_parked(lease.lease));
+        for lease in &mut status.leases {
+            lease.parked = engine.is_parked(lease.lease);
+            lease.turns = engine.account(lease.lease, now).map(Turns::of);
+        }
         status
     }
 
@@ -176,6 +219,7 @@ impl Status {
             expires_in_ms: (lease.expires)
                 .map(|time| time.saturating_sub(now).as_millis().try_into().unwrap_or(u64::MAX)),
             quarantine: lease.quarantine.clone(),
+            turns: None,
         });
         let queue = scheduler.queue().map(|request| WaiterStatus {
             holder: request.holder.clone(),

@@ -68,6 +68,8 @@ pub struct Scheduler {
     turns: VecDeque<LeaseId>,
     /// Those of them that pass for now.
     resting: BTreeSet<LeaseId>,
+    /// Those that no other may move up past: they have moved up, or have been passed.
+    firm: BTreeSet<LeaseId>,
     next_lease: LeaseId,
     /// Whether the queue has been tried since a slot, die or place in it last came free.
     settled: bool,
@@ -92,6 +94,7 @@ impl Scheduler {
             queue,
             turns: VecDeque::new(),
             resting: BTreeSet::new(),
+            firm: BTreeSet::new(),
             next_lease,
             settled: true,
             late_grants: 0,
@@ -205,6 +208,7 @@ impl Scheduler {
         self.may_prefetch = true;
         self.turns.retain(|&waiting| waiting != id);
         self.resting.remove(&id);
+        self.firm.remove(&id);
         self.settled = false;
         Some(lease)
     }

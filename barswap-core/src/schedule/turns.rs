@@ -30,7 +30,8 @@ impl Scheduler {
         if let Some(lease) = self.leases.get(&id).filter(|l| l.mode.shared && !self.is_parked(id)) {
             self.seating.park(&lease.seats);
             self.turns.push_back(id);
-            self.settled = false;
+            self.firm.remove(&id);
+            self.settled &= self.queue.waiters().is_empty();
         }
     }
 
@@ -38,6 +39,23 @@ impl Scheduler {
     pub fn set_resting(&mut self, id: LeaseId, resting: bool) {
         self.resting.remove(&id);
         self.resting.extend((resting && self.is_parked(id)).then_some(id));
+    }
+
+    /// Gives a parked lease that has woken the next turn, after those that woke before it. The
+    /// first that it passes is not passed again, so that sleepers cannot starve a busy lease.
+    pub(crate) fn move_up(&mut self, id: LeaseId) {
+        self.turns.retain(|&other| other != id);
+        let after_firm =
+            self.turns.iter().rposition(|it| self.firm.contains(it)).map_or(0, |at| at + 1);
+        let passed = self.turns.range(after_firm..).find(|it| !self.resting.contains(it));
+        self.firm.extend(passed.copied().into_iter().chain([id]));
+        self.turns.insert(after_firm, id);
+    }
+
+    /// Puts a parked lease last in line.
+    pub(crate) fn move_back(&mut self, id: LeaseId) {
+        self.turns.retain(|&other| other != id);
+        self.turns.push_back(id);
     }
 
     /// Routes a parked lease out of turn, as when its dies would not park. False if they are taken.

@@ -5,18 +5,20 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow};
 use barswap_core::LeaseId;
-use barswap_core::lease::{Event, Failure};
+use barswap_core::lease::{Event, Failure, Outcome};
 use barswap_memory::KeepFlag;
 
 use crate::linux::channel::Channel;
 use crate::linux::helper::Report;
 use crate::linux::job::Job;
-use crate::linux::keeper::Secured;
+use crate::linux::keeper::{Order, Secured};
+use crate::linux::sleep::Sleeper;
 
 #[derive(Default)]
 pub struct Holdings {
     pub helper: Option<Helper>,
     pub job: Option<Box<dyn Job>>,
+    pub sleeper: Option<Sleeper>,
     pub keeper: Option<Channel>,
     pub awaits_keeper: bool,
     /// VFIO's, in die order.
@@ -41,10 +43,11 @@ pub enum Source {
     Helper,
     Job,
     Keeper,
+    Alarm,
 }
 
 impl Source {
-    pub const ALL: [Self; 3] = [Self::Helper, Self::Job, Self::Keeper];
+    pub const ALL: [Self; 4] = [Self::Helper, Self::Job, Self::Keeper, Self::Alarm];
 }
 
 pub fn failure(error: &anyhow::Error) -> Failure {
@@ -54,6 +57,21 @@ pub fn failure(error: &anyhow::Error) -> Failure {
 impl Holdings {
     pub fn job(&mut self) -> Result<&mut dyn Job> {
         Ok(&mut **self.job.as_mut().context("it has no job")?)
+    }
+
+    pub fn check_work(&mut self) -> Result<Outcome> {
+        let (job, sleeper) =
+            self.job.as_mut().zip(self.sleeper.as_mut()).context("it has no shared job")?;
+        Ok(if sleeper.look(&mut **job)? { Outcome::Asleep } else { Outcome::Running })
+    }
+
+    pub fn thaw(&mut self) -> Result<()> {
+        // A late answer must not pass for that of the next turn.
+        let is_late = std::mem::take(&mut self.awaits_keeper);
+        self.sleeper.iter_mut().for_each(Sleeper::before_thaw);
+        let thawed = self.job.iter_mut().try_for_each(|job| job.set_frozen(false));
+        self.keeper.take_if(|keeper| keeper.send(&Order::LetGo, &[]).is_err() || is_late);
+        thawed
     }
 
     pub fn helper_news(&mut self, id: LeaseId) -> Option<Event> {

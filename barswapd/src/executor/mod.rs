@@ -10,7 +10,7 @@ use std::time::Duration;
 
 use anyhow::Result;
 use barswap_core::config::Config;
-use barswap_core::lease::{Engine, Event};
+use barswap_core::lease::{Activity, Engine, Event};
 use barswap_core::machine::Machine;
 use barswap_core::protocol::status::Status;
 use barswap_core::protocol::{Description, Fault, FaultKind};
@@ -81,15 +81,13 @@ impl Service {
     }
 
     pub fn deadline(&self) -> Option<Duration> {
-        self.engine.deadline().into_iter().chain(self.executor.poll_at).min()
+        self.engine.deadline().into_iter().chain(self.executor.deadline()).min()
     }
 
     /// Does what is due, with one search at most.
     pub fn tick(&mut self) {
         let now = now();
-        for id in self.executor.jobs_to_poll(now) {
-            self.handle(Event::JobChanged(id));
-        }
+        self.executor.poll(now).into_iter().for_each(|event| self.handle(event));
         if self.engine.deadline().is_some_and(|time| time <= now) {
             self.handle(Event::Tick);
         }
@@ -99,12 +97,19 @@ impl Service {
         self.engine.is_parked(lease)
     }
 
-    pub fn status(&self) -> Status {
+    pub fn status(&mut self) -> Status {
         let session = &self.executor.session;
         let mut status = Status::of_engine(&self.engine, self.capacity.clone(), now());
         status.counters.config_writes = session.hardware.writes();
         status.counters.repairs = session.hardware.repairs();
         (status.simulated, status.module) = (session.found.simulated, session.host().has_module());
+        for lease in status.leases.iter_mut().filter(|lease| !lease.parked) {
+            if let Some(turns) = &mut lease.turns
+                && self.executor.is_asleep(lease.lease)
+            {
+                turns.state = Activity::Asleep;
+            }
+        }
         status
     }
 

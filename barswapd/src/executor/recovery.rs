@@ -47,7 +47,7 @@ pub fn start(
             }
             let mut engine = Engine::new(session.layout(), next_lease, own);
             let with_job = |lease| job_of(&session, &lease).map(|job| (lease, job));
-            engine.take_up(leases.into_iter().map(with_job).collect::<Result<_>>()?)?;
+            engine.take_up(leases.into_iter().map(with_job).collect::<Result<_>>()?, now())?;
             (session.backend().route_all(&mut session, engine.scheduler()))
                 .context("cannot route the journal's leases")?;
             return Ok((session, engine));

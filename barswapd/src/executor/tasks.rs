@@ -20,12 +20,14 @@ use crate::backend::Session;
 use crate::linux::channel::Channel;
 use crate::linux::clock::now;
 use crate::linux::drivers::nodes;
-use crate::linux::job::Job;
 use crate::linux::keeper::{self, Order};
+use crate::linux::sleep::Sleeper;
 use crate::linux::{helper, memfd, processes};
 
 /// How often a job that sends no events is looked at.
 const JOB_POLL: Duration = Duration::from_millis(100);
+/// How often a job that is parked in its sleep is checked for signals. That takes no swap.
+const SIGNAL_POLL: Duration = Duration::from_millis(250);
 const SOURCES: u64 = Source::ALL.len() as u64;
 
 pub enum Answer {
@@ -40,7 +42,8 @@ pub struct SystemExecutor {
     /// Watches helpers, jobs and keepers.
     pub epoll: Epoll,
     /// When to look at the jobs that it cannot watch.
-    pub poll_at: Option<Duration>,
+    poll_at: Option<Duration>,
+    signals_at: Option<Duration>,
     holdings: BTreeMap<LeaseId, Holdings>,
 }
 
@@ -71,12 +74,13 @@ impl SystemExecutor {
     pub fn new(session: Session, engine: &Engine) -> Result<Self> {
         let epoll = Epoll::new(EpollCreateFlags::EPOLL_CLOEXEC)?;
         let (answers, holdings) = Default::default();
-        let mut executor = Self { session, answers, epoll, poll_at: None, holdings };
+        let mut executor =
+            Self { session, answers, epoll, poll_at: None, signals_at: None, holdings };
         for lease in engine.scheduler().leases() {
             let holdings = executor.of(lease.id);
             (holdings.has_windows, holdings.has_lock) = (true, true);
             if lease.tenure == Tenure::Job {
-                executor.open_job(lease.id)?;
+                executor.open_job(lease)?;
                 // It may have emptied since the engine was told of it.
                 executor.poll_at = Some(Duration::ZERO);
             }
@@ -101,20 +105,44 @@ impl SystemExecutor {
         match source {
             Source::Helper => holdings.helper_news(id),
             Source::Job => Some(Event::JobChanged(id)),
+            Source::Alarm => Some(Event::Woken(id)),
             Source::Keeper => holdings.keeper_news(id),
         }
     }
 
-    pub fn jobs_to_poll(&mut self, now: Duration) -> Vec<LeaseId> {
-        if self.poll_at.is_none_or(|time| time > now) {
-            return Vec::new();
+    pub fn deadline(&self) -> Option<Duration> {
+        self.poll_at.into_iter().chain(self.signals_at).min()
+    }
+
+    /// The news that no descriptor brings.
+    pub fn poll(&mut self, now: Duration) -> Vec<Event> {
+        let mut events = Vec::new();
+        if self.poll_at.take_if(|time| *time <= now).is_some() {
+            for (&id, job) in
+                self.holdings.iter().filter_map(|(id, it)| Some((id, it.job.as_ref()?)))
+            {
+                events.push(Event::JobChanged(id));
+                if job.events().is_none() {
+                    self.poll_at = Some(now + JOB_POLL);
+                }
+            }
         }
-        let jobs = self.holdings.iter().filter(|(_, holdings)| holdings.job.is_some());
-        let jobs: Vec<_> = jobs.map(|(&id, _)| id).collect();
-        let is_silent = |job: &dyn Job| job.events().is_none();
-        let must_poll = self.holdings.values().any(|it| it.job.as_deref().is_some_and(is_silent));
-        self.poll_at = must_poll.then_some(now + JOB_POLL);
-        jobs
+        if self.signals_at.take_if(|time| *time <= now).is_some() {
+            let sleepers =
+                self.holdings.iter_mut().filter_map(|(&id, it)| Some((id, it.sleeper.as_mut()?)));
+            for (id, sleeper) in sleepers.filter(|(_, sleeper)| sleeper.alarm().is_some()) {
+                self.signals_at = Some(now + SIGNAL_POLL);
+                if sleeper.has_new_signal() {
+                    events.push(Event::Woken(id));
+                }
+            }
+        }
+        events
+    }
+
+    /// Whether a job that has its slots has no thread with anything to do.
+    pub fn is_asleep(&mut self, id: LeaseId) -> bool {
+        self.of(id).job().and_then(|job| job.is_busy()).is_ok_and(|is_busy| !is_busy)
     }
 
     fn try_task(&mut self, engine: &Engine, task: Task) -> Result<Outcome> {
@@ -142,18 +170,13 @@ impl SystemExecutor {
                 // A connection can outlive the process that made it, whose pid may then be another's.
                 let owner = fs::metadata(format!("/proc/{pid}"))?.uid();
                 ensure!(uid == 0 || owner == uid, "the process that made this connection has gone");
-                self.open_job(id)?;
+                self.open_job(engine.lease(id))?;
                 self.confine_jobs(engine)?;
             }
             Task::AddProcess(id, pid) => self.of(id).job()?.add(pid)?,
             Task::CheckJob(id) => return self.of(id).job()?.state(),
-            Task::CheckWork(id) => {
-                return Ok(if self.of(id).job()?.is_busy()? {
-                    Outcome::Running
-                } else {
-                    Outcome::Asleep
-                });
-            }
+            Task::CheckWork(id) => return self.of(id).check_work(),
+            Task::Watch(id) => return self.watch_sleep(id),
             Task::ListJob(id) => {
                 let pids = self.of(id).job()?.processes()?;
                 return Ok(if pids.is_empty() {
@@ -164,15 +187,7 @@ impl SystemExecutor {
             }
             Task::Freeze(id) => self.of(id).job()?.set_frozen(true)?,
             Task::Secure(id) => return self.secure(id),
-            Task::Thaw(id) => {
-                let holdings = self.of(id);
-                // A late answer must not pass for that of the next turn.
-                let is_late = std::mem::take(&mut holdings.awaits_keeper);
-                holdings
-                    .keeper
-                    .take_if(|keeper| keeper.send(&Order::LetGo, &[]).is_err() || is_late);
-                holdings.job.iter_mut().try_for_each(|job| job.set_frozen(false))?;
-            }
+            Task::Thaw(id) => self.of(id).thaw()?,
             Task::ReadFlags => return Ok(self.flagged(|_, flag| flag.is_idle())),
             Task::Recall(recalls) => {
                 return Ok(self.flagged(|id, flag| {
@@ -200,8 +215,11 @@ impl SystemExecutor {
     }
 
     fn watch(&self, id: LeaseId, source: Source, descriptor: impl AsFd) -> Result<()> {
-        let flags =
-            if let Source::Job = source { EpollFlags::EPOLLPRI } else { EpollFlags::EPOLLIN };
+        let flags = match source {
+            Source::Job => EpollFlags::EPOLLPRI,
+            Source::Alarm => EpollFlags::EPOLLIN | EpollFlags::EPOLLONESHOT,
+            Source::Helper | Source::Keeper => EpollFlags::EPOLLIN,
+        };
         Ok(self.epoll.add(descriptor, EpollEvent::new(flags, id.0 * SOURCES + source as u64))?)
     }
 
@@ -236,7 +254,9 @@ impl SystemExecutor {
         Ok(())
     }
 
-    fn open_job(&mut self, id: LeaseId) -> Result<()> {
+    fn open_job(&mut self, lease: &Lease) -> Result<()> {
+        let id = lease.id;
+        self.of(id).sleeper = lease.mode.shared.then(Sleeper::new).transpose()?;
         let job = self.session.host().job(id)?;
         match job.events() {
             Some(events) => self.watch(id, Source::Job, events)?,
@@ -258,6 +278,17 @@ impl SystemExecutor {
             }
         }
         Ok(())
+    }
+
+    fn watch_sleep(&mut self, id: LeaseId) -> Result<Outcome> {
+        let outcome = self.of(id).sleeper.as_mut().context("it has no shared job")?.watch()?;
+        if outcome != Outcome::Running
+            && let Some(alarm) = self.holdings[&id].sleeper.as_ref().and_then(Sleeper::alarm)
+        {
+            self.watch(id, Source::Alarm, alarm)?;
+            self.signals_at.get_or_insert(now() + SIGNAL_POLL);
+        }
+        Ok(outcome)
     }
 
     fn secure(&mut self, id: LeaseId) -> Result<Outcome> {

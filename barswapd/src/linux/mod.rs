@@ -11,4 +11,5 @@ pub mod memfd;
 pub mod module;
 pub mod processes;
 pub mod setting;
+pub mod sleep;
 pub mod syscalls;

@@ -27,6 +27,14 @@ pub fn names(pids: &[i32]) -> String {
     joined(pids.iter().take(8).map(|&pid| format!("{} (pid {pid})", command(pid))), ", ")
 }
 
+/// The value on a line of a thread's status, such as "Tgid:".
+pub fn status_field(thread: i32, name: &str) -> Option<String> {
+    let status = fs::read(format!("/proc/{thread}/status")).ok()?;
+    let value =
+        status.split(|&byte| byte == b'\n').find_map(|line| line.strip_prefix(name.as_bytes()))?;
+    Some(String::from_utf8_lossy(value).trim().to_owned())
+}
+
 /// The kernel's letter for a thread's state, such as R for runnable.
 pub fn state(thread: i32) -> Option<u8> {
     let stat = fs::read(format!("/proc/{thread}/task/{thread}/stat")).ok()?;

@@ -25,7 +25,7 @@ pub struct Admission {
 }
 
 impl Admission {
-    /// Raises the limit on descriptors as far as it needs to, or can.
+    /// Raises the limit on descriptors as far as it can.
     pub fn new(quota: Quota) -> Result<Self> {
         let (_, hard) = getrlimit(Resource::RLIMIT_NOFILE)?;
         let least = OWN_DESCRIPTORS + MIN_CONNECTIONS * DESCRIPTORS_PER_CONNECTION;
@@ -35,7 +35,7 @@ impl Admission {
              with `ulimit -n` or the unit's LimitNOFILE="
         );
         let descriptors = hard.min(OWN_DESCRIPTORS + MAX_CONNECTIONS * DESCRIPTORS_PER_CONNECTION);
-        setrlimit(Resource::RLIMIT_NOFILE, descriptors, hard)?;
+        setrlimit(Resource::RLIMIT_NOFILE, hard, hard)?;
         let most = (descriptors - OWN_DESCRIPTORS) / DESCRIPTORS_PER_CONNECTION;
         let most = usize::try_from(most)?;
         Ok(Self {

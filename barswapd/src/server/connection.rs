@@ -146,6 +146,7 @@ impl Connection {
             }
             Method::Reserve(named) => Event::Reserve(caller(), named.lease),
             Method::Join(named) => Event::Join(caller(), named.lease),
+            Method::Wake(named) => Event::Wake(caller(), named.lease),
             Method::Release(named) => Event::Release(caller(), named.lease),
             Method::Prefetch(hint) => Event::Prefetch(self.caller.client, hint.dies),
             Method::Read(part) => return self.start_copy(service, Direction::FromDie, part),
@@ -215,9 +216,10 @@ impl Connection {
         matches!(self.phase, Phase::Copying(_)) || self.is_listening() && self.wire.has_message()
     }
 
-    /// Whether that work must wait for a shared lease's turn.
-    pub fn is_paused(&self, service: &Service) -> bool {
-        matches!(&self.phase, Phase::Copying(copy) if copy.is_paused(service))
+    /// The shared lease whose turn that work must wait for, if any.
+    pub fn paused_by(&self, service: &Service) -> Option<LeaseId> {
+        let Phase::Copying(copy) = &self.phase else { return None };
+        service.is_parked(copy.lease()).then_some(copy.lease())
     }
 
     pub fn is_waiting(&self) -> bool {

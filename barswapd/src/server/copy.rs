@@ -4,6 +4,7 @@ use std::fs::File;
 use std::os::unix::fs::FileExt;
 
 use anyhow::Context;
+use barswap_core::LeaseId;
 use barswap_core::lease::Caller;
 use barswap_core::protocol::{BUFFER_BYTES, Fault, FaultKind, Transfer};
 use barswap_core::size::{KIB, Size};
@@ -42,9 +43,8 @@ impl Copy {
         Ok(Self { direction, transfer, done: 0 })
     }
 
-    /// Whether it must wait for its shared lease's turn.
-    pub fn is_paused(&self, service: &Service) -> bool {
-        service.is_parked(self.transfer.lease)
+    pub fn lease(&self) -> LeaseId {
+        self.transfer.lease
     }
 
     /// Copies the next part, and returns whether that was the last. The lease is checked each
@@ -55,7 +55,7 @@ impl Copy {
         caller: &Caller,
         buffer: &File,
     ) -> Result<bool, Fault> {
-        if self.is_paused(service) {
+        if service.is_parked(self.lease()) {
             return Ok(false);
         }
         let length = STEP_BYTES.min(self.transfer.length - self.done);

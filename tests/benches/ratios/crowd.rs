@@ -5,6 +5,7 @@ use std::os::unix::net::UnixStream;
 use std::path::Path;
 
 use fastrand::Rng;
+use nix::errno::Errno;
 use nix::sys::epoll::{Epoll, EpollCreateFlags, EpollEvent, EpollFlags, EpollTimeout};
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use serde_json::{Value, json};
@@ -64,7 +65,12 @@ impl<W: Fn(&mut Rng) -> Value> Crowd<W> {
     /// Waits for the next grant, and returns its client and lease.
     pub fn next_grant(&mut self, patience: EpollTimeout) -> Option<(usize, Value)> {
         let mut events = [EpollEvent::empty()];
-        while self.epoll.wait(&mut events, patience).expect("no signal is handled") > 0 {
+        loop {
+            match self.epoll.wait(&mut events, patience) {
+                Err(Errno::EINTR) => continue,
+                Ok(0) => return None,
+                ready => ready.expect("it is an epoll"),
+            };
             let client = usize::try_from(events[0].data()).expect("it is an index");
             let reply: Value =
                 serde_json::from_slice(&self.clients[client].reply()).expect("it is JSON");
@@ -74,7 +80,6 @@ impl<W: Fn(&mut Rng) -> Value> Crowd<W> {
                 None => self.ask(client),
             }
         }
-        None
     }
 
     pub fn release(&mut self, (client, lease): (usize, Value)) {

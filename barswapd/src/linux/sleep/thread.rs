@@ -1,0 +1,105 @@
+//! Reading a job's thread: what it is in, whether it has run, and its memory.
+
+use std::fs::{self, File};
+use std::io::{IoSlice, IoSliceMut};
+use std::os::unix::fs::FileExt;
+use std::time::Duration;
+
+use nix::sys::uio::{RemoteIoVec, process_vm_readv, process_vm_writev};
+use nix::unistd::Pid;
+
+use crate::linux::processes;
+
+const FILES: [&str; 2] = ["schedstat", "syscall"];
+
+pub struct Thread {
+    pub id: i32,
+    pub process: i32,
+    /// Opening one costs more than reading it.
+    files: Option<[File; 2]>,
+    /// The arguments of its last call that had a time-out, and when that was to end.
+    pub last_timeout: Option<([u64; 6], Duration)>,
+}
+
+/// Two that are equal show that the thread has not run between them.
+#[derive(PartialEq, Eq)]
+pub struct Sample {
+    run_times: String,
+    pub call: String,
+}
+
+impl Thread {
+    pub fn new(id: i32, holds_files: bool) -> Option<Self> {
+        let process = processes::status_field(id, "Tgid:")?.parse().ok()?;
+        let mut thread = Self { id, process, files: None, last_timeout: None };
+        if holds_files {
+            thread.files = thread.open();
+        }
+        Some(thread)
+    }
+
+    pub fn holds_files(&self) -> bool {
+        self.files.is_some()
+    }
+
+    pub fn path(&self, name: &str) -> String {
+        format!("/proc/{}/task/{}/{name}", self.process, self.id)
+    }
+
+    fn open(&self) -> Option<[File; 2]> {
+        let [first, second] = FILES.map(|name| File::open(self.path(name)).ok());
+        Some([first?, second?])
+    }
+
+    /// `None` if it has gone, or may not be traced.
+    pub fn sample(&self) -> Option<Sample> {
+        let read = |file: &File| {
+            let mut bytes = [0; 256];
+            let length = file.read_at(&mut bytes, 0).ok()?;
+            String::from_utf8(bytes[..length].to_vec()).ok()
+        };
+        let sample = |[run_times, call]: &[File; 2]| {
+            Some(Sample { run_times: read(run_times)?, call: read(call)? })
+        };
+        self.files.as_ref().map_or_else(|| sample(&self.open()?), sample)
+    }
+
+    /// How long ago it last ran, by the scheduler's clock.
+    pub fn time_asleep(&self) -> Option<Duration> {
+        let last_ran = |path: &str| {
+            let text = fs::read_to_string(path).ok()?;
+            let line = text.lines().find(|line| line.starts_with("se.exec_start"))?;
+            Duration::try_from_secs_f64(line.rsplit(' ').next()?.parse::<f64>().ok()? / 1e3).ok()
+        };
+        let then = last_ran(&self.path("sched"))?;
+        Some(last_ran("/proc/thread-self/sched")?.saturating_sub(then))
+    }
+
+    /// Unlike /proc/PID/mem, this refuses a mapped device, and so cannot reach a die.
+    pub fn read(&self, address: u64, length: usize) -> Option<Vec<u8>> {
+        let (mut bytes, place) =
+            (vec![0; length], RemoteIoVec { base: address.try_into().ok()?, len: length });
+        let read =
+            process_vm_readv(Pid::from_raw(self.id), &mut [IoSliceMut::new(&mut bytes)], &[place]);
+        (read == Ok(length)).then_some(bytes)
+    }
+
+    /// A timespec, or with 1,000 nanoseconds a unit a timeval.
+    pub fn read_time(&self, address: u64, nanoseconds_a_unit: u32) -> Option<Duration> {
+        let bytes = self.read(address, 16)?;
+        let &[seconds, units] = bytes.as_chunks().0 else { return None };
+        let fraction = u64::from_le_bytes(units).checked_mul(nanoseconds_a_unit.into())?;
+        Duration::from_secs(u64::from_le_bytes(seconds)).checked_add(Duration::from_nanos(fraction))
+    }
+
+    pub fn write_time(
+        &self,
+        address: usize,
+        nanoseconds_a_unit: u32,
+        time: Duration,
+    ) -> nix::Result<usize> {
+        let words = [time.as_secs(), (time.subsec_nanos() / nanoseconds_a_unit).into()];
+        let (bytes, place) = (words.map(u64::to_le_bytes), RemoteIoVec { base: address, len: 16 });
+        process_vm_writev(Pid::from_raw(self.id), &[IoSlice::new(bytes.as_flattened())], &[place])
+    }
+}
