@@ -96,7 +96,10 @@ impl Engine {
 
     pub(super) fn go_on_ending(&mut self, id: LeaseId, step: EndStep) {
         match step {
-            EndStep::Parked => self.route_for_cleanup(id, 0),
+            EndStep::Parked => {
+                self.swaps += 1;
+                self.route_for_cleanup(id, 0);
+            }
             EndStep::Routing { failures, .. } => self.route_for_cleanup(id, failures),
             // A journal that fails is tried again, and must not keep a holder on its dies.
             EndStep::Attaching { .. } | EndStep::Revoking { .. } => {
@@ -120,7 +123,7 @@ impl Engine {
 
     /// The job is thawed though it is empty, since a restart takes a frozen job to be parked.
     fn route_for_cleanup(&mut self, id: LeaseId, failures: u8) {
-        self.route(id, move |engine, routed| match routed {
+        self.change(self.lease(id).seats.clone(), move |engine, routed| match routed {
             Err(failure) if failures + 1 < LAST_ROUTE_TRIES => {
                 let step = EndStep::Routing { at: engine.now + RETRY, failures: failures + 1 };
                 engine.retry_later(id, step, &failure);

@@ -42,7 +42,7 @@ impl Engine {
         });
     }
 
-    fn change(&mut self, seats: Vec<Seat>, then: impl Then) {
+    pub(super) fn change(&mut self, seats: Vec<Seat>, then: impl Then) {
         self.displaced.append(&mut self.scheduler.take_displaced());
         // A repair passes over a bridge that does not answer, behind which one of those may be open.
         if !self.needs_repair || !self.displaced.is_empty() || !self.stranded.is_empty() {
@@ -87,11 +87,12 @@ impl Engine {
             seating.routed_seat(seat.die).is_some() || layout.fits(seating.routed(), seat)
         }));
         self.displaced.retain(|seat| seating.routed_seat(seat.die).is_none());
-        self.displaced.pop()
+        self.displaced.last().copied()
     }
 
     pub(super) fn park_displaced(&mut self, seat: Seat) {
         self.park(vec![seat], move |engine, parked| {
+            engine.displaced.retain(|other| *other != seat);
             let Err(failure) = parked else { return };
             error!("die {} is idle, but: {failure}", seat.die);
             match engine.scheduler.quarantine(vec![seat], engine.own.clone()) {

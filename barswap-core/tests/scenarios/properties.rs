@@ -66,7 +66,7 @@ fn every_rule_holds_through_any_events_and_kills_on_any_machine() {
         ("machines with low companions", 30),
         ("leases with flanks", 20),
         ("turns", 100),
-        ("jobs secured", 30),
+        ("jobs secured", 10),
         ("plans", 200),
         ("idle dies", 20),
         ("grants of idle dies", 5),

@@ -83,6 +83,8 @@ fn assert_noticed(vm: &Vm, held: &Grant, bridge: PciAddress, registers: &str) {
 
 fn changed_bridges_are_noticed(vm: &Vm) {
     let (riser, own) = (bridges_of_card(vm, 0), bridges_of_card(vm, 3));
+    // Die 0 may be lingering in the middle slot, where it would leave no room for a card.
+    vm.release(&reserve_raw(vm, "--card 3"));
     let held = reserve_raw(vm, "--die 0");
     // Dies that linger could have the riser span every slot already.
     vm.release(&reserve_raw(vm, "--card 3"));

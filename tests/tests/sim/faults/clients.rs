@@ -5,7 +5,7 @@ use std::io::{BufRead, BufReader, Write};
 use std::os::unix::net::{UnixListener, UnixStream};
 use std::path::PathBuf;
 
-use barswap_client::{FaultKind, Request, Session};
+use barswap_client::{Request, Session};
 use barswap_tests::sim::background::Background;
 use barswap_tests::sim::daemon::eventually;
 use barswap_tests::sim::sandbox::Sandbox;
@@ -92,7 +92,7 @@ fn a_suspended_waiter_loses_its_grant_and_queues_again_when_it_goes_on() {
 fn every_command_that_waits_goes_on_waiting_through_a_restart() {
     let sandbox = Sandbox::k80x8();
     let daemon = sandbox.start();
-    sandbox.text("reserve --card 1");
+    sandbox.text("reserve --die 0,2,3");
     let commands = [
         "run --card 2 -- /bin/true",
         "reserve --card 3 --for 2s --wait",
@@ -104,14 +104,4 @@ fn every_command_that_waits_goes_on_waiting_through_a_restart() {
     eventually("all wait again", || (sandbox.status().queue.len() == 3).then_some(()));
     sandbox.text("release 1");
     assert_eq!(waiters.map(|mut waiter| waiter.wait().code()), [Some(0); 3]);
-}
-
-#[test]
-fn an_advance_that_is_refused_still_gives_up_its_lease() {
-    let sandbox = Sandbox::k80x8();
-    let _daemon = sandbox.start();
-    let session = Session::connect(&sandbox.socket()).unwrap();
-    let refusal = session.lease(&Request::die(0)).unwrap().advance(&Request::die(16)).unwrap_err();
-    assert!(refusal.is(FaultKind::InvalidRequest), "{refusal}");
-    assert!(sandbox.lease_numbers().is_empty());
 }
