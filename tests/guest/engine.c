@@ -1,14 +1,16 @@
 /*
  * A stand-in for an inference engine that knows nothing of barswap. Each step uses its dies'
- * windows for 5 ms, and then waits 200 ms for the devices. It says "ready" on stderr once they
- * are mapped, and prints its counts as JSON at the end.
+ * windows for 5 ms, and waits for the devices for the rest of it. It says "ready" on stderr once
+ * they are mapped, and prints its counts as JSON at the end.
  */
 #define _GNU_SOURCE
+#include <arpa/inet.h>
 #include <err.h>
 #include <fcntl.h>
 #include <getopt.h>
 #include <limits.h>
 #include <math.h>
+#include <poll.h>
 #include <stdbool.h>
 #include <stdint.h>
 #include <stdio.h>
@@ -19,13 +21,13 @@
 #include <unistd.h>
 
 #define USAGE \
-	"usage: engine [--for SECONDS] [--steps COUNT] [--wait sleep|spin|none] [--stall MS]\n" \
-	"              [--close] (NODE SIGNATURE)...\n" \
+	"usage: engine [--for SECONDS] [--steps COUNT] [--step MS] [--wait sleep|spin|random|none]\n" \
+	"              [--stall MS] [--close] [--serve PORT] [NODE SIGNATURE]...\n" \
+	"  --serve  takes a byte, works that many ms of CPU time, and says if a read was wrong\n" \
 	"  --stall  sleeps in the driver, where it cannot be frozen, before the first step\n" \
 	"  --close  keeps only the mappings, and no descriptor"
 
 #define USE_SECONDS 0.005
-#define WAIT_SECONDS 0.2
 #define MAX_DIES 16
 /* Each die's engine writes a word of its own from here on, so a stray write leaves a trace. */
 #define OWN_WORDS (0x1000 / 4)
@@ -37,12 +39,17 @@ struct die {
 	uint32_t signature;
 };
 
-static double now(void)
+static double time_by(clockid_t clock)
 {
 	struct timespec time;
 
-	clock_gettime(CLOCK_MONOTONIC, &time);
+	clock_gettime(clock, &time);
 	return time.tv_sec + time.tv_nsec / 1e9;
+}
+
+static double now(void)
+{
+	return time_by(CLOCK_MONOTONIC);
 }
 
 static struct die map_die(const char *node, const char *signature)
@@ -70,17 +77,58 @@ static int wrong_reads_of(const struct die *die)
 	       (*own != value);
 }
 
-/* By the wall clock, because a device works on while its engine is frozen. */
-static void wait_for_device(const char *how)
+static int use(const struct die *dies, int count, clockid_t clock, double seconds)
 {
-	double done = now() + WAIT_SECONDS;
+	double used = time_by(clock) + seconds;
+	int wrong_reads = 0;
+
+	do {
+		for (int i = 0; i < count; i++)
+			wrong_reads += wrong_reads_of(&dies[i]);
+	} while (time_by(clock) < used);
+	return wrong_reads;
+}
+
+/* By the wall clock, because a device works on while its engine is frozen. */
+static void wait_for_device(const char *how, double seconds)
+{
+	double done = now() + seconds;
 	struct timespec until = { done, (done - (time_t)done) * 1e9 };
 
-	if (!strcmp(how, "none"))
-		return;
-	while (now() < done)
-		if (!strcmp(how, "sleep"))
-			clock_nanosleep(CLOCK_MONOTONIC, TIMER_ABSTIME, &until, NULL);
+	if (!strcmp(how, "random")) {
+		int time = lrand48() % (int)(seconds * 1e6);
+
+		switch (lrand48() % 4) {
+		case 0: usleep(time); break;
+		case 1: poll(NULL, 0, time / 1000); break;
+		case 2: select(0, NULL, NULL, NULL, &(struct timeval){ 0, time }); break;
+		}
+	} else if (strcmp(how, "none")) {
+		while (now() < done)
+			if (!strcmp(how, "sleep"))
+				clock_nanosleep(CLOCK_MONOTONIC, TIMER_ABSTIME, &until, NULL);
+	}
+}
+
+static void serve(int port, const struct die *dies, int count)
+{
+	struct sockaddr_in address = { AF_INET, htons(port), { htonl(INADDR_LOOPBACK) } };
+	int listener = socket(AF_INET, SOCK_STREAM, 0);
+
+	setsockopt(listener, SOL_SOCKET, SO_REUSEADDR, &(int){ 1 }, sizeof(int));
+	if (bind(listener, (void *)&address, sizeof(address)) || listen(listener, 8))
+		err(1, "port %d", port);
+	for (;;) {
+		int client = accept(listener, NULL, NULL);
+		unsigned char byte;
+
+		while (read(client, &byte, 1) == 1) {
+			byte = use(dies, count, CLOCK_THREAD_CPUTIME_ID, byte / 1e3) > 0;
+			if (send(client, &byte, 1, MSG_NOSIGNAL) != 1)
+				break;
+		}
+		close(client);
+	}
 }
 
 int main(int argc, char **argv)
@@ -88,14 +136,15 @@ int main(int argc, char **argv)
 	static const struct option options[] = {
 		{ "for", required_argument, NULL, 'f' },  { "steps", required_argument, NULL, 'n' },
 		{ "wait", required_argument, NULL, 'w' }, { "stall", required_argument, NULL, 's' },
-		{ "close", no_argument, NULL, 'c' },	  { 0 },
+		{ "close", no_argument, NULL, 'c' },	  { "step", required_argument, NULL, 't' },
+		{ "serve", required_argument, NULL, 'p' }, { 0 },
 	};
 	long steps = 0, max_steps = LONG_MAX, wrong_reads = 0;
 	const char *wait = "sleep", *stall = NULL;
-	double duration = INFINITY, start;
+	double duration = INFINITY, step = 0.205, start;
 	struct die dies[MAX_DIES];
 	bool close_nodes = false;
-	int option, count = 0;
+	int option, count = 0, port = 0;
 
 	while ((option = getopt_long(argc, argv, "", options, NULL)) != -1) {
 		switch (option) {
@@ -104,11 +153,14 @@ int main(int argc, char **argv)
 		case 'w': wait = optarg; break;
 		case 's': stall = optarg; break;
 		case 'c': close_nodes = true; break;
+		case 't': step = atof(optarg) / 1e3; break;
+		case 'p': port = atoi(optarg); break;
 		default: errx(2, USAGE);
 		}
 	}
-	if (optind == argc || (argc - optind) % 2 || argc - optind > 2 * MAX_DIES ||
-	    (strcmp(wait, "sleep") && strcmp(wait, "spin") && strcmp(wait, "none")))
+	if ((optind == argc && !port) || (argc - optind) % 2 || argc - optind > 2 * MAX_DIES ||
+	    (strcmp(wait, "sleep") && strcmp(wait, "spin") && strcmp(wait, "random") &&
+	     strcmp(wait, "none")))
 		errx(2, USAGE);
 
 	for (int at = optind; at < argc; at += 2)
@@ -121,14 +173,13 @@ int main(int argc, char **argv)
 	if (stall && close_nodes)
 		close(dies[0].fd);
 
-	for (start = now(); steps < max_steps && now() - start < duration; steps++) {
-		double used = now() + USE_SECONDS;
+	if (port)
+		serve(port, dies, count);
 
-		do {
-			for (int i = 0; i < count; i++)
-				wrong_reads += wrong_reads_of(&dies[i]);
-		} while (now() < used);
-		wait_for_device(wait);
+	srand48(dies[0].signature);
+	for (start = now(); steps < max_steps && now() - start < duration; steps++) {
+		wrong_reads += use(dies, count, CLOCK_MONOTONIC, USE_SECONDS);
+		wait_for_device(wait, step - USE_SECONDS);
 	}
 	printf("{\"steps\": %ld, \"wrong_reads\": %ld, \"seconds\": %.3f}\n", steps, wrong_reads,
 	       now() - start);

@@ -20,4 +20,5 @@ mod scenario;
 mod sharing;
 mod swaps;
 mod topology;
+mod waking;
 mod wire;

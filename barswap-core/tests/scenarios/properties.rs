@@ -67,6 +67,7 @@ fn every_rule_holds_through_any_events_and_kills_on_any_machine() {
         ("leases with flanks", 20),
         ("turns", 100),
         ("jobs secured", 10),
+        ("sleeps watched", 2),
         ("plans", 200),
         ("idle dies", 20),
         ("grants of idle dies", 5),

@@ -148,10 +148,11 @@ impl Scenario<'_> {
                 }
             }
             Event::Mood { job, is_asleep, will_not_freeze } => {
-                if let Some(job) =
-                    pick(job, world.jobs.keys().copied()).and_then(|id| world.jobs.get_mut(&id))
-                {
-                    (job.is_asleep, job.will_not_freeze) = (is_asleep, will_not_freeze);
+                if let Some(id) = pick(job, world.jobs.keys().copied()) {
+                    let job = world.jobs.get_mut(&id).unwrap();
+                    (job.is_asleep, job.will_not_freeze, job.is_unwatched) =
+                        (is_asleep, will_not_freeze, id.0 % 2 == 0);
+                    self.host.run(lease::Event::Woken(id));
                 }
             }
             Event::Round => self.go_round(),
@@ -208,7 +209,7 @@ impl Scenario<'_> {
             lease.is_some_and(|it| host.engine.is_parked(id) && !host.world.has_gone(&it.seats))
         };
         let mut owed: Vec<_> = self.host.world.jobs.keys().copied().collect();
-        let limit = self.host.world.now + Duration::from_secs(30);
+        let limit = self.host.world.now + Duration::from_secs(40);
         while self.host.world.now < limit {
             self.settle();
             owed.retain(|&id| is_owed(&self.host, id));
@@ -245,6 +246,7 @@ impl Scenario<'_> {
                 Task::Route(_) => self.count("plans", 1),
                 Task::Thaw(_) => self.count("turns", 1),
                 Task::Secure(_) => self.count("jobs secured", 1),
+                Task::Watch(_) => self.count("sleeps watched", 1),
                 Task::Recall(recalls) => {
                     self.count("recalls", recalls.firm.len() + recalls.if_idle.len())
                 }

@@ -17,7 +17,7 @@ fn reference_rig() -> Layout {
 }
 
 fn next_slice(host: &mut Host) -> Vec<Seen> {
-    host.wait(host.layout().config().slice())
+    host.wait(std::time::Duration::from_millis(30))
 }
 
 fn release(host: &mut Host, lease: LeaseId) -> Vec<Seen> {

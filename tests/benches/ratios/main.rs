@@ -4,7 +4,9 @@
 
 mod copies;
 mod crowd;
+mod gates;
 mod idle;
+mod model;
 mod prefetch;
 mod queues;
 mod requests;
@@ -14,8 +16,10 @@ mod simulator;
 mod swap_time;
 mod swaps;
 mod table;
+mod turns;
 
 use std::process::ExitCode;
+use std::sync::LazyLock;
 
 use table::Row;
 
@@ -33,12 +37,16 @@ const BENCHMARKS: &[(&str, Benchmark)] = &[
     ("host-copies", copies::streaming_on_the_host),
     ("vm-copies", copies::in_the_vm),
     ("vm-sharing", sharing::run),
+    ("vm-servers", turns::servers),
+    ("vm-change", turns::change),
+    ("vm-model", model::run),
 ];
 
 /// The parts that a benchmark has a second copy of this program play.
 const ROLES: &[(&str, fn())] = &[
     (copies::AS_GUEST, copies::as_guest),
     (requests::AS_ECHO, requests::as_echo),
+    (turns::AS_GUEST, turns::as_guest),
     (swap_time::AS_GUEST, swap_time::as_guest),
 ];
 
@@ -64,6 +72,17 @@ fn main() -> ExitCode {
     }
     println!("{}", table::of(&rows));
     ExitCode::SUCCESS
+}
+
+/// New for each run unless `BARSWAP_SEED` gives it, so that no default can be fitted to it.
+fn seed() -> u32 {
+    static SEED: LazyLock<u32> = LazyLock::new(|| {
+        let given = std::env::var("BARSWAP_SEED").map(|seed| seed.parse().expect("it is a number"));
+        let seed = given.unwrap_or_else(|_| fastrand::u32(..1_000_000));
+        eprintln!("BARSWAP_SEED={seed}");
+        seed
+    });
+    *SEED
 }
 
 /// Unlike a mean, it ignores the repeats that another process disturbed.

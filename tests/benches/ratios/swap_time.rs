@@ -1,7 +1,6 @@
 //! A card swap in the VM, against the bare writes, a setpci script, and a remove and rescan.
 
-use std::fs::{self, File};
-use std::os::unix::fs::FileExt;
+use std::fs;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
@@ -11,11 +10,11 @@ use barswap_tests::host::stdout_of;
 use barswap_tests::sim::sandbox::card;
 use barswap_tests::vm::{Card, Rig};
 
+use crate::gates::{Gates, switch_of};
 use crate::table::{Row, Setting, Target};
 use crate::{median, seconds};
 
 pub const AS_GUEST: &str = "--as-swapping-guest";
-const LIMIT_UPPER: u64 = 0x2c;
 const ROUNDS: usize = 15;
 const SWAPS_A_ROUND: usize = 10;
 
@@ -46,22 +45,8 @@ pub fn run() -> Vec<Row> {
 
 pub fn as_guest() {
     let mut client = Client::connect(DEFAULT_SOCKET.as_ref()).expect("the daemon is ready");
-    let cards = client.status().expect("the daemon answers").cards;
-    // A die is below a port of its card's switch, which is below a root port.
-    let switches: Vec<_> = (cards.iter().map(|card| card.dies[0].address))
-        .map(|die| {
-            fs::canonicalize(format!("/sys/bus/pci/devices/{die}/../..")).expect("it is there")
-        })
-        .collect();
-    let ports = [0, 1].map(|card| switches[card].parent().expect("it has a root port"));
-    let configs =
-        ports.map(|port| File::options().read(true).write(true).open(port.join("config")));
-    let configs = configs.map(|config| config.expect("this is root"));
-    let read = |card: usize| {
-        let mut value = [0; 4];
-        configs[card].read_exact_at(&mut value, LIMIT_UPPER).expect("the port is there");
-        value
-    };
+    let status = client.status().expect("the daemon answers");
+    let switches: Vec<_> = status.cards.iter().map(switch_of).collect();
 
     // The last card lingers, so each request has both writes to make.
     let mut by_daemon = |to: usize| {
@@ -73,20 +58,11 @@ pub fn as_guest() {
     };
     by_daemon(0);
     by_daemon(1);
-    let (closed, open) = (read(0), read(1));
-    assert_ne!(closed, open);
-    let steps = |to: usize| [(1 - to, closed), (to, open)];
-    let bare = |to| {
-        seconds(|| {
-            for (card, value) in steps(to) {
-                configs[card].write_all_at(&value, LIMIT_UPPER).expect("the port is there");
-                assert_eq!(read(card), value);
-            }
-        })
-    };
+    let gates = Gates::with_the_second_open(&status);
+    let bare = |to| seconds(|| gates.swap_to(to));
     let by_setpci = |to| {
-        let lines = steps(to).map(|(card, value)| {
-            let port = ports[card].file_name().expect("it has a name").display();
+        let lines = gates.writes_to(to).map(|(card, value)| {
+            let port = gates.ports[card].file_name().expect("it has a name").display();
             format!("setpci -s {port} 2c.l={:x} 2c.l\n", u32::from_le_bytes(value))
         });
         seconds(|| drop(stdout_of(Command::new("sh").args(["-ec", &lines.concat()]))))

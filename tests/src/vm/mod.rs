@@ -26,8 +26,10 @@ mod kernel;
 mod llama;
 mod qemu;
 mod rig;
+mod servers;
 mod shell;
 mod systemd;
+mod waiter;
 
 use std::fs;
 use std::sync::Mutex;
@@ -46,6 +48,7 @@ pub use kernel::Kernel;
 pub use llama::{Generation, Model, Servers};
 pub use rig::{CONFIG, Rig};
 pub use shell::Output;
+pub use waiter::{TIMED_WAYS, Waiter};
 
 pub const GIB: u64 = 1 << 30;
 

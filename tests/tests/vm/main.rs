@@ -19,3 +19,4 @@ mod soak;
 mod swapping;
 mod topologies;
 mod vfio;
+mod waking;

@@ -62,6 +62,8 @@ impl Host {
         world.is_killed = false;
         world.reports.clear();
         world.put_down.clear();
+        // A daemon that starts has each frozen job's keeper do its work again.
+        world.jobs.values_mut().for_each(|job| job.is_secured = job.is_frozen);
         let (next_lease, mut leases) = world.journal.clone();
         leases.retain(outlives_the_daemon);
         for (id, user) in
@@ -82,7 +84,7 @@ impl Host {
             _ => (lease, Outcome::Running),
         };
         self.engine = Engine::new(world.layout.clone(), next_lease, Holder::default());
-        self.engine.take_up(leases.into_iter().map(with_job).collect()).unwrap();
+        self.engine.take_up(leases.into_iter().map(with_job).collect(), world.now).unwrap();
         let plan =
             routing::plan_all(&mut world.wire, &world.layout, self.engine.scheduler().seating());
         let has_started = world.apply(&plan.unwrap(), world.upset.clone());

@@ -60,7 +60,9 @@ pub struct Job {
     /// A process is in a system call that it cannot leave.
     pub will_not_freeze: bool,
     pub is_asleep: bool,
-    is_secured: bool,
+    pub until: Option<Duration>,
+    pub is_unwatched: bool,
+    pub(super) is_secured: bool,
 }
 
 pub struct User {
@@ -231,7 +233,13 @@ impl World {
             Task::AddProcess(id, _) => self.job(id).is_empty = false,
             Task::CheckJob(id) => return Some(self.job_state(id)),
             Task::CheckWork(id) if self.job(id).is_asleep => return Some(Outcome::Asleep),
-            Task::CheckWork(_) => return Some(Outcome::Running),
+            Task::Watch(id) if self.job(id).is_asleep => {
+                return Some(Outcome::Sleeps {
+                    until: self.job(id).until,
+                    is_watched: !self.job(id).is_unwatched,
+                });
+            }
+            Task::CheckWork(_) | Task::Watch(_) => return Some(Outcome::Running),
             Task::ListJob(id) if !self.job(id).is_empty => {
                 return Some(Outcome::Processes("sh".into()));
             }
