@@ -33,7 +33,7 @@ pub struct Options {
     #[arg(long)]
     pub dry_run: bool,
 
-    /// Log every config write
+    /// Log every config write, and how long each task takes
     #[arg(long, short)]
     pub verbose: bool,
 

@@ -27,7 +27,7 @@ use crate::{DieIndex, Range, SlotIndex};
 pub const MIN_SLOT: u64 = 4 * GIB;
 
 /// A place where a die is, or could be, routed.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Seat {
     pub die: DieIndex,

@@ -59,11 +59,10 @@ impl Engine {
     /// Has every running lease that a parked one is waiting for look at its turn.
     pub(super) fn look_for_rivals(&mut self) {
         for (&id, state) in &mut self.states {
-            if let State::Running { since, look_at: look_at @ None } = state
+            if let State::Running { look_at: look_at @ None, .. } = state
                 && self.scheduler.has_rival(id)
             {
-                // A job that has only just been thawed has yet to show whether it has work.
-                *look_at = Some(*since + self.pace.between_checks());
+                *look_at = Some(Duration::ZERO);
             }
         }
     }

@@ -1,7 +1,8 @@
-//! Plans that start from what the hardware holds now. Nothing is cached, so a plan also repairs
+//! Plans that start from what the hardware holds now. No register is cached, so a plan also repairs
 //! whatever has been changed behind barswap's back among the registers that it covers.
 
 pub mod bus;
+mod cache;
 pub mod check;
 pub(crate) mod decode;
 pub mod peer;
@@ -10,6 +11,8 @@ mod target;
 mod violation;
 
 use std::collections::BTreeSet;
+
+pub use cache::PlanCache;
 
 use crate::layout::{Layout, Role, Seat};
 use crate::machine::Machine;

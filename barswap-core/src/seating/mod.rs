@@ -45,6 +45,8 @@ impl Terms<'_> {
 #[derive(Clone, Debug)]
 pub struct Seating {
     homes: BTreeMap<DieIndex, Seat>,
+    /// Counts the times that a home has changed.
+    pub(crate) moves: u64,
     routed: Vec<Seat>,
     /// Routed for no lease, with how soon each is wanted, soonest first.
     idle: Vec<(Seat, u64)>,
@@ -87,6 +89,7 @@ impl Seating {
         }
         Self {
             homes,
+            moves: 0,
             routed: Vec::new(),
             idle: Vec::new(),
             displaced: Vec::new(),
@@ -139,7 +142,9 @@ impl Seating {
     pub(crate) fn move_homes(&mut self, layout: &Layout, seats: &[Seat]) -> bool {
         let allowed = seats.iter().all(|seat| layout.allows(seat));
         let moved = seats.iter().filter(|seat| allowed && layout.is_swapped(seat.die));
-        self.homes.extend(moved.map(|seat| (seat.die, Seat { flank: None, ..*seat })));
+        for home in moved.map(|seat| Seat { flank: None, ..*seat }) {
+            self.moves += u64::from(self.homes.insert(home.die, home) != Some(home));
+        }
         allowed
     }
 

@@ -4,6 +4,7 @@ use std::rc::Rc;
 
 use barswap_core::layout::{Layout, Seat};
 use barswap_core::pci::{BarId, Header, PciAddress, PrefetchWindow};
+use barswap_core::routing::PlanCache;
 use barswap_core::routing::bus::{Bus, BusError};
 use barswap_core::routing::check::Checked;
 use barswap_core::routing::plan::{Plan, PlanError};
@@ -30,6 +31,7 @@ pub struct Hardware {
     writes: u64,
     drift: Drift,
     repairs: u64,
+    plans: PlanCache,
 }
 
 impl Hardware {
@@ -42,6 +44,7 @@ impl Hardware {
             writes: 0,
             drift: Drift::default(),
             repairs: 0,
+            plans: PlanCache::default(),
         }
     }
 
@@ -78,7 +81,9 @@ impl Hardware {
         seating: &Seating,
         seats: &[Seat],
     ) -> Result<(), PlanError> {
-        let plan = routing::plan_change(self, layout, seating, seats);
+        let mut plans = std::mem::take(&mut self.plans);
+        let plan = plans.plan_change(self, layout, seating, seats);
+        self.plans = plans;
         if !self.drift.take_news() {
             return self.carry_out(|_| plan);
         }

@@ -9,10 +9,13 @@ use barswap_core::lease::{Event, Failure, Outcome};
 use barswap_memory::KeepFlag;
 
 use crate::linux::channel::Channel;
+use crate::linux::clock::now;
 use crate::linux::helper::Report;
 use crate::linux::job::Job;
 use crate::linux::keeper::{Order, Secured};
 use crate::linux::sleep::Sleeper;
+
+const FREEZE_MOMENT: Duration = Duration::from_millis(1);
 
 #[derive(Default)]
 pub struct Holdings {
@@ -65,11 +68,24 @@ impl Holdings {
         Ok(if sleeper.look(&mut **job)? { Outcome::Asleep } else { Outcome::Running })
     }
 
+    /// Most jobs freeze sooner than a timer could be set for them, so this gives them a moment.
+    pub fn freeze(&mut self) -> Result<()> {
+        let (job, limit) = (self.job()?, now() + FREEZE_MOMENT);
+        job.set_frozen(true)?;
+        while job.state()? == Outcome::Running && now() < limit {
+            std::thread::yield_now();
+        }
+        Ok(())
+    }
+
     pub fn thaw(&mut self) -> Result<()> {
         // A late answer must not pass for that of the next turn.
         let is_late = std::mem::take(&mut self.awaits_keeper);
-        self.sleeper.iter_mut().for_each(Sleeper::before_thaw);
-        let thawed = self.job.iter_mut().try_for_each(|job| job.set_frozen(false));
+        let thawed = self
+            .job
+            .as_mut()
+            .zip(self.sleeper.as_mut())
+            .map_or(Ok(()), |(job, sleeper)| sleeper.thaw(&mut **job));
         self.keeper.take_if(|keeper| keeper.send(&Order::LetGo, &[]).is_err() || is_late);
         thawed
     }

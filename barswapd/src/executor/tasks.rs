@@ -13,6 +13,7 @@ use barswap_core::protocol::{Fault, Grant};
 use barswap_core::schedule::{Holder, Lease, Tenure};
 use barswap_core::{ClientId, LeaseId, routing};
 use barswap_memory::KeepFlag;
+use log::{Level, debug, log_enabled};
 use nix::sys::epoll::{Epoll, EpollCreateFlags, EpollEvent, EpollFlags, EpollTimeout};
 
 use super::holdings::{Helper, Holdings, Source, failure};
@@ -54,7 +55,12 @@ impl Executor for SystemExecutor {
 
     fn perform(&mut self, engine: &Engine, task: Task) -> Result<Outcome, Failure> {
         self.session.hardware.promise(|| engine.promised());
-        self.try_task(engine, task).map_err(|error| failure(&error))
+        let logged = log_enabled!(Level::Debug).then(|| (task.clone(), now()));
+        let outcome = self.try_task(engine, task).map_err(|error| failure(&error));
+        if let Some((task, began)) = logged {
+            debug!("{} us for {task:?}: {outcome:?}", (now() - began).as_micros());
+        }
+        outcome
     }
 
     fn answer(&mut self, engine: &Engine, client: ClientId, answer: Result<lease::Answer, Denial>) {
@@ -185,7 +191,7 @@ impl SystemExecutor {
                     Outcome::Processes(processes::names(&pids))
                 });
             }
-            Task::Freeze(id) => self.of(id).job()?.set_frozen(true)?,
+            Task::Freeze(id) => self.of(id).freeze()?,
             Task::Secure(id) => return self.secure(id),
             Task::Thaw(id) => self.of(id).thaw()?,
             Task::ReadFlags => return Ok(self.flagged(|_, flag| flag.is_idle())),

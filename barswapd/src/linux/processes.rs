@@ -1,6 +1,7 @@
 //! Questions about other processes. One that has just exited has nothing, and is not an error.
 
 use std::fs::{self, Metadata};
+use std::io::Read;
 use std::path::Path;
 
 use barswap_core::text::{joined, printable};
@@ -29,7 +30,8 @@ pub fn names(pids: &[i32]) -> String {
 
 /// The value on a line of a thread's status, such as "Tgid:".
 pub fn status_field(thread: i32, name: &str) -> Option<String> {
-    let status = fs::read(format!("/proc/{thread}/status")).ok()?;
+    let mut status = Vec::with_capacity(4096);
+    fs::File::open(format!("/proc/{thread}/status")).ok()?.read_to_end(&mut status).ok()?;
     let value =
         status.split(|&byte| byte == b'\n').find_map(|line| line.strip_prefix(name.as_bytes()))?;
     Some(String::from_utf8_lossy(value).trim().to_owned())

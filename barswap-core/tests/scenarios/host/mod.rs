@@ -60,6 +60,7 @@ impl Host {
     pub fn start(&mut self) {
         let world = &mut self.world;
         world.is_killed = false;
+        world.plans = Default::default();
         world.reports.clear();
         world.put_down.clear();
         // A daemon that starts has each frozen job's keeper do its work again.

@@ -38,6 +38,7 @@ pub struct World {
     pub users: BTreeMap<LeaseId, User>,
     /// Dies that were removed, and that no plan has set up since. Nothing is promised of them.
     pub(super) upset: BTreeSet<DieIndex>,
+    pub(super) plans: routing::PlanCache,
     pub(super) original: Registers,
     pub(super) memory: SparseMemory,
     /// The last lease to have written to each die.
@@ -95,6 +96,7 @@ impl World {
             done: Vec::new(),
             users: BTreeMap::new(),
             upset: BTreeSet::new(),
+            plans: Default::default(),
             original,
             memory: SparseMemory::default(),
             stamps: BTreeMap::new(),
@@ -176,7 +178,10 @@ impl World {
             let is_safe = |job: &Job| job.is_secured || job.is_empty || user.lease.nodes.is_empty();
             assert!(self.jobs.get(id).is_some_and(is_safe), "a kill of lease {id} would stray");
         }
-        match routing::plan_change(&mut self.wire, &self.layout, seating, seats) {
+        let plan = self.plans.plan_change(&mut self.wire, &self.layout, seating, seats);
+        let fresh = routing::plan_change(&mut self.wire, &self.layout, seating, seats);
+        assert_eq!(plan.as_ref().ok(), fresh.as_ref().ok(), "a plan from the cache is stale");
+        match plan {
             Ok(plan) if !self.has_gone(&routed) => self.apply(&plan, seats.iter().map(|it| it.die)),
             Err(PlanError::Gone(_)) if self.has_gone(seats) => false,
             other => panic!("{other:?}, for {seats:?}"),

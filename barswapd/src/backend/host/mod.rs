@@ -77,7 +77,9 @@ impl ConfigSpace {
 
 impl Bus for ConfigSpace {
     fn header(&mut self, device: PciAddress) -> Result<Header, BusError> {
-        self.part(device, 0..64)
+        // The last four registers decide no address, and each is a config cycle.
+        let header = self.part(device, 0..reg::PREFETCH_LIMIT_UPPER + 4)?;
+        Ok(if header.get(reg::ID) == u32::MAX { Header::ABSENT } else { header })
     }
 
     fn read(&mut self, device: PciAddress, offset: u8) -> Result<u32, BusError> {

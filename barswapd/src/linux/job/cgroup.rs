@@ -1,6 +1,7 @@
 //! A job as a cgroup. It lies outside the daemon's own, so that it outlives the daemon.
 
 use std::fs::{self, File, OpenOptions};
+use std::io::{Read, Seek};
 use std::os::fd::{AsFd, BorrowedFd};
 use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
@@ -19,6 +20,7 @@ pub struct Cgroup {
     dir: PathBuf,
     events: File,
     freeze: File,
+    threads: File,
 }
 
 fn create(name: &str) -> Result<PathBuf> {
@@ -42,15 +44,17 @@ impl Cgroup {
         let dir = create(&format!("lease-{lease}"))?;
         let events = File::open(dir.join("cgroup.events"))?;
         let freeze = OpenOptions::new().write(true).open(dir.join("cgroup.freeze"))?;
-        Ok(Self { dir, events, freeze })
+        let threads = File::open(dir.join("cgroup.threads"))?;
+        Ok(Self { dir, events, freeze, threads })
     }
 
     fn numbers(&self, file: &str) -> Result<Vec<i32>> {
-        Ok(fs::read_to_string(self.dir.join(file))?
-            .lines()
-            .filter_map(|n| n.parse().ok())
-            .collect())
+        Ok(numbers(&fs::read_to_string(self.dir.join(file))?))
     }
+}
+
+fn numbers(text: &str) -> Vec<i32> {
+    text.lines().filter_map(|line| line.parse().ok()).collect()
 }
 
 impl Job for Cgroup {
@@ -81,7 +85,11 @@ impl Job for Cgroup {
     }
 
     fn threads(&mut self) -> Result<Vec<i32>> {
-        self.numbers("cgroup.threads")
+        let mut text = String::with_capacity(1024);
+        self.threads.rewind()?;
+        // A plain file would first be asked for its size and position.
+        (&self.threads).take(u64::MAX).read_to_string(&mut text)?;
+        Ok(numbers(&text))
     }
 
     fn set_frozen(&mut self, frozen: bool) -> Result<()> {

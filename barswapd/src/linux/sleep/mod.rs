@@ -1,7 +1,7 @@
 //! Knowing that a job is asleep, and what would wake it. A frozen job cannot say.
 //!
 //! ```text
-//! look: sample threads, set the alarm, sample again --> freeze --> watch --> alarm --> before_thaw
+//! look: sample threads, set the alarm, sample again --> freeze --> watch --> alarm --> thaw
 //! ```
 //!
 //! Two equal samples show that no thread has run since the alarm was set. A thread can still take
@@ -150,9 +150,11 @@ impl Sleeper {
         pending & !std::mem::replace(&mut self.ignored_signals, pending) != 0
     }
 
-    pub fn before_thaw(&mut self) {
+    pub fn thaw(&mut self, job: &mut dyn Job) -> Result<()> {
         self.thawed = now();
-        for countdown in self.nap.take().into_iter().flat_map(|nap| nap.countdowns) {
+        // Its alarm is closed last, when the job is on its way.
+        let nap = self.nap.take();
+        for countdown in nap.iter().flat_map(|nap| &nap.countdowns) {
             let thread = &self.threads[&countdown.thread];
             if let (Some(until), Ok(at)) = (countdown.until, countdown.at.try_into())
                 && thread.sample().is_some_and(|sample| sample.call == countdown.call)
@@ -165,6 +167,7 @@ impl Sleeper {
                 debug!("the time-out of thread {} will be late: {error}", thread.id);
             }
         }
+        job.set_frozen(false)
     }
 
     /// `None` if a thread runs. Those that cannot be read are left out.
