@@ -15,7 +15,7 @@ use crate::linux::job::Job;
 use crate::linux::keeper::{Order, Secured};
 use crate::linux::sleep::Sleeper;
 
-const FREEZE_MOMENT: Duration = Duration::from_millis(1);
+const MOMENT: Duration = Duration::from_millis(2);
 
 #[derive(Default)]
 pub struct Holdings {
@@ -57,6 +57,14 @@ pub fn failure(error: &anyhow::Error) -> Failure {
     Failure(format!("{error:#}"))
 }
 
+/// A freeze or a keeper is usually done sooner than the daemon could fall asleep and wake again.
+fn give_a_moment(mut is_pending: impl FnMut() -> bool) {
+    let limit = now() + MOMENT;
+    while is_pending() && now() < limit {
+        std::thread::yield_now();
+    }
+}
+
 impl Holdings {
     pub fn job(&mut self) -> Result<&mut dyn Job> {
         Ok(&mut **self.job.as_mut().context("it has no job")?)
@@ -68,13 +76,18 @@ impl Holdings {
         Ok(if sleeper.look(&mut **job)? { Outcome::Asleep } else { Outcome::Running })
     }
 
-    /// Most jobs freeze sooner than a timer could be set for them, so this gives them a moment.
     pub fn freeze(&mut self) -> Result<()> {
-        let (job, limit) = (self.job()?, now() + FREEZE_MOMENT);
+        let job = self.job()?;
         job.set_frozen(true)?;
-        while job.state()? == Outcome::Running && now() < limit {
-            std::thread::yield_now();
-        }
+        give_a_moment(|| job.state().is_ok_and(|state| state == Outcome::Running));
+        Ok(())
+    }
+
+    /// Has `keeper` duplicate the frozen job's descriptors.
+    pub fn secure(&mut self, keeper: Channel) -> Result<()> {
+        keeper.send(&Order::Secure { processes: self.job()?.processes()? }, &[])?;
+        give_a_moment(|| keeper.is_silent());
+        (self.keeper, self.awaits_keeper) = (Some(keeper), true);
         Ok(())
     }
 

@@ -21,7 +21,7 @@ use crate::backend::Session;
 use crate::linux::channel::Channel;
 use crate::linux::clock::now;
 use crate::linux::drivers::nodes;
-use crate::linux::keeper::{self, Order};
+use crate::linux::keeper;
 use crate::linux::sleep::Sleeper;
 use crate::linux::{helper, memfd, processes};
 
@@ -306,9 +306,7 @@ impl SystemExecutor {
                 keeper
             }
         };
-        let holdings = self.of(id);
-        keeper.send(&Order::Secure { processes: holdings.job()?.processes()? }, &[])?;
-        (holdings.keeper, holdings.awaits_keeper) = (Some(keeper), true);
+        self.of(id).secure(keeper)?;
         Ok(Outcome::Underway)
     }
 

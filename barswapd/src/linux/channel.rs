@@ -57,6 +57,10 @@ impl Channel {
         Ok(send_with_descriptors(self, &serde_json::to_vec(message)?, descriptors).map(drop)?)
     }
 
+    pub fn is_silent(&self) -> bool {
+        poll(&mut [PollFd::new(self.as_fd(), PollFlags::POLLIN)], PollTimeout::ZERO) == Ok(0)
+    }
+
     /// The next message, if it comes in time. Only a helper may wait with no limit.
     pub fn receive<T: DeserializeOwned>(
         &self,

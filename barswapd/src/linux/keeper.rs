@@ -67,15 +67,15 @@ pub(super) fn serve(listener: &UnixListener) -> Result<()> {
     let (_, most) = getrlimit(Resource::RLIMIT_NOFILE)?;
     setrlimit(Resource::RLIMIT_NOFILE, most, most)?;
     fs::write("/proc/self/oom_score_adj", "-1000")?;
-    let mut held = Vec::new();
+    let (module, mut held) = (Module::open()?, Vec::new());
     // No failure from here on may end the process, since that would close what it holds.
     loop {
         let Ok(daemon) = Channel::accept(listener) else { continue };
         while let Ok(Some((order, _))) = daemon.receive(None) {
             match order {
                 Order::Secure { processes } => {
-                    let secured: Secured =
-                        secure(&processes, &mut held).map_err(|e| format!("{e:#}"));
+                    let secured: Secured = secure(module.as_ref(), &processes, &mut held)
+                        .map_err(|e| format!("{e:#}"));
                     if daemon.send(&secured, &[]).is_err() {
                         break;
                     }
@@ -90,8 +90,8 @@ pub(super) fn serve(listener: &UnixListener) -> Result<()> {
     }
 }
 
-fn secure(processes: &[i32], held: &mut Vec<OwnedFd>) -> Result<()> {
-    let module = Module::open()?.context("the kernel module has gone")?;
+fn secure(module: Option<&Module>, processes: &[i32], held: &mut Vec<OwnedFd>) -> Result<()> {
+    let module = module.context("the kernel module has gone")?;
     for &pid in processes {
         let process = match syscalls::open_process(pid) {
             Err(Errno::ESRCH) => continue,

@@ -65,7 +65,7 @@ impl From<Range> for ioctl::Range {
     }
 }
 
-/// The module, open. It cannot be unloaded meanwhile, so nothing keeps one of these.
+/// The module, open. It cannot be unloaded meanwhile, so only a keeper keeps one of these.
 pub struct Module(File);
 
 impl Module {

@@ -20,6 +20,7 @@ pub struct Cgroup {
     dir: PathBuf,
     events: File,
     freeze: File,
+    processes: File,
     threads: File,
 }
 
@@ -43,18 +44,20 @@ impl Cgroup {
     pub fn open(lease: LeaseId) -> Result<Self> {
         let dir = create(&format!("lease-{lease}"))?;
         let events = File::open(dir.join("cgroup.events"))?;
-        let freeze = OpenOptions::new().write(true).open(dir.join("cgroup.freeze"))?;
+        let freeze = OpenOptions::new().read(true).write(true).open(dir.join("cgroup.freeze"))?;
         let threads = File::open(dir.join("cgroup.threads"))?;
-        Ok(Self { dir, events, freeze, threads })
-    }
-
-    fn numbers(&self, file: &str) -> Result<Vec<i32>> {
-        Ok(numbers(&fs::read_to_string(self.dir.join(file))?))
+        let processes = File::open(dir.join("cgroup.procs"))?;
+        Ok(Self { dir, events, freeze, processes, threads })
     }
 }
 
-fn numbers(text: &str) -> Vec<i32> {
-    text.lines().filter_map(|line| line.parse().ok()).collect()
+/// Reading an open file again costs less than opening it.
+fn numbers(mut file: &File) -> Result<Vec<i32>> {
+    let mut text = String::with_capacity(1024);
+    file.rewind()?;
+    // A plain file would first be asked for its size and position.
+    file.take(u64::MAX).read_to_string(&mut text)?;
+    Ok(text.lines().filter_map(|line| line.parse().ok()).collect())
 }
 
 impl Job for Cgroup {
@@ -81,15 +84,11 @@ impl Job for Cgroup {
     }
 
     fn processes(&mut self) -> Result<Vec<i32>> {
-        self.numbers("cgroup.procs")
+        numbers(&self.processes)
     }
 
     fn threads(&mut self) -> Result<Vec<i32>> {
-        let mut text = String::with_capacity(1024);
-        self.threads.rewind()?;
-        // A plain file would first be asked for its size and position.
-        (&self.threads).take(u64::MAX).read_to_string(&mut text)?;
-        Ok(numbers(&text))
+        numbers(&self.threads)
     }
 
     fn set_frozen(&mut self, frozen: bool) -> Result<()> {
@@ -98,7 +97,7 @@ impl Job for Cgroup {
     }
 
     fn is_told_to_freeze(&self) -> Result<bool> {
-        Ok(self.numbers("cgroup.freeze")? == [1])
+        Ok(numbers(&self.freeze)? == [1])
     }
 
     fn confine(&mut self, own: &[DeviceNode], known: &[DeviceNode]) -> Result<()> {
