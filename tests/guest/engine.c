@@ -11,6 +11,7 @@
 #include <limits.h>
 #include <math.h>
 #include <poll.h>
+#include <signal.h>
 #include <stdbool.h>
 #include <stdint.h>
 #include <stdio.h>
@@ -38,6 +39,13 @@ struct die {
 	size_t count;
 	uint32_t signature;
 };
+
+static volatile sig_atomic_t is_stopped;
+
+static void stop(int number)
+{
+	is_stopped = true;
+}
 
 static double time_by(clockid_t clock)
 {
@@ -176,8 +184,10 @@ int main(int argc, char **argv)
 	if (port)
 		serve(port, dies, count);
 
+	if (!strcmp(wait, "random"))
+		signal(SIGTERM, stop);
 	srand48(dies[0].signature);
-	for (start = now(); steps < max_steps && now() - start < duration; steps++) {
+	for (start = now(); !is_stopped && steps < max_steps && now() - start < duration; steps++) {
 		wrong_reads += use(dies, count, CLOCK_MONOTONIC, USE_SECONDS);
 		wait_for_device(wait, step - USE_SECONDS);
 	}

@@ -33,7 +33,7 @@
 
 static const char *way;
 static int milliseconds;
-static double deadline;
+static double deadline, woke;
 
 static double now(clockid_t clock)
 {
@@ -131,6 +131,7 @@ static void *wait_once(void *unused)
 	} else {
 		errx(2, "no way is called %s", way);
 	}
+	woke = now(CLOCK_MONOTONIC);
 	return NULL;
 }
 
@@ -147,7 +148,7 @@ static void be_the_job(void)
 		wait_once(NULL);
 	else if (pthread_create(&thread, NULL, wait_once, NULL) || pthread_join(thread, NULL))
 		errx(1, "no thread");
-	late = milliseconds < 0 ? 0 : now(CLOCK_MONOTONIC) - deadline;
+	late = milliseconds < 0 ? 0 : woke - deadline;
 	if (late < 0)
 		errx(1, "it woke early");
 	if (milliseconds < 0 && leaves_input && poll(&(struct pollfd){ 0, POLLIN }, 1, 0) != 1)

@@ -127,7 +127,7 @@ impl Job {
         }
     }
 
-    fn next(&mut self, interrupt: &Interrupt) -> Result<Progress, CheckError> {
+    pub fn next(&mut self, interrupt: &Interrupt) -> Result<Progress, CheckError> {
         let began = Instant::now();
         while began.elapsed() < STEP_LIMIT {
             if let Some(progress) = self.poll_progress()? {

@@ -15,7 +15,7 @@ use super::job::{Job, POLL};
 use super::report::{CheckError, Kind, Outcome, Report};
 
 /// How often a context must be seen to be parked and to come back.
-const PARKINGS: u32 = 10;
+const PARKINGS: u64 = 10;
 const PARKING_LIMIT: Duration = Duration::from_secs(60);
 
 pub struct Modes<'a> {
@@ -108,25 +108,30 @@ impl Modes<'_> {
                 return Ok(());
             }
         }
+        // One that its first parking has ended is no sign that there is room for all.
+        let status = client.status()?;
+        for job in jobs.iter_mut().filter(|job| job.lease(&status).is_none()) {
+            job.next(self.interrupt)?;
+        }
         Err(CheckError::NotTested(format!("there is nothing to swap with: {why}")))
     }
 
     /// Waits until the daemon has shown one of the jobs parked, and back again, often enough.
     fn watch_parkings(&self, jobs: &mut [Job]) -> Result<(), CheckError> {
         let mut client = Client::connect(self.socket)?;
-        let mut seen = vec![(false, 0); jobs.len()];
         let began = Instant::now();
         while began.elapsed() < PARKING_LIMIT {
             if self.interrupt.is_raised() {
                 return Err(CheckError::interrupted());
             }
             let status = client.status()?;
-            for (job, (was_parked, returns)) in jobs.iter_mut().zip(&mut seen) {
+            for job in jobs.iter_mut() {
                 job.poll_progress()?;
-                let Some(lease) = job.lease(&status) else { continue };
-                *returns += u32::from(*was_parked && !lease.parked);
-                *was_parked = lease.parked;
-                if *returns >= PARKINGS {
+                if job
+                    .lease(&status)
+                    .and_then(|lease| lease.turns)
+                    .is_some_and(|it| it.count >= PARKINGS)
+                {
                     return Ok(());
                 }
             }

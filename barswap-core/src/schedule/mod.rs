@@ -259,10 +259,10 @@ impl Scheduler {
     }
 
     /// A waiter whose time is up, once it has had its chance: when the queue has been tried, or
-    /// when every slot could have been granted since, for under load the queue never settles.
+    /// when every die could have been granted since, for under load the queue never settles.
     pub(crate) fn next_refusal(&mut self, now: Duration) -> Option<(ClientId, Refusal)> {
         if self.next_give_up()? > now
-            || !self.settled && self.late_grants <= self.layout.slots().len()
+            || !self.settled && self.late_grants <= self.layout.inventory().dies.len()
         {
             return None;
         }

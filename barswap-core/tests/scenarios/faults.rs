@@ -58,13 +58,23 @@ fn a_tick_makes_one_grant_and_no_other_event_makes_any() {
 fn a_request_that_does_not_wait_is_refused_though_the_queue_never_settles() {
     let mut host = Host::started(k80x8());
     host.acquire(request(0, card(0)));
-    (1..=20).for_each(|client| host.ask(client, waiting(client, Want::Count(1)).ask));
-    host.ask(21, request(21, card(0)).ask);
-    for lease in 2..=8 {
+    (1..=30).for_each(|client| host.ask(client, waiting(client, Want::Count(1)).ask));
+    host.ask(31, request(31, card(0)).ask);
+    for lease in 2..=20 {
         host.tick();
         host.release(LeaseId(lease));
     }
-    assert!(host.heard.iter().any(|(client, answer)| client.0 == 21 && answer.is_err()));
+    assert!(host.heard.iter().any(|(client, answer)| client.0 == 31 && answer.is_err()));
+}
+
+#[test]
+fn shared_requests_that_come_at_once_and_do_not_wait_are_all_granted() {
+    let mut host = Host::started(k80x8_with("8G", "1280M", SHARED_DRIVER));
+    (0..8)
+        .zip(0..)
+        .for_each(|(client, index)| host.ask(client, request(client, shared(card(index))).ask));
+    host.settle();
+    assert_eq!(host.scheduler().leases().count(), 8);
 }
 
 #[test]

@@ -3,7 +3,7 @@
 use std::os::fd::OwnedFd;
 
 use anyhow::{Context, Result};
-use barswap_core::lease::Caller;
+use barswap_core::lease::{Caller, Event};
 use barswap_core::pci::BarId;
 use barswap_core::protocol::{
     Fault, FaultKind, Grant, LeasedDie, OpenedWindow, Pair, Route, Transfer,
@@ -12,10 +12,10 @@ use barswap_core::routing::bus::Bus;
 use barswap_core::schedule::check_dies;
 use barswap_core::seating::need::Access;
 use barswap_core::text::named;
-use barswap_core::{DieIndex, Range, routing::peer};
+use barswap_core::{DieIndex, LeaseId, Range, routing::peer};
 use barswap_memory::Mapping;
 
-use super::{Service, failed};
+use super::{Service, Work, failed};
 
 impl Service {
     /// The CPU addresses of a transfer, if `caller` may make it. `None` if it is empty.
@@ -28,6 +28,13 @@ impl Service {
             .filter(|w| w.index == die)
             .try_for_each(|w| w.check_bounds(offset, length))?;
         Ok(Range::sized(window.start() + offset, length))
+    }
+
+    /// For a copy, which needs turns even if the job does nothing but wait for it.
+    pub fn begin_work(&mut self, lease: LeaseId) -> Work {
+        let work = self.executor.of(lease).work.clone();
+        self.handle(Event::Woken(lease));
+        work
     }
 
     pub fn map(&self, addresses: Range) -> Result<Mapping> {

@@ -1,6 +1,7 @@
 //! What the daemon has open for a lease. The lease's state is the engine's alone.
 
 use std::os::fd::OwnedFd;
+use std::rc::Rc;
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow};
@@ -22,6 +23,7 @@ pub struct Holdings {
     pub helper: Option<Helper>,
     pub job: Option<Box<dyn Job>>,
     pub sleeper: Option<Sleeper>,
+    pub work: Work,
     pub keeper: Option<Channel>,
     pub awaits_keeper: bool,
     /// VFIO's, in die order.
@@ -34,6 +36,9 @@ pub struct Holdings {
     /// The client's end of that, until the grant takes it.
     pub flag_file: Option<OwnedFd>,
 }
+
+/// While a clone of it lives, the daemon is working on a lease's dies, and its job is not asleep.
+pub type Work = Rc<()>;
 
 pub enum Helper {
     Attaching(Channel),
@@ -73,7 +78,11 @@ impl Holdings {
     pub fn check_work(&mut self) -> Result<Outcome> {
         let (job, sleeper) =
             self.job.as_mut().zip(self.sleeper.as_mut()).context("it has no shared job")?;
-        Ok(if sleeper.look(&mut **job)? { Outcome::Asleep } else { Outcome::Running })
+        Ok(if Rc::strong_count(&self.work) == 1 && sleeper.look(&mut **job)? {
+            Outcome::Asleep
+        } else {
+            Outcome::Running
+        })
     }
 
     pub fn freeze(&mut self) -> Result<()> {

@@ -20,6 +20,7 @@ use barswap_core::{ClientId, LeaseId};
 use log::{info, warn};
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 
+pub use self::holdings::Work;
 pub use self::tasks::Answer;
 use self::tasks::SystemExecutor;
 use crate::linux::clock::now;

@@ -39,9 +39,15 @@ pub fn status_field(thread: i32, name: &str) -> Option<String> {
 
 /// The kernel's letter for a thread's state, such as R for runnable.
 pub fn state(thread: i32) -> Option<u8> {
+    stat_field(thread, 3)?.bytes().next()
+}
+
+/// A field after the name, by its number in proc(5).
+pub fn stat_field(thread: i32, number: usize) -> Option<String> {
     let stat = fs::read(format!("/proc/{thread}/task/{thread}/stat")).ok()?;
-    // The name before it is in parentheses, and may hold any byte.
-    stat.get(stat.iter().rposition(|&byte| byte == b')')? + 2).copied()
+    // The name is in parentheses, and may hold any byte.
+    let fields = stat.rsplit(|&byte| byte == b')').next()?;
+    String::from_utf8_lossy(fields).split(' ').nth(number - 2).map(str::to_owned)
 }
 
 /// The descriptors that are open on something in /dev, with what they are open on.

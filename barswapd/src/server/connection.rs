@@ -216,10 +216,9 @@ impl Connection {
         matches!(self.phase, Phase::Copying(_)) || self.is_listening() && self.wire.has_message()
     }
 
-    /// The shared lease whose turn that work must wait for, if any.
-    pub fn paused_by(&self, service: &Service) -> Option<LeaseId> {
-        let Phase::Copying(copy) = &self.phase else { return None };
-        service.is_parked(copy.lease()).then_some(copy.lease())
+    /// Whether that work must wait for a shared lease's turn.
+    pub fn is_paused(&self, service: &Service) -> bool {
+        matches!(&self.phase, Phase::Copying(copy) if copy.is_paused(service))
     }
 
     pub fn is_waiting(&self) -> bool {

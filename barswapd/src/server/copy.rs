@@ -4,12 +4,11 @@ use std::fs::File;
 use std::os::unix::fs::FileExt;
 
 use anyhow::Context;
-use barswap_core::LeaseId;
 use barswap_core::lease::Caller;
 use barswap_core::protocol::{BUFFER_BYTES, Fault, FaultKind, Transfer};
 use barswap_core::size::{KIB, Size};
 
-use crate::executor::{Service, failed};
+use crate::executor::{Service, Work, failed};
 
 /// Uncached reads over a riser take about a microsecond a word, and other clients wait meanwhile.
 const STEP_BYTES: u64 = 64 * KIB;
@@ -24,6 +23,7 @@ pub struct Copy {
     direction: Direction,
     transfer: Transfer,
     done: u64,
+    _work: Work,
 }
 
 impl Copy {
@@ -40,11 +40,12 @@ impl Copy {
             let message = format!("one call copies at most {limit}, the size of the buffer");
             return Err(FaultKind::OutOfRange.saying(message));
         }
-        Ok(Self { direction, transfer, done: 0 })
+        Ok(Self { direction, transfer, done: 0, _work: service.begin_work(transfer.lease) })
     }
 
-    pub fn lease(&self) -> LeaseId {
-        self.transfer.lease
+    /// Whether it must wait for its shared lease's turn.
+    pub fn is_paused(&self, service: &Service) -> bool {
+        service.is_parked(self.transfer.lease)
     }
 
     /// Copies the next part, and returns whether that was the last. The lease is checked each
@@ -55,7 +56,7 @@ impl Copy {
         caller: &Caller,
         buffer: &File,
     ) -> Result<bool, Fault> {
-        if service.is_parked(self.lease()) {
+        if self.is_paused(service) {
             return Ok(false);
         }
         let length = STEP_BYTES.min(self.transfer.length - self.done);

@@ -141,12 +141,10 @@ impl Server {
                 match event.data() {
                     SERVICE => self.service.collect_events()?,
                     // Leases that are due end before any client can use them.
-                    TIMER if self.runnable.is_empty() => {
+                    TIMER => {
                         self.alarm = Some(Duration::ZERO);
                         self.service.tick();
                     }
-                    // A copy that has waited for a turn gets a step before that can end.
-                    TIMER => self.alarm = Some(Duration::ZERO),
                     SIGNALS if self.is_only_a_child()? => {}
                     SIGNALS => {
                         let notified = sd_notify::notify(&[NotifyState::Stopping]);
@@ -238,8 +236,7 @@ impl Server {
                 self.service.handle(Event::Unclaimed(lease));
             }
         }
-        let is_back =
-            |id: &ClientId| self.clients[id].connection.paused_by(&self.service).is_none();
+        let is_back = |id: &ClientId| !self.clients[id].connection.is_paused(&self.service);
         self.runnable.extend(self.paused.extract_if(.., is_back));
     }
 
@@ -263,9 +260,7 @@ impl Server {
         if connection.may_be_stalled() {
             self.stalled.entry(id).or_insert_with(|| now() + STALL_LIMIT);
         }
-        if let Some(lease) = connection.paused_by(&self.service) {
-            // Its job may be asleep until this very copy is done.
-            self.service.handle(Event::Woken(lease));
+        if connection.is_paused(&self.service) {
             self.paused.insert(id);
         } else if connection.has_work() {
             self.runnable.insert(id);

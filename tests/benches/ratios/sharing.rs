@@ -7,8 +7,8 @@ use crate::seed;
 use crate::table::{Row, Setting, Target};
 
 const CARDS: usize = 8;
-/// One step time is drawn from each of these spans of milliseconds.
-const SPANS: [u32; 5] = [120, 200, 350, 600, 1000];
+/// One step time is drawn from each span between these milliseconds. The shortest is the hardest.
+const SPANS: [u32; 6] = [120, 120, 200, 350, 600, 1000];
 
 fn steps_a_second(engine: &Engine) -> f64 {
     let counts = engine.counts();

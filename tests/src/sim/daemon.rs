@@ -58,6 +58,10 @@ impl Daemon {
         if self.child.try_wait().unwrap().is_none() {
             kill(Pid::from_raw(self.child.id().try_into().unwrap()), Signal::SIGTERM).unwrap();
         }
+        self.wait()
+    }
+
+    pub fn wait(&mut self) -> ExitStatus {
         eventually("barswapd exits", || self.child.try_wait().unwrap())
     }
 

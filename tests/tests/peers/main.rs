@@ -8,4 +8,5 @@ mod installs;
 mod llama_server;
 mod promtool;
 mod python;
+mod sleepers;
 mod stock_varlink;

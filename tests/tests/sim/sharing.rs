@@ -1,6 +1,7 @@
 //! `barswap run --share`. The simulator freezes a job with SIGSTOP.
 
 use std::fs;
+use std::os::unix::process::ExitStatusExt;
 
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
@@ -94,9 +95,27 @@ fn rotation_resumes_after_each_kill_of_the_daemon() {
     finish(&sandbox, &mut jobs);
 }
 
+#[test]
+fn after_a_kill_at_any_write_of_a_round_jobs_that_sleep_at_random_all_go_on() {
+    let sandbox = sandbox();
+    let mut daemon = sandbox.start();
+    let step = "sleep 0.0$(($(od -An -N1 -tu1 /dev/urandom) % 4))";
+    let mut jobs: Vec<_> = (0..3).map(|card| job(&sandbox, card, step)).collect();
+    wait_for_more_steps(&sandbox, 3, 2);
+    for writes in 1..=8 {
+        drop(daemon);
+        let mut doomed =
+            sandbox.spawn(sandbox.barswapd().arg(format!("--kill-after-writes={writes}")));
+        assert_eq!(doomed.wait().signal(), Some(Signal::SIGKILL as i32));
+        daemon = sandbox.start();
+        wait_for_more_steps(&sandbox, 3, 2);
+    }
+    finish(&sandbox, &mut jobs);
+}
+
 /// A slice lasts all of a test's patience, so only an early end of the turn lets the rival in.
 #[test]
-fn a_sleeping_job_gives_up_its_turn_and_sits_out_the_round() {
+fn a_sleeping_job_gives_up_its_turn_and_asks_for_no_other() {
     let sandbox = Sandbox::k80x8().configured("allow_shared = true\nslice_ms = 60000");
     let _daemon = sandbox.start();
     let script = "echo $$ >pid; mv pid asleep; exec sleep 300";
@@ -108,6 +127,14 @@ fn a_sleeping_job_gives_up_its_turn_and_sits_out_the_round() {
     });
     let status = sandbox.status();
     assert_eq!((status.leases[0].parked, status.counters.swaps), (true, 2));
+
+    let table = sandbox.text("status");
+    let row = table.lines().find(|line| line.starts_with("lease 1 ")).unwrap();
+    let words: Vec<_> = row.split_whitespace().collect();
+    assert!(
+        matches!(words[2..], ["asleep", share, "0", _, "ms"] if share.ends_with('%')),
+        "{table}"
+    );
 
     let pid = fs::read_to_string(sandbox.path("asleep")).unwrap().trim().parse().unwrap();
     kill(Pid::from_raw(pid), Signal::SIGKILL).unwrap();

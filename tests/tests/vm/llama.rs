@@ -80,6 +80,14 @@ fn runs_as_on_the_cpu(model: Model, cards: usize, dies: usize) -> String {
     assert_eq!(generation.tokens, model.generate_on_host(PROMPT, TOKENS).tokens);
     assert!(swaps >= (TOKENS * (cards - 1)) as u64, "each token visits each card: {swaps} swaps");
 
+    let looks: Vec<_> =
+        vm.status().leases.iter().map(|lease| lease.turns.map(|it| it.looks)).collect();
+    // Only the rare one, which a server gets once it has slept for half a minute.
+    assert!(
+        looks.iter().all(|looks| looks.is_some_and(|looks| looks <= 1)),
+        "a server's wake-up was missed: {looks:?}"
+    );
+
     let caches = cache_devices(&generation);
     assert!(caches.len() == dies && caches.iter().all(|it| it.starts_with("RPC")), "{caches:?}");
     assert_layers_are_spread(model, &vm.dies()[..dies]);

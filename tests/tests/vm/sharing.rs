@@ -40,7 +40,9 @@ fn assert_all_is_well(vm: &Vm) {
 #[test]
 fn eight_engines_use_their_own_cards_at_once_through_three_slots() {
     let vm = boot(Kernel::V6_1, 8);
-    let commands = ["engine --for 8 --wait spin", "engine --for 8 --wait sleep"].repeat(4);
+    let commands =
+        ["spin", "sleep", "random", "random"].map(|wait| format!("engine --for 5 --wait {wait}"));
+    let commands = commands.each_ref().map(String::as_str).repeat(2);
     let engines = start(&vm, &commands);
     let status = vm.status();
     assert_eq!((status.leases.len(), status.capacity.shared_cards), (8, 8));
@@ -80,6 +82,26 @@ fn a_raw_lease_takes_only_its_own_windows_with_it(vm: &Vm, first_lease: usize) {
         ));
         steps.check_output(&vm.sh(&format!("cat /tmp/out{card}")));
     }
+}
+
+#[test]
+#[ignore = "slow: tests/run --full"]
+fn engines_that_sleep_at_random_keep_to_their_dies_through_a_soak_and_a_kill_at_every_write() {
+    let vm = boot(Kernel::V6_12, 8);
+    let engines = start(&vm, &["engine --wait random --step 120"; 8]);
+    // Two writes a turn, so these are all of a round's.
+    for writes in 1..=16 {
+        vm.run("daemon signal KILL").assert_exit(137, "");
+        vm.run(&format!("daemon start --kill-after-writes {writes} && daemon wait"))
+            .assert_exit(137, "");
+        vm.sh("daemon start");
+    }
+    (0..20).for_each(|_| wait_for_swaps(&vm, 500));
+    let turns: Vec<_> = vm.status().leases.iter().map(|lease| lease.turns.unwrap()).collect();
+    assert!(turns.len() == 8 && turns.iter().all(|it| it.count > 500), "{turns:?}");
+    vm.sh("kill $(pidof engine)");
+    engines.iter().for_each(|engine| assert_eq!(engine.counts()["wrong_reads"], 0));
+    assert_all_is_well(&vm);
 }
 
 #[test]

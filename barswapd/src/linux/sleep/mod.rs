@@ -94,7 +94,13 @@ impl Sleeper {
         nap.is_watched = samples.len() == ids.len();
         for (id, sample) in &samples {
             let thread = self.threads.get_mut(id).expect("it has just been sampled");
-            nap.is_watched &= nap.add(thread, sample, &ids, self.thawed).is_some();
+            if nap.add(thread, sample, &ids, self.thawed).is_none() {
+                debug!(
+                    "thread {id} is in a call that cannot be watched: {}",
+                    sample.call.trim_end()
+                );
+                nap.is_watched = false;
+            }
         }
         nap.alarm.has_rung()?;
         nap.alarm.epoll.add(&self.always_ready, EpollEvent::new(EpollFlags::EPOLLIN, 0))?;
@@ -261,5 +267,6 @@ fn began(thread: &Thread, thawed: Duration) -> Option<Duration> {
     if now() < thawed + JUST_NOW {
         return Some(now());
     }
-    now().checked_sub(thread.time_asleep()?).filter(|&began| began + JUST_NOW >= thawed)
+    let asleep = thread.time_asleep()?;
+    now().checked_sub(asleep).filter(|&began| began + JUST_NOW >= thawed)
 }

@@ -5,12 +5,15 @@ use std::io::{IoSlice, IoSliceMut};
 use std::os::unix::fs::FileExt;
 use std::time::Duration;
 
+use nix::sched::{CpuSet, sched_getaffinity, sched_setaffinity};
 use nix::sys::uio::{RemoteIoVec, process_vm_readv, process_vm_writev};
 use nix::unistd::Pid;
 
 use crate::linux::processes;
 
 const FILES: [&str; 2] = ["schedstat", "syscall"];
+/// A field of /proc/TID/stat.
+const LAST_CPU: usize = 39;
 
 pub struct Thread {
     pub id: i32,
@@ -64,7 +67,8 @@ impl Thread {
         self.files.as_ref().map_or_else(|| sample(&self.open()?), sample)
     }
 
-    /// How long ago it last ran, by the scheduler's clock.
+    /// How long ago it last ran, by the scheduler's clock. That leaves out interrupts and stolen
+    /// time, and so differs from one CPU to the next: this process reads it on the thread's own.
     pub fn time_asleep(&self) -> Option<Duration> {
         let last_ran = |path: &str| {
             let text = fs::read_to_string(path).ok()?;
@@ -72,7 +76,15 @@ impl Thread {
             Duration::try_from_secs_f64(line.rsplit(' ').next()?.parse::<f64>().ok()? / 1e3).ok()
         };
         let then = last_ran(&self.path("sched"))?;
-        Some(last_ran("/proc/thread-self/sched")?.saturating_sub(then))
+        let (this, mut there) = (Pid::from_raw(0), CpuSet::new());
+        there.set(processes::stat_field(self.id, LAST_CPU)?.parse().ok()?).ok()?;
+        let anywhere = sched_getaffinity(this).ok()?;
+        sched_setaffinity(this, &there).ok()?;
+        // That brings its own figure up to date, if it has not had to move.
+        std::thread::yield_now();
+        let present = last_ran("/proc/thread-self/sched");
+        sched_setaffinity(this, &anywhere).ok()?;
+        Some(present?.saturating_sub(then))
     }
 
     /// Unlike /proc/PID/mem, this refuses a mapped device, and so cannot reach a die.
