@@ -140,7 +140,7 @@ impl Modes<'_> {
         let status = client.status()?;
         let stuck = jobs.iter().find_map(|job| job.lease(&status)?.quarantine.clone());
         Err(stuck.map(CheckError::Failed).unwrap_or(CheckError::NotTested(format!(
-            "no context was seen to be parked {PARKINGS} times in {} s; try a shorter `slice_ms`",
+            "no context was seen to be parked {PARKINGS} times in {} s; leave `slice_ms` out of the config",
             PARKING_LIMIT.as_secs()
         ))))
     }

@@ -75,19 +75,21 @@ impl Holdings {
         Ok(&mut **self.job.as_mut().context("it has no job")?)
     }
 
-    pub fn check_work(&mut self) -> Result<Outcome> {
+    pub fn shared_job(&mut self) -> Result<(&mut dyn Job, &mut Sleeper)> {
         let (job, sleeper) =
             self.job.as_mut().zip(self.sleeper.as_mut()).context("it has no shared job")?;
-        Ok(if Rc::strong_count(&self.work) == 1 && sleeper.look(&mut **job)? {
-            Outcome::Asleep
-        } else {
-            Outcome::Running
-        })
+        Ok((&mut **job, sleeper))
+    }
+
+    pub fn check_work(&mut self) -> Result<Outcome> {
+        let is_left_alone = Rc::strong_count(&self.work) == 1;
+        let (job, sleeper) = self.shared_job()?;
+        Ok(if is_left_alone && sleeper.look(job)? { Outcome::Asleep } else { Outcome::Running })
     }
 
     pub fn freeze(&mut self) -> Result<()> {
-        let job = self.job()?;
-        job.set_frozen(true)?;
+        let (job, sleeper) = self.shared_job()?;
+        sleeper.freeze(job)?;
         give_a_moment(|| job.state().is_ok_and(|state| state == Outcome::Running));
         Ok(())
     }
@@ -103,11 +105,8 @@ impl Holdings {
     pub fn thaw(&mut self) -> Result<()> {
         // A late answer must not pass for that of the next turn.
         let is_late = std::mem::take(&mut self.awaits_keeper);
-        let thawed = self
-            .job
-            .as_mut()
-            .zip(self.sleeper.as_mut())
-            .map_or(Ok(()), |(job, sleeper)| sleeper.thaw(&mut **job));
+        // One that nobody joined has nothing to thaw.
+        let thawed = self.shared_job().map_or(Ok(()), |(job, sleeper)| sleeper.thaw(job));
         self.keeper.take_if(|keeper| keeper.send(&Order::LetGo, &[]).is_err() || is_late);
         thawed
     }

@@ -287,7 +287,7 @@ impl SystemExecutor {
     }
 
     fn watch_sleep(&mut self, id: LeaseId) -> Result<Outcome> {
-        let outcome = self.of(id).sleeper.as_mut().context("it has no shared job")?.watch()?;
+        let outcome = self.of(id).shared_job()?.1.watch()?;
         if outcome != Outcome::Running
             && let Some(alarm) = self.holdings[&id].sleeper.as_ref().and_then(Sleeper::alarm)
         {

@@ -38,10 +38,14 @@ const MAX_HELD: usize = 8;
 /// Within this of a thaw, a wait is taken to have just begun.
 const JUST_NOW: Duration = Duration::from_millis(3);
 
+/// A wait that began in a turn no longer than this is taken to have begun at its end.
+const SHORT_TURN: Duration = Duration::from_millis(100);
+
 pub struct Sleeper {
     threads: BTreeMap<i32, Thread>,
     /// A freeze interrupts every call, so none is older than this.
     thawed: Duration,
+    frozen: Duration,
     nap: Option<Nap>,
     /// It watches the alarm for changes. While `always_ready` is in the alarm, epoll finds that
     /// still ready when it is asked, and so reports every change.
@@ -76,6 +80,7 @@ impl Sleeper {
         Ok(Self {
             threads: BTreeMap::new(),
             thawed: now(),
+            frozen: Duration::MAX,
             nap: None,
             latch: Epoll::new(EpollCreateFlags::EPOLL_CLOEXEC)?,
             always_ready: EventFd::from_value_and_flags(1, EfdFlags::EFD_CLOEXEC)?,
@@ -156,7 +161,15 @@ impl Sleeper {
         pending & !std::mem::replace(&mut self.ignored_signals, pending) != 0
     }
 
+    pub fn freeze(&mut self, job: &mut dyn Job) -> Result<()> {
+        self.frozen = now();
+        job.set_frozen(true)
+    }
+
     pub fn thaw(&mut self, job: &mut dyn Job) -> Result<()> {
+        if self.nap.is_none() && self.frozen <= self.thawed + SHORT_TURN {
+            self.note_interrupted(&job.threads()?);
+        }
         self.thawed = now();
         // Its alarm is closed last, when the job is on its way.
         let nap = self.nap.take();
@@ -174,6 +187,22 @@ impl Sleeper {
             }
         }
         job.set_frozen(false)
+    }
+
+    /// A job that was frozen at work may have threads that sleep. Once they resume, nothing shows
+    /// when they began.
+    fn note_interrupted(&mut self, ids: &[i32]) {
+        for (id, sample) in self.sample(ids).unwrap_or_default() {
+            let thread = self.threads.get_mut(&id).expect("it has just been sampled");
+            let Some(call) = Call::parse(&sample.call) else { continue };
+            let length = match call.wait(ids) {
+                Some((_, Timeout::After(length))) => Some(length),
+                Some((_, Timeout::AfterStored(at))) => thread.read_time(at, 1),
+                _ => continue,
+            };
+            thread.last_timeout =
+                length.map(|length| (call.args, self.frozen.saturating_add(length)));
+        }
     }
 
     /// `None` if a thread runs. Those that cannot be read are left out.
