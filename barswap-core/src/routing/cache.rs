@@ -19,9 +19,11 @@ const MAX_PLANS: usize = 256;
 pub struct PlanCache {
     /// [`Seating::moves`] when they were made.
     moves: u64,
-    /// By the seats that change, and those that are then live.
-    plans: BTreeMap<(Vec<Seat>, Vec<Seat>), (Vec<Reading>, Plan)>,
+    plans: BTreeMap<Change, (Vec<Reading>, Plan)>,
 }
+
+/// The seats that change, and those that are then live.
+type Change = (Vec<Seat>, Vec<Seat>);
 
 enum Reading {
     Header(PciAddress, Header),

@@ -55,7 +55,7 @@ pub(crate) enum Steps {
 
 impl Plan {
     /// Plans the way from `from` to `to`, which holds the functions that may be written.
-    /// Each range in `keep` that reaches its function now does so throughout.
+    /// Each range in `reachable` that reaches its function now does so throughout.
     ///
     /// # Errors
     /// If a window cannot be moved safely.
@@ -63,16 +63,16 @@ impl Plan {
         machine: &Machine,
         from: &Registers,
         to: &Registers,
-        keep: &[(PciAddress, Range)],
+        reachable: &[(PciAddress, Range)],
     ) -> Result<Self, PlanError> {
-        Self::search(machine, from, to, keep, Steps::AlsoOutside)
+        Self::search(machine, from, to, reachable, Steps::AlsoOutside)
     }
 
     pub(crate) fn search(
         machine: &Machine,
         from: &Registers,
         to: &Registers,
-        keep: &[(PciAddress, Range)],
+        reachable: &[(PciAddress, Range)],
         steps: Steps,
     ) -> Result<Self, PlanError> {
         let mut changed: Vec<_> = (to.iter().map(|(&device, &target)| (device, target)))
@@ -82,7 +82,7 @@ impl Plan {
         let bridges = || changed.iter().filter(|(_, target)| target.is_bridge());
 
         let mut planner =
-            Planner { machine, keep, steps, now: from.clone(), plan: Self::default() };
+            Planner { machine, reachable, steps, now: from.clone(), plan: Self::default() };
         for (bridge, target) in bridges() {
             planner.narrow(*bridge, target)?;
         }
@@ -110,7 +110,7 @@ impl fmt::Display for Plan {
 
 struct Planner<'a> {
     machine: &'a Machine,
-    keep: &'a [(PciAddress, Range)],
+    reachable: &'a [(PciAddress, Range)],
     steps: Steps,
     /// The registers after the writes planned so far.
     now: Registers,
@@ -163,7 +163,7 @@ impl Planner<'_> {
         arrived: impl Fn(PrefetchWindow) -> bool,
     ) -> Result<(), PlanError> {
         let from = self.now[&bridge].prefetch_window();
-        let in_use = Range::hull(self.keep.iter().filter_map(|&(device, range)| {
+        let in_use = Range::hull(self.reachable.iter().filter_map(|&(device, range)| {
             let forwarded = from.range().is_some_and(|window| window.covers(range));
             (forwarded && self.machine.is_below(device, bridge)).then_some(range)
         }));
@@ -198,7 +198,7 @@ impl Planner<'_> {
                     None => taken.extend(device.claims()),
                 }
             }
-            taken.extend(self.keep.iter().filter(|k| k.0 == device.address).map(|k| k.1));
+            taken.extend(self.reachable.iter().filter(|k| k.0 == device.address).map(|k| k.1));
         }
         window.without(bounds).into_iter().all(|extra| {
             machine.high_space().is_some_and(|space| space.covers(extra))
