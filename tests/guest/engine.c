@@ -1,7 +1,7 @@
 /*
  * A stand-in for an inference engine that knows nothing of barswap. Each step uses its dies'
  * windows for 5 ms, and waits for the devices for the rest of it. It says "ready" on stderr once
- * they are mapped, and prints its counts as JSON at the end.
+ * they are mapped, and prints its counts as JSON at the end, which SIGUSR1 brings on.
  */
 #define _GNU_SOURCE
 #include <arpa/inet.h>
@@ -175,6 +175,7 @@ int main(int argc, char **argv)
 		dies[count++] = map_die(argv[at], argv[at + 1]);
 	for (int i = stall ? 1 : 0; close_nodes && i < count; i++)
 		close(dies[i].fd);
+	signal(SIGUSR1, stop);
 	fputs("ready\n", stderr);
 	if (stall && write(dies[0].fd, stall, strlen(stall)) < 0)
 		err(1, "stall");
@@ -184,8 +185,6 @@ int main(int argc, char **argv)
 	if (port)
 		serve(port, dies, count);
 
-	if (!strcmp(wait, "random"))
-		signal(SIGTERM, stop);
 	srand48(dies[0].signature);
 	for (start = now(); !is_stopped && steps < max_steps && now() - start < duration; steps++) {
 		wrong_reads += use(dies, count, CLOCK_MONOTONIC, USE_SECONDS);

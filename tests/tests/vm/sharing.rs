@@ -41,13 +41,15 @@ fn assert_all_is_well(vm: &Vm) {
 fn eight_engines_use_their_own_cards_at_once_through_three_slots() {
     let vm = boot(Kernel::V6_1, 8);
     let commands =
-        ["spin", "sleep", "random", "random"].map(|wait| format!("engine --for 5 --wait {wait}"));
+        ["spin", "sleep", "random", "random"].map(|wait| format!("engine --wait {wait}"));
     let commands = commands.each_ref().map(String::as_str).repeat(2);
     let engines = start(&vm, &commands);
     let status = vm.status();
     assert_eq!((status.leases.len(), status.capacity.shared_cards), (8, 8));
     assert!(status.leases.iter().filter(|lease| lease.parked).count() >= 7);
     assert_eq!(vm.sh("ls /proc/driver/testgpu/gpus | wc -l"), "16");
+    wait_for_swaps(&vm, 300);
+    vm.sh("kill -USR1 $(pidof engine)");
     for engine in &engines {
         let counts = engine.counts();
         assert_eq!(counts["wrong_reads"], 0);
@@ -99,7 +101,7 @@ fn engines_that_sleep_at_random_keep_to_their_dies_through_a_soak_and_a_kill_at_
     (0..20).for_each(|_| wait_for_swaps(&vm, 500));
     let turns: Vec<_> = vm.status().leases.iter().map(|lease| lease.turns.unwrap()).collect();
     assert!(turns.len() == 8 && turns.iter().all(|it| it.count > 500), "{turns:?}");
-    vm.sh("kill $(pidof engine)");
+    vm.sh("kill -USR1 $(pidof engine)");
     engines.iter().for_each(|engine| assert_eq!(engine.counts()["wrong_reads"], 0));
     assert_all_is_well(&vm);
 }
@@ -154,12 +156,12 @@ fn shared_engines_stay_on_their_dies_through_kills_and_stalls() {
     assert_all_is_well(&vm);
 
     // One that sleeps in its driver cannot be frozen, so it keeps its slots and is named.
-    let engines = [
-        vm.engine(0, "--share", "engine --stall 4000 --steps 2"),
-        vm.engine(1, "--share", "engine --steps 2"),
-    ];
+    let engines =
+        [vm.engine(0, "--share", "engine --stall 4000 --steps 2"), vm.engine(1, "--share", busy)];
     Engine::go(&engines);
     vm.wait_until("barswap status | grep 'will not freeze'");
+    engines[1].wait_until_mapped();
+    vm.sh(&format!("kill -USR1 {}", engines[1].pid()));
     engines.iter().for_each(|engine| assert_eq!(engine.counts()["wrong_reads"], 0));
     assert_all_is_well(&vm);
 

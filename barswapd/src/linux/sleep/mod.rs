@@ -93,6 +93,9 @@ impl Sleeper {
         self.nap = None;
         let ids = job.threads()?;
         let Some(samples) = self.sample(&ids) else { return Ok(false) };
+        if self.threads.values().any(Thread::is_held_up) {
+            return Ok(false);
+        }
         let (until, countdowns) = Default::default();
         let mut nap =
             Nap { alarm: Alarm::new()?, until, is_watched: true, countdowns, is_frozen: false };
@@ -114,7 +117,7 @@ impl Sleeper {
             EpollEvent::new(EpollFlags::EPOLLIN | EpollFlags::EPOLLET, 0),
         )?;
         self.is_latched()?;
-        // A wait that is not known may be one for a disk, which is work.
+        // A thread that could not be read may be running.
         if self.sample(&ids) != Some(samples)
             || job.threads()? != ids
             || !nap.is_watched && job.is_busy()?

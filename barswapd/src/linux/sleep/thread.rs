@@ -11,7 +11,7 @@ use nix::unistd::Pid;
 
 use crate::linux::processes;
 
-const FILES: [&str; 2] = ["schedstat", "syscall"];
+const FILES: [&str; 3] = ["schedstat", "syscall", "stat"];
 /// A field of /proc/TID/stat.
 const LAST_CPU: usize = 39;
 
@@ -19,7 +19,7 @@ pub struct Thread {
     pub id: i32,
     pub process: i32,
     /// Opening one costs more than reading it.
-    files: Option<[File; 2]>,
+    files: Option<[File; 3]>,
     /// The arguments of its last call that had a time-out, and when that was to end.
     pub last_timeout: Option<([u64; 6], Duration)>,
 }
@@ -49,22 +49,26 @@ impl Thread {
         format!("/proc/{}/task/{}/{name}", self.process, self.id)
     }
 
-    fn open(&self) -> Option<[File; 2]> {
-        let [first, second] = FILES.map(|name| File::open(self.path(name)).ok());
-        Some([first?, second?])
+    fn open(&self) -> Option<[File; 3]> {
+        let [first, second, third] = FILES.map(|name| File::open(self.path(name)).ok());
+        Some([first?, second?, third?])
+    }
+
+    fn with_files<T>(&self, read: impl Fn(&[File; 3]) -> Option<T>) -> Option<T> {
+        self.files.as_ref().map_or_else(|| read(&self.open()?), &read)
     }
 
     /// `None` if it has gone, or may not be traced.
     pub fn sample(&self) -> Option<Sample> {
-        let read = |file: &File| {
-            let mut bytes = [0; 256];
-            let length = file.read_at(&mut bytes, 0).ok()?;
-            String::from_utf8(bytes[..length].to_vec()).ok()
-        };
-        let sample = |[run_times, call]: &[File; 2]| {
-            Some(Sample { run_times: read(run_times)?, call: read(call)? })
-        };
-        self.files.as_ref().map_or_else(|| sample(&self.open()?), sample)
+        self.with_files(|[run_times, call, _]| {
+            Some(Sample { run_times: start_of(run_times)?, call: start_of(call)? })
+        })
+    }
+
+    /// Whether it waits for a lock or a disk. That ends by itself, whatever call it is in.
+    pub fn is_held_up(&self) -> bool {
+        let stat = self.with_files(|[_, _, stat]| start_of(stat));
+        stat.is_some_and(|stat| stat.rsplit(") ").next().is_some_and(|rest| rest.starts_with('D')))
     }
 
     /// How long ago it last ran, by the scheduler's clock. That leaves out interrupts and stolen
@@ -114,4 +118,10 @@ impl Thread {
         let (bytes, place) = (words.map(u64::to_le_bytes), RemoteIoVec { base: address, len: 16 });
         process_vm_writev(Pid::from_raw(self.id), &[IoSlice::new(bytes.as_flattened())], &[place])
     }
+}
+
+fn start_of(file: &File) -> Option<String> {
+    let mut bytes = [0; 256];
+    let length = file.read_at(&mut bytes, 0).ok()?;
+    Some(String::from_utf8_lossy(&bytes[..length]).into_owned())
 }
