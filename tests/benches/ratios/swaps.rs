@@ -2,11 +2,12 @@
 
 use barswap_tests::traces::{Trace, optimum};
 
+use crate::seed;
 use crate::table::{Row, Setting, Target};
 
 pub fn run() -> Vec<Row> {
     let mut rows = Vec::new();
-    for trace in Trace::all() {
+    for trace in Trace::all().map(|trace| Trace { seed: seed().into(), ..trace }) {
         let ours = trace.scheduled();
         let mut compare = |baseline: &str, swaps: usize, target| {
             rows.push(Row {

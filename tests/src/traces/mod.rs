@@ -1,6 +1,6 @@
 //! Counting the swaps that the lease engine makes on traces of requests for single dies.
 //!
-//! Time is virtual, so the counts are the same on every run. A swap is one die being routed.
+//! Time is virtual, so a seed always gives the same counts. A swap is one die being routed.
 
 mod baselines;
 
@@ -35,6 +35,8 @@ pub enum Pattern {
 pub struct Trace {
     pub pattern: Pattern,
     pub clients: usize,
+    /// Decides where each client starts, its random dies and how long it holds them.
+    pub seed: u64,
 }
 
 /// What a way of scheduling did with a trace.
@@ -56,7 +58,8 @@ impl Trace {
     /// With one client nothing queues, and with twelve much does.
     pub fn all() -> impl Iterator<Item = Self> {
         let patterns = [Pattern::RoundRobin, Pattern::Skewed, Pattern::Pipeline];
-        patterns.into_iter().flat_map(|pattern| [1, 12].map(|clients| Self { pattern, clients }))
+        let crowds = |pattern| [1, 12].map(|clients| Self { pattern, clients, seed: 0 });
+        patterns.into_iter().flat_map(crowds)
     }
 
     pub fn scheduled(self) -> Outcome {
@@ -95,8 +98,8 @@ impl Trace {
 
     /// Gives a client's next die, and how long it holds that.
     fn script(self, client: usize) -> impl FnMut() -> (usize, Duration) {
-        let mut random = Rng::with_seed(client as u64);
-        let mut step = client * 5;
+        let mut random = Rng::with_seed((self.seed << 8) + client as u64);
+        let mut step = client * 5 + (self.seed >> client) as usize;
         let weight = |rank: usize| 1.0 / (rank + 1) as f64;
         move || {
             step += 1;

@@ -236,10 +236,12 @@ impl Rig {
 
     fn board_args(&self, dir: &Path) -> Vec<String> {
         let mut command_line = COMMAND_LINE.to_owned();
+        // After a cmpxchg16b, QEMU 7.2 now and then leaves Linux 6.12 with wrong flags.
+        let cpu = format!("IvyBridge,phys-bits={},-x2apic,-tsc-deadline,-cx16", self.address_bits);
         let mut options = vec![
             ("-kernel", self.kernel.image().display().to_string()),
             ("-initrd", dir.join("initramfs").display().to_string()),
-            ("-cpu", format!("IvyBridge,phys-bits={},-x2apic,-tsc-deadline", self.address_bits)),
+            ("-cpu", cpu),
             ("-smp", self.cpus.to_string()),
             // Unreserved, so that a host with less RAM than the guest can run it.
             ("-object", format!("memory-backend-ram,id=ram,size={},reserve=off", self.ram)),
