@@ -7,7 +7,7 @@ use crate::table::{Row, Setting, Target};
 
 pub fn run() -> Vec<Row> {
     let mut rows = Vec::new();
-    for trace in Trace::all().map(|trace| Trace { seed: seed().into(), ..trace }) {
+    for trace in Trace::all().map(|trace| Trace { seed: seed(), ..trace }) {
         let ours = trace.scheduled();
         let mut compare = |baseline: &str, swaps: usize, target| {
             rows.push(Row {

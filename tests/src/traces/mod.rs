@@ -36,7 +36,7 @@ pub struct Trace {
     pub pattern: Pattern,
     pub clients: usize,
     /// Decides where each client starts, its random dies and how long it holds them.
-    pub seed: u64,
+    pub seed: u32,
 }
 
 /// What a way of scheduling did with a trace.
@@ -98,8 +98,8 @@ impl Trace {
 
     /// Gives a client's next die, and how long it holds that.
     fn script(self, client: usize) -> impl FnMut() -> (usize, Duration) {
-        let mut random = Rng::with_seed((self.seed << 8) + client as u64);
-        let mut step = client * 5 + (self.seed >> client) as usize;
+        let mut random = Rng::with_seed((u64::from(self.seed) << 8) + client as u64);
+        let mut step = client * 5 + (self.seed as usize >> client);
         let weight = |rank: usize| 1.0 / (rank + 1) as f64;
         move || {
             step += 1;
