@@ -1,17 +1,21 @@
 //! The command line.
 
+use std::collections::BTreeSet;
 use std::ffi::OsString;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
+use anyhow::{Context, Result};
+use barswap_client::Client;
 use barswap_core::protocol::{Acquire, DEFAULT_SOCKET};
 use barswap_core::seating::need::Access;
 use barswap_core::size::Size;
+use barswap_core::text::counted;
 use barswap_core::{CardIndex, DieIndex, LeaseId};
 use clap::{ArgGroup, Parser, Subcommand};
 use humantime::parse_duration;
 
-use crate::plan;
+use crate::{export, plan, serve};
 
 /// Use more big-BAR GPUs than the address space can map.
 #[derive(Debug, Parser)]
@@ -44,9 +48,14 @@ pub enum Command {
     Snapshot(Snapshot),
     /// Put a model on the right dies, and print the command that runs it. Needs no daemon
     Plan(Box<plan::args::Plan>),
+    /// Serve a model with llama.cpp at one URL, on as many dies as it needs
+    Serve(Box<serve::Serve>),
+    /// The start of each program that `serve` runs
+    #[command(hide = true)]
+    Prelude(serve::prelude::Prelude),
     /// Write another program's config from plans
     #[command(subcommand)]
-    Export(plan::args::Export),
+    Export(export::Export),
     /// Swap 16 simulated dies through 3 slots. Needs no daemon, root or GPU
     Demo,
     /// Show the slots, cards and leases
@@ -133,9 +142,9 @@ pub struct Metrics {
 #[derive(Debug, clap::Args)]
 #[group(multiple = false)]
 pub struct Which {
-    /// Every die of this card
-    #[arg(long, value_name = "N")]
-    card: Option<CardIndex>,
+    /// Every die of this card. Repeat it, or give a list such as 0,1
+    #[arg(long, value_name = "N", value_delimiter = ',')]
+    card: Vec<CardIndex>,
 
     /// This die. Repeat it, or give a list such as 6,7
     #[arg(long, value_name = "N", value_delimiter = ',')]
@@ -147,11 +156,27 @@ pub struct Which {
 }
 
 impl Which {
-    pub fn acquire(&self, raw: bool) -> Acquire {
+    pub fn acquire(&self, socket: &Path, raw: bool) -> Result<Acquire> {
         let mut acquire = Acquire::default();
-        (acquire.card, acquire.dies, acquire.count) = (self.card, self.die.clone(), self.dies);
+        (acquire.dies, acquire.count) = (self.die.clone(), self.dies);
         acquire.access = raw.then_some(Access::Raw);
-        acquire
+        let wanted = BTreeSet::from_iter(&self.card);
+        if wanted.len() <= 1 {
+            acquire.card = self.card.first().copied();
+            return Ok(acquire);
+        }
+        // A request names one card at most.
+        let cards = Client::connect(socket)?.status()?.cards;
+        for index in wanted {
+            let card = cards.get(index.0).with_context(|| {
+                format!(
+                    "there is no card {index}: the machine has {}",
+                    counted(cards.len(), "card")
+                )
+            })?;
+            acquire.dies.get_or_insert_default().extend(card.dies.iter().map(|die| die.index));
+        }
+        Ok(acquire)
     }
 }
 

@@ -20,7 +20,7 @@ const CLEAN_UP_LIMIT: Duration = Duration::from_secs(10);
 
 /// It fails only if there is no lease, or with a message that names it.
 pub fn reserve(socket: &Path, args: &Reserve, output: Output) -> Result<()> {
-    let mut acquire = args.which.acquire(args.raw);
+    let mut acquire = args.which.acquire(socket, args.raw)?;
     acquire.spill = args.spill;
     acquire.limit_ms = args.limit.map(|limit| queue::milliseconds(limit).unsigned_abs());
     let (mut client, grant) = queue::acquire(socket, acquire, queue::patience(args.wait))?;

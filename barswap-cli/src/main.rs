@@ -4,6 +4,7 @@ mod args;
 mod copy;
 mod demo;
 mod doctor;
+mod export;
 mod lease;
 mod manuals;
 mod metrics;
@@ -12,6 +13,7 @@ mod plan;
 mod queue;
 mod run;
 mod selftest;
+mod serve;
 mod snapshot;
 mod source;
 mod status;
@@ -66,8 +68,10 @@ fn execute(args: Args, output: Output) -> Result<ExitCode> {
         Command::Enter { lease, command } => return run::enter(connect()?, lease, &command),
         Command::Selftest(test) => return selftest::run(&args.socket, &test, output),
         Command::Doctor(source) => return doctor::run(&source, output),
-        Command::Plan(plan) => plan::run(&args.socket, &plan, output),
-        Command::Export(export) => plan::export(&args.socket, &export, output),
+        Command::Plan(plan) => return plan::run(&args.socket, &plan, output),
+        Command::Serve(serve) => serve::run(&args.socket, &serve, output),
+        Command::Prelude(prelude) => serve::prelude::run(&prelude),
+        Command::Export(export) => export::run(&args.socket, &export, output),
         Command::Topo(topo) => topo::run(&topo, output),
         Command::Snapshot(snapshot) => snapshot::run(&snapshot),
         Command::WriteManuals { dir } => manuals::write(&dir),

@@ -29,7 +29,7 @@ const HANDLED: [Signal; 8] = [SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2
 const FROM_KERNEL: i32 = 0x80;
 
 pub fn run(socket: &Path, args: &Run) -> Result<ExitCode> {
-    let mut acquire = args.which.acquire(args.raw);
+    let mut acquire = args.which.acquire(socket, args.raw)?;
     acquire.share = args.share.then_some(true);
     // The lease is tied to this connection until the command has joined it.
     let (_connection, grant) = match queue::acquire(socket, acquire.clone(), Duration::ZERO) {

@@ -4,9 +4,9 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
 
 use barswap_core::DieIndex;
-use barswap_core::text::printable;
+use barswap_core::text::{counted, printable};
 
-use crate::command::{self, CommandError, Launch};
+use crate::command::{self, CommandError, Launch, Ports};
 use crate::model::Memory;
 use crate::place::{self, Fitter, Placement};
 use crate::plan::{DiePlan, Instance, ModelSummary, Part, Plan};
@@ -18,11 +18,13 @@ use crate::settings::SplitMode;
 const NO_FILE: &str = "MODEL.gguf";
 /// llama-server's default.
 const FIRST_PORT: usize = 8080;
+const ON_OTHER_HOSTS: &str = "Put each host's address for HOST1 and so on. RPC has no \
+    authentication, so use a private network or an ssh tunnel.";
 
 /// What all the instances that are planned together mean for each.
 pub(crate) struct JointSettings {
-    /// The dies of those that do not take turns.
-    pub exclusive_dies: BTreeSet<DieIndex>,
+    /// The dies of those that take turns.
+    pub shared_dies: BTreeSet<DieIndex>,
     /// The bytes of each one's prompt cache.
     pub cache_ram: u64,
     pub notes: Vec<String>,
@@ -65,29 +67,45 @@ pub(crate) fn plan(
         return Err(CommandError::SharedPort);
     }
 
-    let mut instances = Vec::new();
+    let (mut instances, mut rpc_ports) = (Vec::new(), Ports::new());
+    let mut note = |text: &str| {
+        if !notes.iter().any(|note| note == text) {
+            notes.push(text.to_owned());
+        }
+    };
     for (port, mut placement) in (FIRST_PORT..).zip(placements) {
         let (estimates, reason) = place::choose_split(rig, &mut fitter, &mut placement);
-        let mut args = launch.args(rig, file, &placement, joint.cache_ram)?;
+        let obstacle = placement.obstacle.take();
+        let shared = placement.dies.iter().any(|die| joint.shared_dies.contains(die));
+        let rpc_servers = launch.rpc_servers(rig, &placement, shared, &mut rpc_ports);
+        let workers = launch.workers(rig, &rpc_servers)?;
+        if !workers.is_empty() {
+            note(ON_OTHER_HOSTS);
+        }
+        let mut extra = request.extra_args.clone();
         if request.instances > 1 && !names_port {
-            args.extend(["--port".to_owned(), port.to_string()]);
+            extra.splice(..0, ["--port".to_owned(), port.to_string()]);
         }
-        args.extend(request.extra_args.iter().cloned());
+        let mut args = launch.args(rig, file, &placement, &rpc_servers, joint.cache_ram)?;
+        args.extend_from_slice(&extra);
         let mut env = BTreeMap::new();
-        match command::peer_to_peer(rig, &placement.dies) {
-            Ok(true) => {
-                env.insert("GGML_CUDA_P2P".to_owned(), "1".to_owned());
-            }
-            Err(why) if !notes.iter().any(|note| note == why) => notes.push(why.to_owned()),
-            _ => {}
+        for dies in placement.leases(rig) {
+            env =
+                command::peer_to_peer(rig, &dies).inspect_err(|why| note(why)).unwrap_or_default();
         }
-        let obstacle = placement.obstacle.take().map(|obstacle| obstacle.reason);
-        let shared = obstacle.is_none() && !joint.exclusive_dies.contains(&placement.dies[0]);
-        let argv = match obstacle {
-            None => [launch.run(rig, &placement.dies, shared), args.clone()].concat(),
-            Some(_) => Vec::new(),
+        let (argv, command) = if obstacle.is_some() {
+            (Vec::new(), None)
+        } else if rpc_servers.is_empty() {
+            let run = launch.run(rig, &placement.dies, shared);
+            let argv = [run, vec![launch.server.clone()], args.clone()].concat();
+            let line = command::shell_line(&env, &argv)?;
+            (argv, Some(line))
+        } else {
+            env = command::client_environment();
+            let argv = launch.serve(file, request, &placement, &rpc_servers, &extra);
+            let line = command::shell_line(&BTreeMap::new(), &argv)?;
+            (argv, Some(line))
         };
-        let command = obstacle.is_none().then(|| command::shell_line(&env, &argv)).transpose()?;
         let (dies, host) = parts(rig, &fitter, &placement);
         let (settings, split) = (placement.fit.settings, placement.fit.split);
         instances.push(Instance {
@@ -103,9 +121,13 @@ pub(crate) fn plan(
             argv,
             command,
             obstacle,
+            rpc_servers,
+            workers,
         });
     }
     Ok(Plan {
+        verdict: verdict(rig, &instances),
+        runs: instances.iter().all(|instance| instance.obstacle.is_none()),
         model: ModelSummary {
             name: printable(model.name()),
             architecture: printable(model.architecture()),
@@ -118,8 +140,36 @@ pub(crate) fn plan(
         instances,
         at_once: None,
         remedies: Vec::new(),
+        without_sharing: Vec::new(),
+        set: 0,
         notes,
     })
+}
+
+fn verdict(rig: &Rig, instances: &[Instance]) -> String {
+    if let Some(obstacle) = instances.iter().find_map(|instance| instance.obstacle.as_ref()) {
+        return format!("It cannot run: {obstacle}.");
+    }
+    let dies = || instances.iter().flat_map(|instance| &instance.dies);
+    let mut text = match instances.len() {
+        1 => format!("It runs on {}", counted(dies().count(), "die")),
+        count => format!("It runs {count} times on {}", counted(dies().count(), "die")),
+    };
+    let hosts: BTreeSet<_> = dies().map(|die| die.host).collect();
+    if hosts.len() > 1 {
+        text += &format!(" of {} hosts", hosts.len());
+    }
+    if instances.iter().any(|instance| !instance.rpc_servers.is_empty()) {
+        text += ", through llama.cpp's RPC backend";
+    }
+    if let Some(layers) = instances.iter().map(|it| it.host.layers).filter(|&it| it > 0).max() {
+        text += &format!(", slowly, with {} in host RAM", counted(layers, "layer"));
+    }
+    match (instances.iter().any(|instance| instance.shared), rig.config().allow_shared) {
+        (false, _) => text + ".",
+        (true, true) => text + ", in shared mode.",
+        (true, false) => text + ", once shared mode is on.",
+    }
 }
 
 fn parts(
@@ -147,11 +197,13 @@ fn parts(
         DiePlan {
             index,
             card: rig.dies()[index.0].card,
+            host: rig.dies()[index.0].host,
             part: part(run.clone(), memory),
             margin_bytes,
             memory_bytes: rig.dies()[index.0].gpu.memory,
         }
     };
-    let host = part(0..fit.on_host, footprint.host(fit.on_host));
+    let output = fit.leaves_output(fitter.units());
+    let host = Part { output, ..part(0..fit.on_host, fitter.host(fit)) };
     (dies.iter().zip(&fit.runs).map(on_die).collect(), host)
 }

@@ -1,6 +1,7 @@
 //! A finished plan. It serialises to the JSON of `barswap plan`.
 
 use std::collections::BTreeMap;
+use std::net::SocketAddrV4;
 
 use barswap_core::{CardIndex, DieIndex};
 use serde::Serialize;
@@ -12,6 +13,10 @@ use crate::settings::{Settings, SplitMode};
 #[derive(Clone, Debug, Serialize)]
 #[non_exhaustive]
 pub struct Plan {
+    /// Whether it runs, and how, in a sentence.
+    pub verdict: String,
+    /// Whether every instance has a command.
+    pub runs: bool,
     pub model: ModelSummary,
     pub rig: String,
     /// The first of `instances` again.
@@ -22,6 +27,11 @@ pub struct Plan {
     pub at_once: Option<AtOnce>,
     /// For a plan with an obstacle, the changes that would let it run.
     pub remedies: Vec<String>,
+    /// For a plan that needs shared mode, the changes that would do without it.
+    pub without_sharing: Vec<String>,
+    /// Plans that were made together and have the same number can run at once.
+    #[serde(skip)]
+    pub set: usize,
     pub notes: Vec<String>,
 }
 
@@ -53,12 +63,56 @@ pub struct Instance {
     pub env: BTreeMap<String, String>,
     /// llama-server's.
     pub args: Vec<String>,
-    /// The whole command, from `barswap run` on. Empty if there is an obstacle.
+    /// The whole command: `barswap run`, or `barswap serve` if there are `rpc_servers`. Empty if
+    /// there is an obstacle.
     pub argv: Vec<String>,
-    /// `env` and `argv` as a line for a shell.
+    /// The command as a line for a shell, with the variables that it needs.
     pub command: Option<String>,
-    /// Why `barswap run` cannot lease the dies together.
+    /// Why the dies cannot work together.
     pub obstacle: Option<String>,
+    /// In the order of their layers. Empty if llama-server holds the dies itself.
+    pub rpc_servers: Vec<RpcServer>,
+    /// What to run first on the rig's other hosts.
+    pub workers: Vec<Worker>,
+}
+
+/// llama.cpp's server for the dies of one card.
+#[derive(Clone, Debug, Serialize)]
+#[non_exhaustive]
+pub struct RpcServer {
+    /// 0 is the one where llama-server runs.
+    pub host: usize,
+    pub dies: Vec<DieIndex>,
+    /// HOST:PORT
+    pub address: String,
+    /// These three are for host 0 alone.
+    pub shared: bool,
+    pub env: BTreeMap<String, String>,
+    pub argv: Vec<String>,
+}
+
+impl RpcServer {
+    pub(crate) fn elsewhere(host: usize, dies: &[DieIndex], address: String) -> Self {
+        let (env, argv) = Default::default();
+        Self { host, dies: dies.to_vec(), address, shared: false, env, argv }
+    }
+
+    /// Moves a server of host 0 to another address.
+    pub fn listen_at(&mut self, address: SocketAddrV4) {
+        if let [.., host, _, port] = &mut self.argv[..] {
+            (*host, *port) = (address.ip().to_string(), address.port().to_string());
+            self.address = address.to_string();
+        }
+    }
+}
+
+/// A `barswap serve --worker`. HOST1 in it stands for host 1's address.
+#[derive(Clone, Debug, Serialize)]
+#[non_exhaustive]
+pub struct Worker {
+    pub host: usize,
+    pub argv: Vec<String>,
+    pub command: String,
 }
 
 #[derive(Clone, Debug, Serialize)]
@@ -66,6 +120,7 @@ pub struct Instance {
 pub struct DiePlan {
     pub index: DieIndex,
     pub card: CardIndex,
+    pub host: usize,
     #[serde(flatten)]
     pub part: Part,
     /// What is kept free on it.
@@ -93,6 +148,14 @@ impl Part {
 }
 
 impl Instance {
+    /// The dies of each lease that it takes on host 0.
+    pub(crate) fn leases(&self) -> Vec<Vec<DieIndex>> {
+        if self.rpc_servers.is_empty() {
+            return vec![self.dies.iter().map(|die| die.index).collect()];
+        }
+        self.rpc_servers.iter().filter(|it| it.host == 0).map(|it| it.dies.clone()).collect()
+    }
+
     /// The estimate for the split that was chosen.
     pub fn estimate(&self) -> Option<&Estimate> {
         match self.split {
@@ -119,7 +182,7 @@ pub struct AtOnce {
 pub enum PlanError {
     #[error("{0}")]
     Invalid(String),
-    #[error("{problem}. {}", advice(remedies))]
+    #[error("it cannot run: {problem}. {}", advice(remedies))]
     NothingFits { problem: String, remedies: Vec<String> },
 }
 
@@ -130,7 +193,10 @@ pub fn advice(remedies: &[String]) -> String {
                 model, or a smaller model."
             .to_owned();
     }
-    remedies
-        .iter()
-        .fold("Any one of these would do:".to_owned(), |text, remedy| text + "\n  " + remedy)
+    format!("Any one of these would do:\n  {}", remedies.join("\n  "))
+}
+
+/// [`Plan::without_sharing`] as the end of a message.
+pub fn without_sharing(changes: &[String]) -> String {
+    format!("Any one of these would do without shared mode:\n  {}", changes.join("\n  "))
 }

@@ -1,4 +1,4 @@
-//! The command lines of `plan` and `export`.
+//! The command lines of `plan`, and the parts that `serve` and `export` share with it.
 
 use std::path::PathBuf;
 
@@ -9,8 +9,9 @@ use barswap_plan::settings::{CacheType, SplitMode};
 use clap::builder::{BoolishValueParser, PossibleValuesParser, TypedValueParser};
 
 #[derive(Debug, clap::Args)]
+#[command(args_override_self = true)]
 pub struct Plan {
-    /// A GGUF file, or any part of a split one. Only its header is read
+    /// A GGUF file, any part of a split one, or an Ollama model's name. Only its header is read
     #[arg(required_unless_present = "size", conflicts_with = "size")]
     pub model: Option<PathBuf>,
 
@@ -22,6 +23,16 @@ pub struct Plan {
     #[arg(long, value_name = "N", requires = "size")]
     pub layers: Option<u32>,
 
+    #[command(flatten)]
+    pub options: Options,
+
+    #[command(flatten)]
+    pub target: Target,
+}
+
+/// How to run one model.
+#[derive(Debug, clap::Args)]
+pub struct Options {
     /// The tokens of all sequences together, such as 32768 or 32K [default: 8K a sequence]
     #[arg(long, short, value_name = "N", value_parser = parse_tokens)]
     ctx: Option<u32>,
@@ -71,9 +82,6 @@ pub struct Plan {
     #[arg(long, value_name = "BYTES")]
     margin: Option<Size>,
 
-    #[command(flatten)]
-    pub target: Target,
-
     /// More flags for llama-server
     #[arg(last = true, value_name = "FLAG")]
     extra: Vec<String>,
@@ -100,6 +108,11 @@ pub struct Target {
     #[arg(long, value_name = "PATH", default_value = "llama-server")]
     pub server: String,
 
+    /// llama.cpp's RPC server [default: ggml-rpc-server or rpc-server, beside llama-server or on
+    /// the PATH]
+    #[arg(long, value_name = "PATH")]
+    pub rpc_server: Option<String>,
+
     /// What an older llama-server's --help printed, so that it gets only flags that it has
     #[arg(long, value_name = "FILE")]
     pub server_help: Option<PathBuf>,
@@ -109,24 +122,7 @@ pub struct Target {
     pub device_prefix: Option<String>,
 }
 
-#[derive(Debug, clap::Subcommand)]
-pub enum Export {
-    /// Write a llama-swap config that puts every instance of some models behind one endpoint
-    LlamaSwap {
-        /// A list of [[model]] tables, each with a path
-        #[arg(value_name = "MODELS.toml")]
-        models: PathBuf,
-
-        /// Save it here [default: standard output]
-        #[arg(long, short, value_name = "FILE")]
-        output: Option<PathBuf>,
-
-        #[command(flatten)]
-        target: Target,
-    },
-}
-
-impl Plan {
+impl Options {
     pub fn request(&self) -> Request {
         let mut request = Request::default();
         (request.context, request.ubatch, request.sequences) =

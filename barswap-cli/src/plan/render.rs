@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use barswap_core::size::{MIB, Size};
 use barswap_core::text::{counted, joined, named};
 use barswap_plan::cost::Estimate;
-use barswap_plan::plan::{AtOnce, Instance, Part, Plan, advice};
+use barswap_plan::plan::{AtOnce, Instance, Part, Plan, advice, without_sharing};
 use barswap_plan::settings::SplitMode;
 
 use crate::output::table;
@@ -13,7 +13,8 @@ use crate::output::table;
 pub fn plan(plan: &Plan) -> String {
     let (model, first) = (&plan.model, &plan.first);
     let mut parts = vec![format!(
-        "{} ({}, {}, {}) on {}\n{}",
+        "{}\n\n{} ({}, {}, {}) on {}\n{}",
+        plan.verdict,
         model.name,
         model.architecture,
         counted(model.layers, "layer"),
@@ -33,13 +34,23 @@ pub fn plan(plan: &Plan) -> String {
     }
     let notes = plan.at_once.map(at_once).into_iter().chain(plan.notes.iter().cloned());
     parts.push(joined(notes, "\n"));
-    parts.extend(plan.instances.iter().find_map(|instance| {
-        let (obstacle, advice) = (instance.obstacle.as_ref()?, advice(&plan.remedies));
-        Some(format!("llama-server cannot run like this: {obstacle}.\n\n{advice}"))
-    }));
-    parts.push(joined(plan.instances.iter().filter_map(|i| i.command.as_ref()), "\n"));
+    if !plan.without_sharing.is_empty() {
+        parts.push(without_sharing(&plan.without_sharing));
+    }
+    parts.push(if plan.runs { commands(plan) } else { advice(&plan.remedies) });
     parts.retain(|part| !part.is_empty());
     parts.join("\n\n")
+}
+
+fn commands(plan: &Plan) -> String {
+    let workers = plan.instances.iter().flat_map(|instance| &instance.workers);
+    let mut lines: Vec<_> =
+        workers.map(|it| format!("# On host {}:\n{}", it.host, it.command)).collect();
+    if !lines.is_empty() {
+        lines.push("# Then on host 0:".to_owned());
+    }
+    lines.extend(plan.instances.iter().filter_map(|instance| instance.command.clone()));
+    lines.join("\n")
 }
 
 fn is_alike(a: &Instance, b: &Instance) -> bool {
@@ -80,7 +91,8 @@ fn memory(instance: &Instance) -> String {
     let dies = instance.dies.iter().map(|die| {
         let spare = die.memory_bytes.saturating_sub(die.part.total_bytes() + die.margin_bytes);
         let rest = vec![mib(die.margin_bytes), (spare / MIB).to_string()];
-        row([die.index.to_string(), die.card.to_string()], &die.part, rest)
+        let host = if die.host > 0 { format!(" (host {})", die.host) } else { String::new() };
+        row([die.index.to_string(), format!("{}{host}", die.card)], &die.part, rest)
     });
     let host = row(["host".to_owned(), String::new()], &instance.host, Vec::new());
     let heading = ["DIE", "CARD", "LAYERS", "WEIGHTS", "KV", "COMPUTE", "MARGIN", "SPARE (MiB)"];
@@ -94,16 +106,24 @@ fn estimates(instance: &Instance) -> String {
     ];
     let row = |(mode, estimate): (SplitMode, &Option<Estimate>)| {
         let estimate = estimate.as_ref()?;
-        let swaps = (estimate.swap_s > 0.0).then(|| format!("~{:.1} ms", estimate.swap_s * 1e3));
+        let tally = |count: usize, seconds: f64| match count {
+            0 => "none".to_owned(),
+            _ => format!("{count}, ~{:.1} ms", seconds * 1e3),
+        };
         Some(vec![
             format!("{mode} split"),
             format!("~{:.0} s", estimate.load_s.ceil()),
             format!("~{:.1} tok/s", estimate.decode_tokens_per_s),
             format!("~{:.0} tok/s", estimate.prefill_tokens_per_s),
-            swaps.unwrap_or_else(|| "none".to_owned()),
+            tally(estimate.swaps, estimate.swap_s),
+            if mode == SplitMode::Layer {
+                tally(estimate.hops, estimate.hop_s)
+            } else {
+                String::new()
+            },
         ])
     };
-    let heading = ["ESTIMATES", "LOAD", "DECODE", "PREFILL", "SWAPS A TOKEN"];
+    let heading = ["ESTIMATES", "LOAD", "DECODE", "PREFILL", "SWAPS A TOKEN", "HOPS A TOKEN"];
     let (table, reason) = (table(&heading, both.into_iter().filter_map(row)), &instance.reason);
     let notes = instance.estimate().map(|estimate| joined(&estimate.notes, "; "));
     let notes =

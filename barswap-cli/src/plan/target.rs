@@ -12,15 +12,17 @@ use barswap_core::machine::report::Report;
 use barswap_core::machine::snapshot;
 use barswap_core::protocol::DEFAULT_SOCKET;
 use barswap_core::protocol::status::{LeaseStatus, Status};
-use barswap_plan::rig::Rig;
+use barswap_plan::rig::{Remote, Rig};
 use barswap_plan::{Devices, Launch, Planner};
 
 use super::args::Target;
 
 pub struct Found {
-    rig: Rig,
+    pub rig: Rig,
     leases: Vec<LeaseStatus>,
-    launch: Launch,
+    pub launch: Launch,
+    /// `None` unless the rig is a running daemon's.
+    pub daemon_config: Option<Config>,
     pub notes: Vec<String>,
 }
 
@@ -67,15 +69,13 @@ impl Found {
         let is_simulated = daemon.as_ref().is_some_and(|daemon| daemon.status.simulated);
         let mut launch = Launch::default();
         launch.server.clone_from(&target.server);
+        launch.rpc_server = target.rpc_server.clone().unwrap_or(launch.rpc_server);
+        launch.is_simulated = is_simulated;
         if socket != Path::new(DEFAULT_SOCKET) {
             let socket = std::path::absolute(socket)?;
             launch.socket = Some(socket.to_str().context("the socket's path is not UTF-8")?.into());
         }
-        launch.server_help = target
-            .server_help
-            .as_ref()
-            .map(|f| file::load(f, |text| Ok(text.into())))
-            .transpose()?;
+        launch.server_help = target.server_help()?;
         launch.devices = match &target.device_prefix {
             Some(none) if none.eq_ignore_ascii_case("none") => Devices::Unnamed,
             Some(prefix) => Devices::Prefixed(prefix.clone()),
@@ -88,12 +88,36 @@ impl Found {
         if (target.rig.is_none() || daemon.is_some()) && !is_simulated {
             notes.extend(lack_of_a_driver(&rig, &config));
         }
-        let leases = daemon.map(|daemon| daemon.status.leases).unwrap_or_default();
-        Ok(Self { rig, leases, launch, notes })
+        let (leases, daemon_config) = daemon.map(|it| (it.status.leases, it.config)).unzip();
+        Ok(Self { rig, leases: leases.unwrap_or_default(), launch, daemon_config, notes })
+    }
+
+    /// For a machine that has no dies to give.
+    pub fn of_remotes(target: &Target, launch: Launch, remotes: &[Remote]) -> Result<Self> {
+        let report = System::default().report(&Config::default().board_table())?;
+        let mut rig = Rig::of_remotes(report, remotes)?;
+        if let Some(figures) = &target.measured {
+            rig = rig.with_measured(figures)?;
+        }
+        let notes =
+            vec!["barswapd is not running here, so only the remotes' dies are used.".into()];
+        Ok(Self { rig, leases: Vec::new(), launch, daemon_config: None, notes })
+    }
+
+    /// The daemon has the last word, whatever config was named.
+    pub fn allows_sharing(&self) -> bool {
+        self.daemon_config.as_ref().unwrap_or(self.rig.config()).allow_shared
     }
 
     pub fn planner(&self) -> Planner<'_> {
         Planner::new(&self.rig, &self.leases, self.launch.clone())
+    }
+}
+
+impl Target {
+    pub fn server_help(&self) -> Result<Option<String>> {
+        let read = |path| file::load(path, |text| Ok(text.into()));
+        Ok(self.server_help.as_deref().map(read).transpose()?)
     }
 }
 

@@ -1,9 +1,12 @@
 //! A layer split: a token visits the stages one after another.
 
+use std::ops::Add;
+
+use barswap_core::DieIndex;
 use barswap_core::sim::Seconds;
 
 use super::{Costs, Stage, Workload, swap_time};
-use crate::rig::{Rig, Route};
+use crate::rig::Rig;
 
 /// The least that a hop through the host takes, since both ends wait on the driver.
 const RELAYED_HOP: Seconds = Seconds(0.8e-3);
@@ -13,6 +16,9 @@ struct Pass {
     compute: Vec<f64>,
     hops: Vec<f64>,
     swap: f64,
+    /// An engine that prefetches swaps while a die computes. An RPC server's swap begins only when
+    /// its request has come.
+    hides_swaps: bool,
 }
 
 pub(super) fn costs(rig: &Rig, workload: &Workload, prompt: u32) -> Costs {
@@ -33,6 +39,8 @@ pub(super) fn costs(rig: &Rig, workload: &Workload, prompt: u32) -> Costs {
         prompt: prompt_time,
         swap: token.swap,
         exposed_swap: token.exposed_swap(),
+        hops: token.hops.len(),
+        hop: total(&token.hops),
         token_traffic: traffic as f64,
     }
 }
@@ -40,22 +48,16 @@ pub(super) fn costs(rig: &Rig, workload: &Workload, prompt: u32) -> Costs {
 impl Pass {
     fn of(rig: &Rig, workload: &Workload, tokens: u32) -> Self {
         let stages: Vec<_> = workload.working().collect();
-        let routes = stages.windows(2).filter_map(|pair| route(rig, pair[0], pair[1]));
-        let hop = |route: Route| {
-            let time = route.time(workload.activation_bytes(tokens));
-            let least = rig.measured().hop.unwrap_or(RELAYED_HOP).0;
-            if route.is_peer() { time } else { time.max(least) }
-        };
         Self {
             compute: stages.iter().map(|stage| workload.compute_time(rig, stage, tokens)).collect(),
-            hops: routes.map(hop).collect(),
+            hops: hops(rig, workload, &stages, workload.activation_bytes(tokens)),
             swap: swap_time(rig, workload),
+            hides_swaps: !workload.uses_rpc,
         }
     }
 
-    /// A swap can run while a die that stays routed computes.
     fn exposed_swap(&self) -> f64 {
-        (self.swap - total(&self.compute)).max(0.0)
+        if self.hides_swaps { (self.swap - total(&self.compute)).max(0.0) } else { self.swap }
     }
 
     /// From end to end. A hop cannot overlap the compute that feeds it.
@@ -65,8 +67,8 @@ impl Pass {
 
     /// From one batch of a prompt to the next.
     fn interval(&self, workload: &Workload) -> f64 {
-        if workload.runs_on_host() {
-            // llama.cpp overlaps batches only when every layer is on a GPU.
+        if workload.runs_on_host() || workload.uses_rpc {
+            // llama.cpp overlaps batches only when every layer is on a GPU of its own process.
             self.time()
         } else if workload.swaps_per_pass > 0 {
             // Dies that take turns cannot work side by side, but links and swaps still can.
@@ -81,9 +83,25 @@ fn total(times: &[f64]) -> f64 {
     times.iter().sum()
 }
 
-fn route(rig: &Rig, from: &Stage, to: &Stage) -> Option<Route> {
-    match (from.die, to.die) {
-        (Some(a), Some(b)) => (a != b).then(|| rig.route(a, b)),
-        (a, b) => a.or(b).map(|die| rig.host_route(die)),
+/// The seconds of each hop that `bytes` of activations take through the stages.
+fn hops(rig: &Rig, workload: &Workload, stages: &[&Stage], bytes: u64) -> Vec<f64> {
+    let relayed = |time: f64| time.max(rig.measured().hop.unwrap_or(RELAYED_HOP).0);
+    let leg = |die: Option<DieIndex>, bytes| die.map(|die| rig.client_route(die).time(bytes));
+    let hop = |pair: &[&Stage]| match (pair[0].die, pair[1].die) {
+        (Some(a), Some(b)) if a == b => None,
+        (Some(a), Some(b)) if !workload.uses_rpc || rig.die(a).card == rig.die(b).card => {
+            let route = rig.route(a, b);
+            Some(if route.is_peer() { route.time(bytes) } else { relayed(route.time(bytes)) })
+        }
+        (a, b) => {
+            [a, b].into_iter().filter_map(|die| leg(die, bytes)).reduce(f64::add).map(relayed)
+        }
+    };
+    let mut hops: Vec<_> = stages.windows(2).filter_map(hop).collect();
+    if workload.uses_rpc {
+        // A token starts and ends in llama-server.
+        let ends = [(stages.first(), bytes), (stages.last(), workload.logit_bytes())];
+        hops.extend(ends.into_iter().filter_map(|(end, bytes)| leg(end?.die, bytes)).map(relayed));
     }
+    hops
 }

@@ -36,6 +36,12 @@ pub struct Estimate {
     /// For one stream.
     pub decode_tokens_per_s: f64,
     pub prefill_tokens_per_s: f64,
+    /// How often one token moves on to another die or the host, under a layer split.
+    pub hops: usize,
+    /// The time that those take.
+    pub hop_s: f64,
+    /// How many cards are swapped in for one token.
+    pub swaps: usize,
     /// The time that one token's swaps take, hidden under compute or not.
     pub swap_s: f64,
     /// The part of that which delays the token.
@@ -52,6 +58,8 @@ pub struct Estimate {
 struct Costs {
     token: f64,
     prompt: f64,
+    hops: usize,
+    hop: f64,
     swap: f64,
     exposed_swap: f64,
     token_traffic: f64,
@@ -86,6 +94,9 @@ pub fn estimate_for_prompt(
         load_s: stages.iter().map(|stage| load_time(rig, stage)).sum(),
         decode_tokens_per_s,
         prefill_tokens_per_s: f64::from(prompt) / costs.prompt.max(SHORTEST_PASS),
+        hops: costs.hops,
+        hop_s: costs.hop,
+        swaps: workload.swaps_per_pass,
         swap_s: costs.swap,
         exposed_swap_s: costs.exposed_swap,
         link_bytes_per_s: costs.token_traffic * decode_tokens_per_s,
@@ -97,7 +108,7 @@ pub fn estimate_for_prompt(
 /// llama.cpp loads one tensor after another, so dies do not load side by side.
 fn load_time(rig: &Rig, stage: &Stage) -> f64 {
     let disk = rig.measured().disk.unwrap_or(DISK_RATE).0;
-    stage.weights as f64 / stage.die.map_or(disk, |die| rig.host_route(die).bandwidth.min(disk))
+    stage.weights as f64 / stage.die.map_or(disk, |die| rig.client_route(die).bandwidth.min(disk))
 }
 
 /// The seconds of swapping that it takes to visit every die once.
@@ -116,6 +127,10 @@ fn notes(rig: &Rig, workload: &Workload) -> Vec<String> {
     if workload.runs_on_host() && rig.measured().host_decode.is_none() {
         let rate = workload::HOST_DECODE;
         notes.push(format!("the CPU is assumed to read weights at {rate}"));
+    }
+    let lent = workload.dies().into_iter().find(|&die| rig.remote(die).is_some());
+    if let (Some(die), None) = (lent, rig.measured().network) {
+        notes.push(format!("other hosts are assumed to be behind {}", rig.client_route(die)));
     }
     if workload.swaps_per_pass > 0 && rig.measured().swap.is_none() {
         notes.push(format!("a swap's {EMULATED_SWAP} is from an emulator, not from hardware"));

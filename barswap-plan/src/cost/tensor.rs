@@ -79,6 +79,8 @@ pub(super) fn costs(rig: &Rig, workload: &Workload, prompt: u32) -> Costs {
         prompt: batches.map(|(tokens, count)| f64::from(count) * pass(tokens)).sum(),
         swap,
         exposed_swap: swap,
+        hops: 0,
+        hop: 0.0,
         token_traffic: all_reduces * ring.steps() * ring.share(workload.activation_bytes(1)) as f64,
     }
 }

@@ -24,6 +24,10 @@ pub struct Workload {
     pub is_moe: bool,
     /// Non-zero if the dies cannot all be routed together.
     pub swaps_per_pass: usize,
+    /// Whether each card has an RPC server, which hears only from llama-server.
+    pub uses_rpc: bool,
+    /// The logits that an RPC server sends back for a token.
+    pub vocabulary: u64,
 }
 
 /// The part of a model that is in one place.
@@ -46,7 +50,15 @@ pub struct Stage {
 impl Workload {
     /// A dense model that needs no swaps.
     pub fn new(stages: Vec<Stage>, hidden: u64, ubatch: u32) -> Self {
-        Self { stages, hidden, ubatch, is_moe: false, swaps_per_pass: 0 }
+        Self {
+            stages,
+            hidden,
+            ubatch,
+            is_moe: false,
+            swaps_per_pass: 0,
+            uses_rpc: false,
+            vocabulary: 0,
+        }
     }
 
     /// Each once, in the order of their first stages.
@@ -71,6 +83,10 @@ impl Workload {
 
     pub(super) fn activation_bytes(&self, tokens: u32) -> u64 {
         self.hidden.saturating_mul(ACTIVATION_BYTES * u64::from(tokens))
+    }
+
+    pub(super) fn logit_bytes(&self) -> u64 {
+        self.vocabulary.saturating_mul(ACTIVATION_BYTES)
     }
 
     /// The tokens in each batch of a prompt, with how many such batches there are.
@@ -115,7 +131,9 @@ impl Workload {
         };
         match (stage.die, self.stages.iter().find_map(|stage| stage.die)) {
             (Some(die), _) => on_die(die),
-            (None, Some(first)) if tokens >= OFFLOADED_BATCH && stage.has_work() => {
+            (None, Some(first))
+                if tokens >= OFFLOADED_BATCH && stage.has_work() && !self.uses_rpc =>
+            {
                 rig.host_route(first).time(read) + on_die(first)
             }
             (None, _) => {

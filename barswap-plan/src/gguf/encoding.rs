@@ -9,7 +9,7 @@ pub(crate) struct Encoding {
 }
 
 /// Each type's number in a file, and the elements and bytes of its block.
-const TYPES: [(u32, u64, u64); 34] = [
+const TYPES: [(u32, u64, u64); 36] = [
     (0, 1, 4),      // f32
     (1, 1, 2),      // f16
     (2, 32, 18),    // q4_0
@@ -44,6 +44,8 @@ const TYPES: [(u32, u64, u64); 34] = [
     (39, 32, 17),   // mxfp4
     (40, 64, 36),   // nvfp4
     (41, 128, 18),  // q1_0
+    (42, 64, 18),   // q2_0
+    (43, 1, 1),     // f8_e4m3
 ];
 
 impl Encoding {

@@ -42,8 +42,8 @@ pub enum Problem {
     #[error("the header is damaged: {0}; download it again")]
     Damaged(String),
     #[error(
-        "tensor {tensor} has type {number}, which is retired or belongs to a newer llama.cpp or \
-         a fork; choose another quantisation"
+        "tensor {tensor} has type {number}, which is retired or belongs to a newer llama.cpp, \
+         Ollama or a fork; choose another quantisation"
     )]
     UnknownType { tensor: String, number: u32 },
     #[error(

@@ -15,6 +15,10 @@ use crate::request::PORT_MACRO;
 
 /// llama-swap's own wait for a model to load, in seconds.
 const USUAL_TIMEOUT: f64 = 120.0;
+/// The idle seconds after which a model that keeps others out gives its dies back.
+const USUAL_TTL: u32 = 600;
+/// The requests that may wait in a llama-server before llama-swap answers 429.
+const MAX_WAITING: u32 = 100;
 
 #[derive(Clone, Debug, Serialize)]
 #[serde(rename_all = "camelCase")]
@@ -23,7 +27,8 @@ pub struct SwapConfig {
     /// Its monitor runs nvidia-smi, which would touch parked dies.
     performance: Performance,
     models: BTreeMap<String, Server>,
-    groups: BTreeMap<&'static str, Group>,
+    groups: BTreeMap<String, Group>,
+    hooks: Hooks,
     #[serde(skip_serializing_if = "BTreeMap::is_empty")]
     selectors: BTreeMap<String, Selector>,
 }
@@ -34,6 +39,17 @@ struct Performance {
 }
 
 #[derive(Clone, Debug, Serialize)]
+struct Hooks {
+    on_startup: Startup,
+}
+
+#[derive(Clone, Debug, Serialize)]
+struct Startup {
+    preload: Vec<String>,
+}
+
+#[derive(Clone, Debug, Serialize)]
+#[serde(rename_all = "camelCase")]
 struct Server {
     cmd: String,
     #[serde(skip_serializing_if = "Vec::is_empty")]
@@ -41,9 +57,12 @@ struct Server {
     /// Clients see only its selector.
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     unlisted: bool,
+    concurrency_limit: u32,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    ttl: Option<u32>,
 }
 
-/// Its members run side by side.
+/// Its members run side by side. If it is exclusive, loading one unloads the other groups.
 #[derive(Clone, Debug, Serialize)]
 struct Group {
     swap: bool,
@@ -79,7 +98,9 @@ impl SwapConfig {
             true => Ok(()),
             false => Err(format!("two models would be called {name:?}; give one another name")),
         };
-        for (Entry { name, request, .. }, plan) in entries.iter().zip(plans) {
+        let mut sets: BTreeMap<_, Vec<_>> = BTreeMap::new();
+        let exclusive = plans.iter().any(|plan| plan.set > 0);
+        for (Entry { name, request, ttl, .. }, plan) in entries.iter().zip(plans) {
             claim(name)?;
             let is_one = plan.instances.len() == 1;
             let mut targets = Vec::new();
@@ -91,7 +112,9 @@ impl SwapConfig {
                 if !is_one {
                     claim(&id)?;
                 }
-                models.insert(id.clone(), Server::new(instance, !is_one)?);
+                let ttl = ttl.or(exclusive.then_some(USUAL_TTL));
+                models.insert(id.clone(), Server::new(instance, !is_one, ttl)?);
+                sets.entry(plan.set).or_default().push(id.clone());
                 targets.push(id);
             }
             if !is_one {
@@ -100,13 +123,20 @@ impl SwapConfig {
                     .insert(name.clone(), Selector { strategy: "spillover", targets, settings });
             }
         }
-        let group =
-            Group { swap: false, exclusive: false, members: models.keys().cloned().collect() };
+        sets.values_mut().for_each(|members| members.sort());
+        // The file's first model, and those that run beside it.
+        let preload =
+            plans.first().and_then(|plan| sets.get(&plan.set)).cloned().unwrap_or_default();
+        let group = |(set, members)| {
+            let name = if set == 0 { "barswap".to_owned() } else { format!("barswap-{}", set + 1) };
+            (name, Group { swap: false, exclusive, members })
+        };
         Ok(Self {
             health_check_timeout: timeout(plans),
             performance: Performance { disabled: true },
             models,
-            groups: BTreeMap::from([("barswap", group)]),
+            groups: sets.into_iter().map(group).collect(),
+            hooks: Hooks { on_startup: Startup { preload } },
             selectors,
         })
     }
@@ -114,13 +144,13 @@ impl SwapConfig {
     /// # Errors
     /// Never, in practice: every key is text.
     pub fn to_yaml(&self) -> Result<String, String> {
-        let yaml = serde_yaml_ng::to_string(self).map_err(|error| error.to_string())?;
+        let yaml = serde_saphyr::to_string(self).map_err(|error| error.to_string())?;
         Ok(format!("# Written by `barswap export llama-swap`.\n{yaml}"))
     }
 }
 
 impl Server {
-    fn new(instance: &Instance, unlisted: bool) -> Result<Self, String> {
+    fn new(instance: &Instance, unlisted: bool, ttl: Option<u32>) -> Result<Self, String> {
         let words = instance.argv.strip_suffix(&[PORT_MACRO.to_owned()]).unwrap_or(&instance.argv);
         // llama-swap expands macros even in quotes, and has no escape for them.
         if let Some(word) = words.iter().find(|word| word.contains("${")) {
@@ -128,8 +158,18 @@ impl Server {
         }
         let line = shell_line(&BTreeMap::new(), words).map_err(|error| error.to_string())?;
         let cmd = format!("{line} {PORT_MACRO}");
-        let env = instance.env.iter().map(|(name, value)| format!("{name}={value}")).collect();
-        Ok(Self { cmd, env, unlisted })
+        // `barswap serve` sets the variables of what it starts.
+        let mut env = Vec::new();
+        if instance.rpc_servers.is_empty() {
+            env.extend(instance.env.iter().map(|(name, value)| format!("{name}={value}")));
+        }
+        Ok(Self {
+            cmd,
+            env,
+            unlisted,
+            concurrency_limit: instance.settings.sequences + MAX_WAITING,
+            ttl,
+        })
     }
 }
 

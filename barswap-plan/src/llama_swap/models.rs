@@ -7,6 +7,7 @@ use barswap_core::size::Size;
 use barswap_core::{CardIndex, DieIndex};
 use serde::Deserialize;
 
+use crate::model::ollama;
 use crate::request::{PORT_MACRO, Request};
 use crate::settings::{CacheType, SplitMode};
 
@@ -19,6 +20,10 @@ pub struct Entry {
     pub name: String,
     pub path: PathBuf,
     pub request: Request,
+    /// For `barswap serve`.
+    pub port: Option<u16>,
+    /// The idle seconds after which llama-swap unloads it. 0 is never.
+    pub ttl: Option<u32>,
 }
 
 #[derive(Deserialize)]
@@ -45,6 +50,8 @@ struct Written {
     split: Option<SplitMode>,
     max_dies: Option<usize>,
     margin: Option<Size>,
+    port: Option<u16>,
+    ttl: Option<u32>,
     #[serde(default)]
     cards: Vec<CardIndex>,
     #[serde(default)]
@@ -77,7 +84,9 @@ impl Written {
             return Err(format!("the model at {:?} needs a name", self.path));
         }
         if self.args.iter().any(|arg| arg == "--port") {
-            return Err(format!("model {name:?}: llama-swap chooses the ports; leave --port out"));
+            return Err(format!(
+                "model {name:?}: llama-swap or serve chooses the ports; leave --port out"
+            ));
         }
         let usual = Request::default();
         let request = Request {
@@ -95,6 +104,8 @@ impl Written {
             margin: self.margin.map_or(usual.margin, |margin| margin.0),
             extra_args: [self.args, vec!["--port".to_owned(), PORT_MACRO.to_owned()]].concat(),
         };
-        Ok(Entry { name, path: folder.join(self.path), request })
+        let file = folder.join(&self.path);
+        let blob = if file.exists() { None } else { ollama::blob_named(&self.path) };
+        Ok(Entry { name, path: blob.unwrap_or(file), request, port: self.port, ttl: self.ttl })
     }
 }

@@ -8,6 +8,8 @@ use crate::gguf::{Header, Tensor, Value};
 
 /// Many times any real model's.
 pub const MAX_WIDTH: u64 = 1 << 20;
+/// The blocks of a vision or audio encoder, which llama.cpp wants in a file of their own.
+const ENCODERS: [&str; 2] = ["v.blk.", "a.blk."];
 
 pub struct Contents<'a> {
     pub header: &'a Header,
@@ -29,6 +31,11 @@ impl<'a> Contents<'a> {
             return Err(Flaw::Accessory { what });
         }
         let architecture = architecture.ok_or(Flaw::Lacks("general.architecture".into()))?;
+        let is_encoder = |tensor: &Tensor| ENCODERS.iter().any(|it| tensor.name.starts_with(it));
+        // llama.cpp calls that architecture gpt-oss.
+        if architecture == "gptoss" || header.tensors.iter().any(is_encoder) {
+            return Err(Flaw::MadeForOllama);
+        }
         let tensors = header.tensors.iter().map(|tensor| (tensor.name.as_str(), tensor)).collect();
         Ok(Self { header, architecture, tensors })
     }

@@ -27,6 +27,11 @@ pub enum ModelError {
 pub enum Flaw {
     #[error("this is {what}, not a model; name the model that it goes with")]
     Accessory { what: &'static str },
+    #[error(
+        "this file is in Ollama's own layout, which llama.cpp cannot load; download a GGUF of the \
+         same model that was made for llama.cpp"
+    )]
+    MadeForOllama,
     #[error("the header lacks {0}; is this a whole language model?")]
     Lacks(String),
     #[error(

@@ -19,6 +19,7 @@ mod error;
 mod footprint;
 mod graph;
 mod measure;
+pub(crate) mod ollama;
 mod replay;
 mod shape;
 mod shards;
@@ -59,12 +60,14 @@ pub struct Model {
 }
 
 impl Model {
-    /// Reads the header of a GGUF file, or of every part of a split one.
+    /// Reads the header of a GGUF file, or of every part of a split one. `path` may also be one of
+    /// Ollama's manifests, or the name of one of its models.
     ///
     /// # Errors
     /// If a file is missing, truncated, damaged, of another format, or not a language model.
     pub fn read(path: &Path) -> Result<Self, ModelError> {
-        let (path, header) = gguf::read(path)?;
+        let blob = if path.exists() { ollama::blob_of(path) } else { ollama::blob_named(path) };
+        let (path, header) = gguf::read(blob.as_deref().unwrap_or(path))?;
         Self::from_header(&path, &header).map_err(|flaw| ModelError::Unusable { path, flaw })
     }
 
@@ -140,6 +143,11 @@ impl Model {
     /// The numbers that pass from block to block for each token.
     pub fn hidden(&self) -> u64 {
         self.shape.hidden
+    }
+
+    /// The logits that the output layer gives for each token.
+    pub(crate) fn vocabulary(&self) -> u64 {
+        self.shape.vocabulary
     }
 
     pub fn is_moe(&self) -> bool {

@@ -6,7 +6,7 @@ use std::ops::Range;
 use barswap_core::DieIndex;
 
 use super::split;
-use crate::model::{Footprint, Model};
+use crate::model::{Footprint, Memory, Model};
 use crate::request::{DEFAULT_CONTEXT, Request, RequestError};
 use crate::rig::Rig;
 use crate::settings::{Settings, SplitMode};
@@ -29,10 +29,19 @@ pub struct Fit {
 /// The memory of each die, whether to use flash attention, and the host RAM for overflow.
 type FitKey = (Vec<u64>, bool, SplitMode, Option<u64>);
 
+impl Fit {
+    /// Whether the output layer is in host RAM too.
+    pub fn leaves_output(&self, units: usize) -> bool {
+        self.runs.last().is_some_and(|run| run.end < units)
+    }
+}
+
 pub struct Fitter<'a> {
     rig: &'a Rig,
     pub model: &'a Model,
     pub request: &'a Request,
+    /// Whether llama.cpp gives a die the output layer only once the dies have every block.
+    offloads_output_last: bool,
     /// Largest batch first.
     footprints: Vec<(Settings, Footprint)>,
     known_fits: HashMap<FitKey, Option<Fit>>,
@@ -41,7 +50,12 @@ pub struct Fitter<'a> {
 impl<'a> Fitter<'a> {
     /// # Errors
     /// If llama.cpp would refuse the settings.
-    pub fn new(rig: &'a Rig, model: &'a Model, request: &'a Request) -> Result<Self, RequestError> {
+    pub fn new(
+        rig: &'a Rig,
+        model: &'a Model,
+        request: &'a Request,
+        offloads_output_last: bool,
+    ) -> Result<Self, RequestError> {
         let trained = Some(model.trained_context()).filter(|&tokens| tokens > 0);
         let each = trained.map_or(DEFAULT_CONTEXT, |tokens| tokens.min(DEFAULT_CONTEXT));
         let mut settings = Settings::new(request.context.unwrap_or(each * request.sequences));
@@ -56,7 +70,14 @@ impl<'a> Fitter<'a> {
                 footprints.push((settings, model.footprint(&settings)?));
             }
         }
-        let fitter = Self { rig, model, request, footprints, known_fits: HashMap::new() };
+        let fitter = Self {
+            rig,
+            model,
+            request,
+            offloads_output_last,
+            footprints,
+            known_fits: HashMap::new(),
+        };
         match fitter.tensor_obstacle(1) {
             Some(obstacle) if request.split == Some(SplitMode::Tensor) => {
                 Err(RequestError::NoTensorSplit(obstacle))
@@ -76,6 +97,34 @@ impl<'a> Fitter<'a> {
 
     pub fn units(&self) -> usize {
         self.model.blocks() + 1
+    }
+
+    /// What host RAM holds.
+    pub fn host(&self, fit: &Fit) -> Memory {
+        self.host_with(self.footprint(&fit.settings), fit.on_host)
+    }
+
+    fn host_with(&self, footprint: &Footprint, on_host: usize) -> Memory {
+        let mut memory = footprint.host(on_host);
+        let output = footprint.layers(self.end(on_host)..self.units());
+        memory.weights += output.weights;
+        memory.compute += output.compute;
+        memory
+    }
+
+    /// Where the dies' units end.
+    fn end(&self, on_host: usize) -> usize {
+        self.units() - usize::from(on_host > 0 && self.offloads_output_last)
+    }
+
+    /// What a die needs for the largest block alone, at the least.
+    pub fn least_for_a_block(&self, dies: &[DieIndex]) -> u64 {
+        let attention = self.uses_flash_attention(dies);
+        let tried = self.footprints.iter().filter(|(s, _)| s.flash_attention == attention);
+        let largest = |(_, footprint): &(Settings, Footprint)| {
+            (0..self.model.blocks()).map(|block| footprint.layers(block..block + 1).total()).max()
+        };
+        tried.filter_map(largest).min().unwrap_or(0)
     }
 
     /// Whether flash attention is asked for, or else helps on every one of the dies.
@@ -148,17 +197,21 @@ impl<'a> Fitter<'a> {
                 }
             }
         };
-        let most_on_host = if overflow.is_some() { units.checked_sub(dies)? } else { 0 };
+        let most_on_host = if overflow.is_some() { self.end(1).saturating_sub(dies) } else { 0 };
         let on_host = (0..=most_on_host)
-            .find(|&first| split::filled(first..units, memory, 0, bytes_with(first)).is_some())
-            .filter(|&first| overflow.is_none_or(|ram| footprint.host(first).total() <= ram))?;
+            .find(|&first| {
+                split::filled(first..self.end(first), memory, 0, bytes_with(first)).is_some()
+            })
+            .filter(|&first| {
+                overflow.is_none_or(|ram| self.host_with(footprint, first).total() <= ram)
+            })?;
         let mut next = on_host;
-        let runs = split::balanced(on_host..units, memory, bytes_with(on_host))?.into_iter().map(
-            |count| {
+        let runs = split::balanced(on_host..self.end(on_host), memory, bytes_with(on_host))?
+            .into_iter()
+            .map(|count| {
                 next += count;
                 next - count..next
-            },
-        );
+            });
         Some(Fit { settings: *settings, split: SplitMode::Layer, on_host, runs: runs.collect() })
     }
 

@@ -34,7 +34,7 @@ impl<'a> Pool<'a> {
     /// How many of the pool's dies `group` leaves unused on its cards.
     pub fn left_over(&self, group: &[DieIndex]) -> usize {
         let touched = self.cards.iter().filter(|card| card.iter().any(|die| group.contains(die)));
-        touched.map(Vec::len).sum::<usize>() - group.len()
+        touched.flatten().filter(|die| !group.contains(die)).count()
     }
 
     /// Groups on exactly `count` cards, each in the order of its layers. A card's dies stay

@@ -75,18 +75,39 @@ impl Room {
         Ok(lease.and_then(|lease| self.scheduler.end(lease)).is_some())
     }
 
-    /// How many of `groups` can be leased at once, beside the present leases.
+    /// How many of `instances` can have all their leases at once, beside the present ones.
     pub fn at_once<'a>(
         &mut self,
-        groups: impl IntoIterator<Item = &'a [DieIndex]>,
+        instances: impl IntoIterator<Item = &'a [Vec<DieIndex>]>,
         shared: bool,
     ) -> usize {
         if !self.knows_slots {
-            return groups.into_iter().count();
+            return instances.into_iter().count();
         }
-        let leases: Vec<_> =
-            groups.into_iter().filter_map(|dies| self.grant(need(dies, shared)).ok()?).collect();
-        leases.iter().filter_map(|&lease| self.scheduler.end(lease)).count()
+        let mut grant = |dies: &Vec<_>| self.grant(need(dies, shared)).ok().flatten();
+        let granted: Vec<Vec<_>> =
+            instances.into_iter().map(|leases| leases.iter().map(&mut grant).collect()).collect();
+        for &lease in granted.iter().flatten().flatten() {
+            self.scheduler.end(lease);
+        }
+        granted.iter().filter(|leases| leases.iter().all(Option::is_some)).count()
+    }
+
+    /// Whether these leases must take turns in order to be held together.
+    ///
+    /// # Errors
+    /// With the reason, if even that would not do.
+    pub fn needs_turns(&mut self, leases: &[Vec<DieIndex>]) -> Result<bool, String> {
+        if self.at_once([leases], false) == 1 {
+            return Ok(false);
+        }
+        for dies in leases {
+            self.admits(dies, true).map_err(|refusal| refusal.to_string())?;
+        }
+        match self.at_once(leases.chunks(1), true) {
+            all if all == leases.len() => Ok(true),
+            most => Err(format!("only {most} of the {} cards can take turns", leases.len())),
+        }
     }
 
     fn grant(&mut self, need: Need) -> Result<Option<LeaseId>, Refusal> {

@@ -1,12 +1,10 @@
 //! Putting a fit to the cost model, and choosing between the two splits.
 
-use std::collections::BTreeSet;
-
 use barswap_core::DieIndex;
 use serde::Serialize;
 
-use super::Placement;
 use super::fit::{Fit, Fitter};
+use super::{Placement, Rpc};
 use crate::cost::{self, Estimate, Stage, Workload};
 use crate::rig::Rig;
 use crate::settings::SplitMode;
@@ -19,7 +17,13 @@ pub struct Estimates {
     pub tensor: Option<Estimate>,
 }
 
-pub fn estimate(rig: &Rig, fitter: &Fitter, dies: &[DieIndex], fit: &Fit, swaps: bool) -> Estimate {
+pub fn estimate(
+    rig: &Rig,
+    fitter: &Fitter,
+    dies: &[DieIndex],
+    fit: &Fit,
+    rpc: Option<&Rpc>,
+) -> Estimate {
     let (model, footprint) = (fitter.model, fitter.footprint(&fit.settings));
     let mut runs = fit.runs.clone();
     if fit.split == SplitMode::Tensor {
@@ -28,7 +32,8 @@ pub fn estimate(rig: &Rig, fitter: &Fitter, dies: &[DieIndex], fit: &Fit, swaps:
     }
     let on_host = (fit.on_host > 0).then_some((None, 0..fit.on_host));
     let on_dies = dies.iter().map(|&die| Some(die)).zip(runs);
-    let stages = on_host.into_iter().chain(on_dies).map(|(die, run)| {
+    let output = fit.leaves_output(fitter.units()).then(|| (None, model.blocks()..fitter.units()));
+    let stages = on_host.into_iter().chain(on_dies).chain(output).map(|(die, run)| {
         let work = footprint.work(run.clone());
         let mut stage = Stage::default();
         (stage.die, stage.blocks) = (die, run.end.min(model.blocks()).saturating_sub(run.start));
@@ -39,7 +44,11 @@ pub fn estimate(rig: &Rig, fitter: &Fitter, dies: &[DieIndex], fit: &Fit, swaps:
     });
     let mut workload = Workload::new(stages.collect(), model.hidden(), fit.settings.ubatch);
     workload.is_moe = model.is_moe();
-    workload.swaps_per_pass = if swaps { cards(rig, dies) } else { 0 };
+    if let Some(rpc) = rpc {
+        let takes_turns = |card: &&[DieIndex]| rpc.hosts_in_turns.contains(&rig.die(card[0]).host);
+        workload.swaps_per_pass = by_card(rig, dies).filter(takes_turns).count();
+        (workload.uses_rpc, workload.vocabulary) = (true, model.vocabulary());
+    }
     cost::estimate(rig, &workload, fit.split)
 }
 
@@ -49,8 +58,8 @@ pub fn choose_split(
     fitter: &mut Fitter,
     placement: &mut Placement,
 ) -> (Estimates, String) {
-    let Placement { dies, fit, obstacle, .. } = placement;
-    let is_whole = dies.len() > 1 && fit.on_host == 0 && obstacle.is_none();
+    let Placement { dies, fit, rpc, obstacle, .. } = placement;
+    let is_whole = dies.len() > 1 && fit.on_host == 0 && rpc.is_none() && obstacle.is_none();
     let mut fit_for = |mode| {
         if mode == fit.split {
             Some(fit.clone())
@@ -61,8 +70,7 @@ pub fn choose_split(
         }
     };
     let (by_layer, by_tensor) = (fit_for(SplitMode::Layer), fit_for(SplitMode::Tensor));
-    let swaps = obstacle.as_ref().is_some_and(|obstacle| obstacle.needs_swaps);
-    let estimate = |fit: &Fit| estimate(rig, fitter, dies, fit, swaps);
+    let estimate = |fit: &Fit| estimate(rig, fitter, dies, fit, rpc.as_ref());
     let estimates = Estimates {
         layer: by_layer.as_ref().map(estimate),
         tensor: by_tensor.as_ref().map(estimate),
@@ -89,5 +97,10 @@ pub fn choose_split(
 }
 
 pub fn cards(rig: &Rig, dies: &[DieIndex]) -> usize {
-    dies.iter().map(|die| rig.dies()[die.0].card).collect::<BTreeSet<_>>().len()
+    by_card(rig, dies).count()
+}
+
+/// Cuts a placement's dies at each boundary between cards.
+pub fn by_card<'a>(rig: &Rig, dies: &'a [DieIndex]) -> impl Iterator<Item = &'a [DieIndex]> {
+    dies.chunk_by(|&a, &b| rig.die(a).card == rig.die(b).card)
 }

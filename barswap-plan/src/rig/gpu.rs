@@ -11,7 +11,7 @@ use serde::{Deserialize, Serialize};
 
 const AMD: u16 = 0x1002;
 /// It stands in for a GPU that has no figures.
-const K80: PciId = PciId { vendor: 0x10de, device: 0x102d };
+pub(super) const K80: PciId = PciId { vendor: 0x10de, device: 0x102d };
 const TERA: f64 = 1e12;
 
 /// One die of a GPU.

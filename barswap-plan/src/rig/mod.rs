@@ -15,6 +15,7 @@ mod measured;
 mod nvlink;
 mod pathfinding;
 mod pcie;
+mod remote;
 mod route;
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -31,6 +32,7 @@ use barswap_core::{CardIndex, DieIndex};
 pub use gpu::Gpu;
 use nvlink::NvLinks;
 use pcie::Attachment;
+pub use remote::Remote;
 pub use route::{Route, RouteKind};
 use serde::Serialize;
 
@@ -76,6 +78,7 @@ pub struct Rig {
     /// One for each die of a host.
     attachments: Vec<Attachment>,
     nvlinks: NvLinks,
+    remotes: BTreeMap<CardIndex, Remote>,
     warnings: Vec<String>,
 }
 
@@ -88,7 +91,7 @@ impl Rig {
         let description = sim::Rig::describe(name, &config.board_table())?;
         let mut config = config.clone();
         config.boards.extend(description.boards.iter().cloned());
-        Self::new(printable(&name.display().to_string()), description, config)
+        Self::new(printable(&name.display().to_string()), description, config, Vec::new())
     }
 
     /// A real machine. What the report lacks is assumed, with a warning.
@@ -96,7 +99,12 @@ impl Rig {
     /// # Errors
     /// If it has no dies, or too many.
     pub fn of(name: &str, report: &Report, config: &Config) -> Result<Self, RigError> {
-        Self::new(printable(name), Description::captured(report.clone()), config.clone())
+        Self::new(
+            printable(name),
+            Description::captured(report.clone()),
+            config.clone(),
+            Vec::new(),
+        )
     }
 
     /// The same rig, with the `[measured]` and `[[gpu]]` figures of a file on top of its own.
@@ -106,13 +114,20 @@ impl Rig {
     pub fn with_measured(&self, path: &Path) -> Result<Self, RigError> {
         let mut description = self.description.clone();
         description.figures.amend(file::load(path, Figures::parse)?);
-        Self::new(self.name.clone(), description, self.config.clone())
+        let remotes = self.remotes.values().cloned().collect();
+        Self::new(self.name.clone(), description, self.config.clone(), remotes)
     }
 
-    fn new(name: String, description: Description, config: Config) -> Result<Self, RigError> {
+    fn new(
+        name: String,
+        description: Description,
+        config: Config,
+        remotes: Vec<Remote>,
+    ) -> Result<Self, RigError> {
         let inventory = Inventory::of(&description.report.machine, &config.board_table());
         let hosts = description.interconnect.hosts;
-        match inventory.dies.len() * hosts {
+        let lent: usize = remotes.iter().map(|remote| remote.memory.len()).sum();
+        match inventory.dies.len() * hosts + lent {
             0 => return Err(RigError::NoDies(name)),
             dies if dies > MAX_DIES => return Err(RigError::TooManyDies { name, dies }),
             _ => {}
@@ -128,7 +143,17 @@ impl Rig {
                 dies.push(DieSpec { index: DieIndex(dies.len()), card, host, gpu: gpu.clone() });
             }
         }
-        let mut rig = Self { name, config, description, dies, attachments, nvlinks, warnings };
+        let mut rig = Self {
+            name,
+            config,
+            description,
+            dies,
+            attachments,
+            nvlinks,
+            remotes: BTreeMap::new(),
+            warnings,
+        };
+        rig.add_remotes(remotes);
         rig.warnings.extend(rig.measurement_warnings());
         Ok(rig)
     }
@@ -152,6 +177,7 @@ impl Rig {
         &self.config
     }
 
+    /// The copies of [`Rig::machine`]. Remotes do not count.
     pub fn hosts(&self) -> usize {
         self.description.interconnect.hosts
     }

@@ -9,9 +9,9 @@
 use barswap_core::DieIndex;
 use barswap_core::machine::report::Missing;
 use barswap_core::pci::Link;
-use barswap_core::sim::{Nic, Rate, Seconds};
+use barswap_core::sim::{Nic, Protocol, Rate, Seconds};
 
-use super::pcie::{Attachment, narrower};
+use super::pcie::{self, Attachment, narrower};
 use super::{Rig, Route, RouteKind};
 
 const PCIE_LATENCY: f64 = 2e-6;
@@ -19,7 +19,8 @@ const PCIE_LATENCY: f64 = 2e-6;
 const PCIE_EFFICIENCY: f64 = 0.8;
 const SOCKET_RATE: Rate = Rate(20e9);
 const SOCKET_LATENCY: f64 = 0.2e-6;
-const NETWORK_LATENCY: Seconds = Seconds(2e-6);
+const RDMA_LATENCY: Seconds = Seconds(2e-6);
+const TCP_LATENCY: Seconds = Seconds(100e-6);
 
 fn over_pcie(kind: RouteKind, link: Link) -> Route {
     let ceiling = link.bandwidth() as f64;
@@ -37,6 +38,16 @@ impl Rig {
     pub fn host_route(&self, die: DieIndex) -> Route {
         let link = self.attachment(die).uplink;
         self.as_measured(over_pcie(RouteKind::Host(link), link))
+    }
+
+    /// Between a die and the RAM of the first host, where llama-server runs.
+    pub(crate) fn client_route(&self, die: DieIndex) -> Route {
+        if self.die(die).host == 0 {
+            return self.host_route(die);
+        }
+        let nics = self.description.interconnect.nics.iter();
+        let routes = nics.map(|nic| self.route_to_network(die, nic).then(half_the_wire(nic)));
+        self.as_measured(routes.reduce(faster).expect("a rig of several hosts has a NIC"))
     }
 
     /// Out of one NIC and into another, even within a host. `None` if there are no NICs.
@@ -64,11 +75,7 @@ impl Rig {
     }
 
     fn attachment(&self, die: DieIndex) -> &Attachment {
-        &self.attachments[self.within_host(die)]
-    }
-
-    fn within_host(&self, die: DieIndex) -> usize {
-        die.0 - self.die(die).host * self.attachments.len()
+        self.within_host(die).map_or(&pcie::UNKNOWN, |own| &self.attachments[own.0])
     }
 
     fn default_route(&self, a: DieIndex, b: DieIndex) -> Route {
@@ -79,7 +86,8 @@ impl Rig {
         if one.host != other.host {
             return self.over_network(a, b).expect("a rig of several hosts has a NIC");
         }
-        if let Some(route) = self.nvlinks.route(self.within_host(a), self.within_host(b)) {
+        let ends = self.within_host(a).zip(self.within_host(b));
+        if let Some(route) = ends.and_then(|(a, b)| self.nvlinks.route(a.0, b.0)) {
             return route;
         }
         let (from, to) = (self.attachment(a), self.attachment(b));
@@ -116,11 +124,15 @@ impl Rig {
     fn route_to_network(&self, die: DieIndex, nic: &Nic) -> Route {
         let (kind, from) = (RouteKind::Network(nic.protocol), self.attachment(die));
         let link = narrower(from.uplink, nic.link.unwrap_or(from.uplink));
-        let wire = Route::new(kind, nic.latency.unwrap_or(NETWORK_LATENCY).0 / 2.0, nic.rate.0);
-        let route = over_pcie(kind, link).then(wire);
+        let route = over_pcie(kind, link).then(half_the_wire(nic));
         let is_far = from.socket.is_some_and(|socket| socket != nic.socket);
         if is_far { route.then(self.between_sockets(kind)) } else { route }
     }
+}
+
+fn half_the_wire(nic: &Nic) -> Route {
+    let usual = if nic.protocol == Protocol::Ethernet { TCP_LATENCY } else { RDMA_LATENCY };
+    Route::new(RouteKind::Network(nic.protocol), nic.latency.unwrap_or(usual).0 / 2.0, nic.rate.0)
 }
 
 fn faster(a: Route, b: Route) -> Route {

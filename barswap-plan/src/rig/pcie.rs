@@ -22,6 +22,10 @@ pub(super) struct Attachment {
     pub socket: Option<u32>,
 }
 
+/// For a die of another host.
+pub(super) static UNKNOWN: Attachment =
+    Attachment { own: USUAL_LINK, uplink: USUAL_LINK, bridges: Vec::new(), socket: None };
+
 pub(super) fn narrower(a: Link, b: Link) -> Link {
     if b.bandwidth() < a.bandwidth() { b } else { a }
 }

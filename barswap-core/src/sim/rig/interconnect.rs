@@ -76,6 +76,14 @@ pub struct Nic {
 pub enum Protocol {
     Roce,
     InfiniBand,
+    Ethernet,
+}
+
+impl Nic {
+    /// One port on the first socket.
+    pub fn ethernet(rate: Rate) -> Self {
+        Self { protocol: Protocol::Ethernet, rate, ports: 1, socket: 0, link: None, latency: None }
+    }
 }
 
 impl Default for Interconnect {
@@ -133,10 +141,10 @@ impl TryFrom<String> for Protocol {
     type Error = String;
 
     fn try_from(text: String) -> Result<Self, String> {
-        let mut known = [Self::Roce, Self::InfiniBand].into_iter();
+        let mut known = [Self::Roce, Self::InfiniBand, Self::Ethernet].into_iter();
         known
             .find(|protocol| text.eq_ignore_ascii_case(&protocol.to_string()))
-            .ok_or_else(|| format!("{text:?} is neither \"roce\" nor \"infiniband\""))
+            .ok_or_else(|| format!("{text:?} is not \"ethernet\", \"roce\" or \"infiniband\""))
     }
 }
 
@@ -145,6 +153,7 @@ impl fmt::Display for Protocol {
         f.write_str(match self {
             Self::Roce => "RoCE",
             Self::InfiniBand => "InfiniBand",
+            Self::Ethernet => "Ethernet",
         })
     }
 }

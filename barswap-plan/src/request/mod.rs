@@ -1,8 +1,12 @@
 //! What the user asks of a plan.
 
+mod extra;
+
 use barswap_core::layout::LayoutError;
-use barswap_core::text::counted;
+use barswap_core::size::MIB;
+use barswap_core::text::{counted, joined};
 use barswap_core::{CardIndex, DieIndex};
+pub use extra::variable_that_moves_memory;
 
 use crate::model::{MAX_CONTEXT, MAX_SEQUENCES, ModelError};
 use crate::settings::{CacheType, SplitMode};
@@ -13,24 +17,11 @@ pub const DEFAULT_CONTEXT: u32 = 8192;
 pub const MAX_UBATCH: u32 = 2048;
 /// llama.cpp schedules on 16 backends, of which the CPU and BLAS take two.
 pub const MAX_DIES: usize = 14;
-/// llama-swap puts each instance's port here.
-pub(crate) const PORT_MACRO: &str = "${PORT}";
-
-/// The flags that would undo a plan, and what to ask the planner for instead.
-const PLANNED: [(&[&str], &str); 9] = [
-    (&["-m", "--model"], "MODEL"),
-    (&["-c", "--ctx-size"], "--ctx"),
-    (&["-ub", "--ubatch-size"], "--ubatch"),
-    (&["-np", "--parallel"], "--parallel"),
-    (&["-fa", "--flash-attn"], "--flash-attn"),
-    (&["-ctk", "--cache-type-k"], "--cache-type-k"),
-    (&["-ctv", "--cache-type-v"], "--cache-type-v"),
-    (&["-sm", "--split-mode"], "--split"),
-    (
-        &["-ngl", "--gpu-layers", "--n-gpu-layers", "-ts", "--tensor-split", "-dev", "--device"],
-        "--card, --die or --max-dies",
-    ),
-];
+/// A build for RPC needs no BLAS, which leaves one more.
+pub const MAX_RPC_DIES: usize = 15;
+/// llama-swap and `barswap serve` put each instance's port here.
+pub const PORT_MACRO: &str = "${PORT}";
+pub(crate) const DEFAULT_MARGIN: u64 = 512 * MIB;
 
 /// Why a request makes no sense, however much room there is.
 #[derive(Debug, thiserror::Error)]
@@ -39,8 +30,10 @@ pub(crate) enum RequestError {
     OutOfRange { what: &'static str, most: u32 },
     #[error("a plan needs at least one instance and one die")]
     Empty,
-    #[error("{flag} would undo the plan; give the planner {instead} instead")]
-    PlannedFlag { flag: String, instead: &'static str },
+    #[error(transparent)]
+    Flag(#[from] extra::FlagError),
+    #[error("an RPC server takes one client, so remotes serve one instance of one model")]
+    SharedRemote,
     #[error("there is no {noun} {index}: the rig has {}, from 0 on", counted(*count, noun))]
     NotInRig { noun: &'static str, index: usize, count: usize },
     #[error("{0}")]
@@ -89,7 +82,7 @@ impl Default for Request {
             max_dies: None,
             cards: Vec::new(),
             dies: Vec::new(),
-            margin: 512 << 20,
+            margin: DEFAULT_MARGIN,
             extra_args: Vec::new(),
         }
     }
@@ -110,12 +103,40 @@ impl Request {
         if self.instances == 0 || self.max_dies == Some(0) {
             return Err(RequestError::Empty);
         }
-        for arg in &self.extra_args {
-            let flag = arg.split('=').next().unwrap_or(arg);
-            if let Some(&(_, instead)) = PLANNED.iter().find(|(names, _)| names.contains(&flag)) {
-                return Err(RequestError::PlannedFlag { flag: flag.to_owned(), instead });
-            }
-        }
-        Ok(())
+        Ok(extra::check(&self.extra_args, self.margin > DEFAULT_MARGIN)?)
+    }
+
+    /// The options of `barswap plan` that ask for this, without the flags after `--`.
+    pub fn options(&self) -> Vec<String> {
+        let changed = self.changes_from(&Self::default()).into_iter();
+        changed.filter_map(|(option, value)| Some([option.to_owned(), value?])).flatten().collect()
+    }
+
+    /// Each option that differs, with its value here, or `None` where it is left out.
+    pub(crate) fn changes_from(&self, other: &Self) -> Vec<(&'static str, Option<String>)> {
+        let both = self.values().into_iter().zip(other.values());
+        both.filter(|(own, other)| own != other).map(|(own, _)| own).collect()
+    }
+
+    fn values(&self) -> [(&'static str, Option<String>); 12] {
+        let list = |items: String| (!items.is_empty()).then_some(items);
+        let margin = match self.margin {
+            bytes if bytes.is_multiple_of(MIB) => format!("{}MiB", bytes / MIB),
+            bytes => bytes.to_string(),
+        };
+        [
+            ("--ctx", self.context.map(|tokens| tokens.to_string())),
+            ("--ubatch", self.ubatch.map(|tokens| tokens.to_string())),
+            ("--parallel", Some(self.sequences.to_string())),
+            ("--flash-attn", self.flash_attention.map(|on| if on { "on" } else { "off" }.into())),
+            ("--cache-type-k", Some(self.key_type.to_string())),
+            ("--cache-type-v", Some(self.value_type.to_string())),
+            ("--split", self.split.map(|mode| mode.to_string())),
+            ("--instances", Some(self.instances.to_string())),
+            ("--margin", Some(margin)),
+            ("--max-dies", self.max_dies.map(|count| count.to_string())),
+            ("--card", list(joined(&self.cards, ","))),
+            ("--die", list(joined(&self.dies, ","))),
+        ]
     }
 }

@@ -1,11 +1,16 @@
-//! The command that starts an instance.
+//! The commands that start an instance.
+
+mod help;
+mod rpc;
 
 use std::collections::{BTreeMap, BTreeSet};
 
 use barswap_core::DieIndex;
 use barswap_core::text::{joined, printable};
 
+pub(crate) use self::rpc::{FIRST_RPC_PORT, Ports, client_environment};
 use crate::place::Placement;
+use crate::plan::RpcServer;
 use crate::rig::Rig;
 use crate::settings::{CacheType, SplitMode};
 
@@ -20,6 +25,11 @@ pub(crate) enum CommandError {
     SharedPort,
     #[error("this llama-server has no {0} split; ask for --split layer")]
     UnlistedSplit(String),
+    #[error(
+        "this needs llama.cpp's RPC backend, which this llama-server lacks; build llama.cpp with \
+         -DGGML_RPC=ON"
+    )]
+    NoRpc,
     #[error("the server's help does not list {0}; save it with `llama-server --help > FILE`")]
     UnlistedFlag(&'static str),
     #[error("{:?} has a control character; rename it", printable(.0))]
@@ -36,6 +46,9 @@ pub struct Launch {
     pub devices: Devices,
     /// What an older llama-server's `--help` printed. The flags that it lacks are left out.
     pub server_help: Option<String>,
+    pub rpc_server: String,
+    /// Whether the dies are the simulator's, for which an RPC server offers its CPU.
+    pub is_simulated: bool,
 }
 
 /// What llama.cpp calls the dies.
@@ -50,8 +63,14 @@ pub enum Devices {
 
 impl Default for Launch {
     fn default() -> Self {
-        let server = "llama-server".to_owned();
-        Self { server, socket: None, devices: Devices::Usual, server_help: None }
+        Self {
+            server: "llama-server".to_owned(),
+            socket: None,
+            devices: Devices::Usual,
+            server_help: None,
+            rpc_server: "ggml-rpc-server".to_owned(),
+            is_simulated: false,
+        }
     }
 }
 
@@ -62,6 +81,7 @@ impl Launch {
         rig: &Rig,
         model: &str,
         placement: &Placement,
+        servers: &[RpcServer],
         cache_ram: u64,
     ) -> Result<Vec<String>, CommandError> {
         let Placement { dies, fit, .. } = placement;
@@ -72,9 +92,18 @@ impl Launch {
             SplitMode::Tensor => joined(dies.iter().map(|_| 1), ","),
         };
         let cache = |kind: CacheType| (kind != CacheType::F16).then(|| kind.to_string());
+        let (addresses, devices) = match servers {
+            [] => (None, self.device_names(rig, dies)),
+            _ => (
+                Some(joined(servers.iter().map(|server| &server.address), ",")),
+                Some(joined((0..dies.len()).map(|number| format!("RPC{number}")), ",")),
+            ),
+        };
         let flags = [
+            // It makes the devices that -dev names, so it goes first.
+            ("--rpc", addresses),
             ("-m", Some(model.to_owned())),
-            ("-dev", self.device_names(rig, dies)),
+            ("-dev", devices),
             ("-sm", Some(fit.split.to_string())),
             ("-ngl", Some(units.to_string())),
             ("-ts", Some(shares)),
@@ -96,26 +125,6 @@ impl Launch {
         Ok(args)
     }
 
-    /// A flag as this llama-server has it.
-    fn spell(&self, flag: &'static str, value: String) -> Result<Vec<String>, CommandError> {
-        let Some(help) = &self.server_help else { return Ok(vec![flag.to_owned(), value]) };
-        let words = |line: &str| line.split([' ', ',']).any(|word| word == flag);
-        let line = help.lines().find(|line| line.trim_start().starts_with('-') && words(line));
-        match (flag, line) {
-            // A build without these does not do what they turn off.
-            ("--fit" | "--cache-ram" | "-dev", None) => Ok(Vec::new()),
-            // It began as a switch that was off by default.
-            ("-fa", Some(line)) if !line.contains("on|off") => {
-                Ok(if value == "on" { vec![flag.to_owned()] } else { Vec::new() })
-            }
-            ("-sm", Some(line)) if !line.contains(&value) => {
-                Err(CommandError::UnlistedSplit(value))
-            }
-            (_, Some(_)) => Ok(vec![flag.to_owned(), value]),
-            (_, None) => Err(CommandError::UnlistedFlag(flag)),
-        }
-    }
-
     /// `barswap run` shows a program its own dies alone, numbered in die order.
     fn device_names(&self, rig: &Rig, dies: &[DieIndex]) -> Option<String> {
         let prefix = match &self.devices {
@@ -127,7 +136,7 @@ impl Launch {
         Some(joined(dies.iter().map(|die| format!("{prefix}{}", number(die))), ","))
     }
 
-    /// The words up to llama-server's flags.
+    /// `barswap run` up to the program's name.
     pub(crate) fn run(&self, rig: &Rig, dies: &[DieIndex], shared: bool) -> Vec<String> {
         let dies: BTreeSet<_> = dies.iter().copied().collect();
         let card = dies.first().map(|die| rig.dies()[die.0].card);
@@ -136,19 +145,27 @@ impl Launch {
             Some(card) if whole.eq(dies.iter().copied()) => ["--card".to_owned(), card.to_string()],
             _ => ["--die".to_owned(), joined(dies, ",")],
         };
-        let mut words = vec!["barswap".to_owned(), "run".to_owned()];
-        words.extend(self.socket.iter().flat_map(|socket| ["--socket".to_owned(), socket.clone()]));
+        let mut words = self.barswap("run");
         words.extend(which);
         if shared {
             words.push("--share".to_owned());
         }
-        words.extend(["--".to_owned(), self.server.clone()]);
+        words.push("--".to_owned());
+        words
+    }
+
+    fn barswap(&self, command: &str) -> Vec<String> {
+        let mut words = vec!["barswap".to_owned(), command.to_owned()];
+        words.extend(self.socket.iter().flat_map(|socket| ["--socket".to_owned(), socket.clone()]));
         words
     }
 }
 
-/// Whether to turn peer-to-peer copies on, or else why a card's own link goes unused.
-pub(crate) fn peer_to_peer(rig: &Rig, dies: &[DieIndex]) -> Result<bool, &'static str> {
+/// The variables of a process that has these dies, or else why a card's own link goes unused.
+pub(crate) fn peer_to_peer(
+    rig: &Rig,
+    dies: &[DieIndex],
+) -> Result<BTreeMap<String, String>, &'static str> {
     let hops = || dies.iter().copied().zip(dies.iter().copied().skip(1));
     let is_pair = |&(a, b): &(DieIndex, DieIndex)| rig.dies()[a.0].card == rig.dies()[b.0].card;
     let redirects: Vec<_> = hops().filter(is_pair).map(|(a, b)| rig.acs_redirects(a, b)).collect();
@@ -158,8 +175,10 @@ pub(crate) fn peer_to_peer(rig: &Rig, dies: &[DieIndex]) -> Result<bool, &'stati
     } else if redirects.contains(&None) {
         Err("Peer-to-peer stays off, since it is unknown whether ACS redirects it. Plan again as \
              root, or with barswapd running.")
+    } else if hops().any(|(a, b)| rig.route(a, b).is_peer()) {
+        Ok([("GGML_CUDA_P2P".to_owned(), "1".to_owned())].into())
     } else {
-        Ok(hops().any(|(a, b)| rig.route(a, b).is_peer()))
+        Ok(BTreeMap::new())
     }
 }
 
@@ -173,7 +192,9 @@ pub(crate) fn shell_line(
 ) -> Result<String, CommandError> {
     let quoted = |word: &String| match shlex::try_quote(word) {
         // shlex quotes the comma, which no shell needs outside braces.
-        _ if word.contains(',') && word.chars().all(|c| c == ',' || c.is_ascii_alphanumeric()) => {
+        _ if word.contains(',')
+            && word.chars().all(|c| ",.:".contains(c) || c.is_ascii_alphanumeric()) =>
+        {
             Ok(word.clone())
         }
         Ok(quoted) if printable(word) == *word => Ok(quoted.into_owned()),

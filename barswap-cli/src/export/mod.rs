@@ -1,0 +1,71 @@
+//! `export`: other programs' configs.
+
+mod systemd;
+mod unit;
+
+use std::fs;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result};
+use barswap_plan::llama_swap::{self, SwapConfig};
+use serde::Serialize;
+
+use crate::output::{Output, named_file};
+use crate::plan::args::Target;
+use crate::plan::{Found, Models, tell_notes};
+
+#[derive(Debug, clap::Subcommand)]
+pub enum Export {
+    /// Write a llama-swap config that puts every instance of some models behind one endpoint
+    LlamaSwap {
+        /// A list of [[model]] tables, each with a path
+        #[arg(value_name = "MODELS.toml")]
+        models: PathBuf,
+
+        /// Save it here [default: standard output]
+        #[arg(long, short, value_name = "FILE")]
+        output: Option<PathBuf>,
+
+        #[command(flatten)]
+        target: Box<Target>,
+    },
+    /// Write a systemd unit that runs `barswap serve` with these arguments from boot on
+    Systemd(Box<systemd::Args>),
+}
+
+pub fn run(socket: &Path, export: &Export, output: Output) -> Result<()> {
+    match export {
+        Export::LlamaSwap { models, output: file, target } => {
+            let config = swap_config(socket, models, target)?;
+            let yaml = config.to_yaml().map_err(anyhow::Error::msg)?;
+            save(file.as_deref(), &config, yaml, output)
+        }
+        Export::Systemd(args) => {
+            let unit = systemd::unit(socket, args)?.text()?;
+            save(args.output.as_deref(), &serde_json::json!({ "unit": unit }), unit, output)
+        }
+    }
+}
+
+fn swap_config(socket: &Path, file: &Path, target: &Target) -> Result<SwapConfig> {
+    let entries = llama_swap::load(file)?;
+    let models = Models::listed(&entries)?;
+    let found = Found::new(socket, target)?;
+    let mut planner = found.planner();
+    if !found.rig.config().allow_shared {
+        planner = planner.without_sharing();
+    }
+    let plans = models.plan(|requests| planner.plan_in_sets(requests))?;
+    let config = SwapConfig::new(&entries, &plans).map_err(anyhow::Error::msg)?;
+    tell_notes(&plans, &found.notes);
+    Ok(config)
+}
+
+fn save(file: Option<&Path>, value: &impl Serialize, text: String, output: Output) -> Result<()> {
+    match named_file(file) {
+        Some(file) => {
+            fs::write(file, text).with_context(|| format!("cannot write {}", file.display()))
+        }
+        None => output.print(value, || text),
+    }
+}

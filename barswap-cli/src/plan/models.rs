@@ -1,0 +1,56 @@
+//! The models that one command is about: a GGUF file, or those of a models file.
+
+use std::path::Path;
+
+use anyhow::{Context, Result, anyhow};
+use barswap_plan::llama_swap::Entry;
+use barswap_plan::model::Model;
+use barswap_plan::{Plan, PlanError, Request};
+
+/// Each with its request, and with its name if a models file gave one.
+pub struct Models(Vec<(Option<String>, Model, Request)>);
+
+impl Models {
+    pub fn one(path: &Path, request: Request) -> Result<Self> {
+        Ok(Self(vec![(None, Model::read(path)?, request)]))
+    }
+
+    pub fn listed(entries: &[Entry]) -> Result<Self> {
+        let read = |Entry { name, path, request, .. }: &Entry| {
+            let model = Model::read(path).with_context(|| format!("model {name:?}"))?;
+            Ok((Some(name.clone()), model, request.clone()))
+        };
+        entries.iter().map(read).collect::<Result<_>>().map(Self)
+    }
+
+    pub fn first(&self) -> &Model {
+        &self.0[0].1
+    }
+
+    pub fn plan(
+        &self,
+        plan: impl FnOnce(&[(&Model, &Request)]) -> Result<Vec<Plan>, (usize, PlanError)>,
+    ) -> Result<Vec<Plan>> {
+        let requests: Vec<_> = self.0.iter().map(|(_, model, request)| (model, request)).collect();
+        plan(&requests).map_err(|(position, error)| self.blame(position, anyhow!(error)))
+    }
+
+    /// Says which model an error is about.
+    pub fn blame(&self, position: usize, error: anyhow::Error) -> anyhow::Error {
+        match &self.0[position].0 {
+            Some(name) => error.context(format!("model {name:?}")),
+            None => error,
+        }
+    }
+}
+
+/// Prints each note once, on standard error.
+pub fn tell_notes(plans: &[Plan], others: &[String]) {
+    let mut told = Vec::new();
+    for note in plans.iter().flat_map(|plan| &plan.notes).chain(others) {
+        if !told.contains(&note) {
+            eprintln!("barswap: {note}");
+            told.push(note);
+        }
+    }
+}

@@ -1,0 +1,170 @@
+//! A program that `serve` has started, and its last lines.
+
+use std::collections::{BTreeMap, VecDeque};
+use std::io::{self, BufRead, BufReader, PipeReader, Read};
+use std::os::unix::process::CommandExt;
+use std::process::{self, Command, Stdio};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::thread::{self, JoinHandle};
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, bail};
+use barswap_core::text::printable;
+use nix::sys::signal::{Signal, kill, killpg};
+use nix::sys::wait::{Id, WaitPidFlag, WaitStatus, waitid};
+use nix::unistd::Pid;
+
+use super::signals::{self, TICK};
+
+/// Enough for llama-server's whole `--help`.
+const KEPT_LINES: usize = 2000;
+const MAX_LINE_BYTES: u64 = 1000;
+const SHOWN_LINES: usize = 15;
+/// From SIGTERM to SIGKILL.
+const GRACE: Duration = Duration::from_secs(10);
+/// For what is left after SIGKILL, and for its last output.
+const LAST_WAIT: Duration = Duration::from_secs(2);
+
+/// It is stopped when dropped, with all that it started.
+pub struct Child {
+    name: String,
+    process: process::Child,
+    lines: Arc<Mutex<VecDeque<String>>>,
+    reader: JoinHandle<()>,
+    deadline: Option<Instant>,
+}
+
+impl Child {
+    /// Only what is under `barswap run` can open a die. The child is told to stop if the calling
+    /// thread ends.
+    pub fn start(
+        name: &str,
+        argv: &[String],
+        env: &BTreeMap<String, String>,
+        on_line: impl Fn(&str) + Send + 'static,
+    ) -> Result<Self> {
+        let (output, input) = io::pipe()?;
+        let mut command = Command::new("/proc/self/exe");
+        command.arg0("barswap").args(["prelude", &process::id().to_string()]);
+        if argv.first().is_some_and(|program| program != "barswap") {
+            command.arg("--no-dies");
+        }
+        command.arg("--").args(argv).envs(env).env_remove("NOTIFY_SOCKET");
+        // In a group of its own it misses the terminal's Ctrl-C, which would make a second signal.
+        command.process_group(0).stdin(Stdio::null()).stdout(input.try_clone()?).stderr(input);
+        let lines = Arc::default();
+        let kept = Arc::clone(&lines);
+        let reader = thread::Builder::new().spawn(move || keep_lines(output, &kept, on_line))?;
+        let process = command.spawn().with_context(|| format!("cannot start {name}"))?;
+        Ok(Self { name: name.to_owned(), process, lines, reader, deadline: None })
+    }
+
+    /// Runs a program with no dies to its end. `None` if that takes too long.
+    pub fn finish(name: &str, argv: &[&str], limit: Duration) -> Result<Option<Self>> {
+        let argv: Vec<_> = argv.iter().map(|&word| word.to_owned()).collect();
+        let (child, began) = (Self::start(name, &argv, &BTreeMap::new(), |_| {})?, Instant::now());
+        signals::wait_for(|| {
+            Ok((child.ending().is_some() || began.elapsed() > limit).then_some(()))
+        })?;
+        Ok(child.ending().map(|_| child))
+    }
+
+    fn pid(&self) -> Pid {
+        Pid::from_raw(self.process.id().cast_signed())
+    }
+
+    /// It is not reaped yet, so its group's number stays its own.
+    fn ending(&self) -> Option<String> {
+        let flags = WaitPidFlag::WEXITED | WaitPidFlag::WNOHANG | WaitPidFlag::WNOWAIT;
+        // `barswap run` reports its command's signal as a shell does.
+        let signal = |status: i32| Signal::try_from(status - 128).ok();
+        match waitid(Id::Pid(self.pid()), flags) {
+            Ok(WaitStatus::Exited(_, status)) => Some(match signal(status) {
+                Some(signal) => format!("was killed by {signal}"),
+                None => format!("exited with status {status}"),
+            }),
+            Ok(WaitStatus::Signaled(_, signal, _)) => Some(format!("was killed by {signal}")),
+            Ok(_) => None,
+            Err(error) => Some(format!("has gone ({error})")),
+        }
+    }
+
+    /// # Errors
+    /// If it has ended, with how.
+    pub fn check(&self) -> Result<()> {
+        let Some(ending) = self.ending() else { return Ok(()) };
+        bail!("{} {ending}{}", self.name, self.last_lines())
+    }
+
+    /// All that it printed, once it has ended.
+    pub fn output(&self) -> String {
+        self.final_lines().make_contiguous().join("\n")
+    }
+
+    /// As the end of a sentence, once it has ended.
+    pub fn last_lines(&self) -> String {
+        let mut lines = self.final_lines();
+        match lines.make_contiguous().rchunks(SHOWN_LINES).next() {
+            Some(last) => format!(". Its last lines:\n  {}", last.join("\n  ")),
+            None => ", and printed nothing".to_owned(),
+        }
+    }
+
+    fn final_lines(&self) -> MutexGuard<'_, VecDeque<String>> {
+        self.kill();
+        self.lines.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// Once only: llama-server takes a second signal as an order to exit uncleanly.
+    pub fn ask_to_stop(&mut self) -> Instant {
+        let pid = self.pid();
+        *self.deadline.get_or_insert_with(|| {
+            // It is not reaped, so this cannot fail.
+            let _ = kill(pid, Signal::SIGTERM);
+            Instant::now() + GRACE
+        })
+    }
+
+    pub fn kill(&self) {
+        // It fails only if none is left.
+        let _ = killpg(self.pid(), Signal::SIGKILL);
+        let deadline = Instant::now() + LAST_WAIT;
+        while !(self.reader.is_finished() && self.ending().is_some()) && Instant::now() < deadline {
+            thread::sleep(TICK / 10);
+        }
+    }
+}
+
+impl Drop for Child {
+    fn drop(&mut self) {
+        let deadline = self.ask_to_stop();
+        while self.ending().is_none() && Instant::now() < deadline && !signals::is_in_a_hurry() {
+            thread::sleep(TICK / 10);
+        }
+        self.kill();
+        if !matches!(self.process.try_wait(), Ok(Some(_))) {
+            eprintln!(
+                "barswap: {} (process {}) does not end, even after SIGKILL",
+                self.name,
+                self.pid()
+            );
+        }
+    }
+}
+
+fn keep_lines(output: PipeReader, lines: &Mutex<VecDeque<String>>, on_line: impl Fn(&str)) {
+    let (mut output, mut bytes) = (BufReader::new(output), Vec::new());
+    while output.by_ref().take(MAX_LINE_BYTES).read_until(b'\n', &mut bytes).is_ok_and(|n| n > 0) {
+        let text = String::from_utf8_lossy(&bytes);
+        let line = printable(&console::strip_ansi_codes(text.trim_end()).replace('\t', " "));
+        bytes.clear();
+        if !line.is_empty() {
+            on_line(&line);
+            let mut lines = lines.lock().unwrap_or_else(PoisonError::into_inner);
+            if lines.len() == KEPT_LINES {
+                lines.pop_front();
+            }
+            lines.push_back(line);
+        }
+    }
+}

@@ -1,0 +1,145 @@
+//! Finding llama.cpp's programs, and asking them what they can do. None of this opens a die.
+
+use std::collections::BTreeMap;
+use std::path::{self, Path};
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, anyhow, bail, ensure};
+use barswap_core::size::MIB;
+use barswap_plan::rig::Remote;
+use barswap_plan::{Launch, Request};
+
+use super::child::Child;
+use super::net::{self, Port};
+use super::signals;
+use crate::plan::args::Target;
+
+const PATIENCE: Duration = Duration::from_secs(30);
+const RPC_BUILD: &str = "build llama.cpp with -DGGML_RPC=ON, and take llama-server and every RPC \
+                         server from that one build";
+
+pub fn find_server(target: &Target) -> Result<String> {
+    find(target.server.as_ref()).with_context(|| {
+        format!("cannot find the program {:?}; install llama.cpp, or name its llama-server with --server", target.server)
+    })
+}
+
+pub fn find_rpc_server(target: &Target) -> Result<String> {
+    if let Some(named) = &target.rpc_server {
+        return find(named.as_ref()).with_context(|| format!("cannot find the program {named:?}"));
+    }
+    let names = ["ggml-rpc-server", "rpc-server"];
+    // Beside llama-server first, since the two must be of one build.
+    let server =
+        find(target.server.as_ref()).and_then(|server| Path::new(&server).canonicalize().ok());
+    let beside = server.iter().flat_map(|server| names.map(|name| server.with_file_name(name)));
+    beside.chain(names.map(Into::into)).find_map(|path| find(&path)).with_context(|| {
+        format!("this needs llama.cpp's ggml-rpc-server, which was not found; {RPC_BUILD}. --rpc-server names it")
+    })
+}
+
+fn find(program: &Path) -> Option<String> {
+    path::absolute(which::which(program).ok()?).ok()?.into_os_string().into_string().ok()
+}
+
+pub fn help(server: &str) -> Result<String> {
+    help_with(server, "--ctx-size", "llama-server", "--server")
+}
+
+fn help_with(program: &str, flag: &str, what: &str, option: &str) -> Result<String> {
+    let ending = match Child::finish(program, &[program, "--help"], PATIENCE)? {
+        Some(child) if child.output().contains(flag) => return Ok(child.output()),
+        Some(child) => format!("lists no {flag}{}", child.last_lines()),
+        None => "does not end".to_owned(),
+    };
+    bail!("{program} is no working {what}; name one with {option}. Its --help {ending}")
+}
+
+pub fn check_rpc_server(program: &str) -> Result<()> {
+    let help = help_with(program, "--port", "RPC server", "--rpc-server")?;
+    ensure!(
+        help.lines().any(|line| line.contains("--device") && line.contains("comma")),
+        "{program} is from before an RPC server could have several dies; use a newer llama.cpp"
+    );
+    Ok(())
+}
+
+/// Has the two shake hands, with the RPC server on the CPU.
+pub fn check_pair(launch: &Launch) -> Result<()> {
+    check_rpc_server(&launch.rpc_server)?;
+    let port = Port::free()?;
+    let argv =
+        [&launch.rpc_server, "-d", "CPU", "-H", "127.0.0.1", "-p", &port.0.port().to_string()];
+    let server =
+        Child::start(&launch.rpc_server, &argv.map(str::to_owned), &BTreeMap::new(), |_| {})?;
+    let (address, began) = (port.0.to_string(), Instant::now());
+    signals::wait_for(|| {
+        server.check()?;
+        ensure!(began.elapsed() < PATIENCE, "{} does not listen", launch.rpc_server);
+        Ok(net::connect(&address).ok())
+    })?;
+    memory_at(&launch.server, &address).map(drop)
+}
+
+pub fn remotes(server: &str, addresses: &[String]) -> Result<Vec<Remote>> {
+    let mut remotes: Vec<Remote> = Vec::new();
+    for address in addresses {
+        ensure!(
+            remotes.iter().all(|it| it.address != *address),
+            "--remote {address} is given twice"
+        );
+        remotes.push(Remote::new(address.clone(), memory_at(server, address)?));
+    }
+    Ok(remotes)
+}
+
+/// The bytes of each die of an RPC server.
+pub fn memory_at(server: &str, address: &str) -> Result<Vec<u64>> {
+    net::connect(address).map_err(|error| {
+        anyhow!("nothing answers at {address}: {error}. Start `barswap serve --worker` there, with its --listen or an ssh tunnel")
+    })?;
+    let child = Child::finish(server, &[server, "--rpc", address, "--list-devices"], PATIENCE)?;
+    let child = child.with_context(|| {
+        format!(
+            "{address} does not reply. An RPC server takes one client at a time; stop the other"
+        )
+    })?;
+    let memory: Vec<_> =
+        child.output().lines().filter_map(|line| listed_memory(line, address)).collect();
+    ensure!(
+        !memory.is_empty(),
+        "{server} cannot use the RPC server at {address}; {RPC_BUILD}. It found no device there{}",
+        child.last_lines()
+    );
+    Ok(memory)
+}
+
+/// From `RPC0: HOST:PORT (11441 MiB, 11300 MiB free)`.
+fn listed_memory(line: &str, address: &str) -> Option<u64> {
+    let (number, rest) = line.trim().strip_prefix("RPC")?.split_once(": ")?;
+    number.parse::<u32>().ok()?;
+    let figures = rest.strip_prefix(address)?.strip_prefix(" (")?.strip_suffix(" MiB free)")?;
+    let (total, free) = figures.split_once(" MiB, ")?;
+    let bytes = |mib: &str| Some(u64::from(mib.parse::<u32>().ok()?) * MIB);
+    // The server's own context is already taken, and the margin allows for that again.
+    Some(bytes(total)?.min(bytes(free)? + Request::default().margin))
+}
+
+/// What to do about an engine's last lines, where starting it again would not help.
+pub fn cure(failure: &str) -> Option<&'static str> {
+    const CURES: [(&[&str], &str); 4] = [
+        (
+            &["invalid device", "unknown device"],
+            "llama.cpp does not see the dies. It must be built for them, as with -DGGML_CUDA=ON, and \
+             barswapd's config must name their driver. --device-prefix suits another backend",
+        ),
+        (&["invalid argument:", "error while handling argument"], "Correct the flags after `--`"),
+        (&["out of memory", "failed to allocate"], "Give a wider --margin, or a smaller --ctx"),
+        (
+            &["unknown model architecture", "invalid ggml type", "wrong number of tensors"],
+            "This llama.cpp cannot read this model; use a newer build, or another file",
+        ),
+    ];
+    let fits = |(signs, _): &&(&[&str], &str)| signs.iter().any(|sign| failure.contains(sign));
+    CURES.iter().find(fits).map(|&(_, cure)| cure)
+}

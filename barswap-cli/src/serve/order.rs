@@ -1,0 +1,154 @@
+//! What `serve` was asked for: the models, and where each is to answer.
+
+use std::net::TcpListener;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, anyhow, bail, ensure};
+use barswap_core::text::printable;
+use barswap_plan::plan::{advice, without_sharing};
+use barswap_plan::request::PORT_MACRO;
+use barswap_plan::{Plan, Request, llama_swap};
+
+use super::{Serve, net};
+use crate::plan::{Found, Models};
+
+const USUAL_PORT: u16 = 8080;
+const LOOPBACK: &str = "127.0.0.1";
+pub const SHARED_MODE_IS_OFF: &str = "shared mode is off. Put `allow_shared = true` in barswapd's \
+    config, restart barswapd, and see that `barswap selftest` passes shared mode.";
+
+pub struct Order {
+    pub models: Models,
+    /// One for each model.
+    pub endpoints: Vec<Endpoint>,
+    pub files: Vec<PathBuf>,
+    pub is_list: bool,
+}
+
+pub struct Endpoint {
+    /// From a models file.
+    pub name: Option<String>,
+    host: String,
+    port: u16,
+    /// llama-server's `--api-prefix`.
+    pub prefix: String,
+}
+
+impl Order {
+    pub fn read(args: &Serve, path: &Path) -> Result<Self> {
+        let (mut request, first) = (args.options.request(), args.port.unwrap_or(USUAL_PORT));
+        if !path.extension().is_some_and(|ending| ending.eq_ignore_ascii_case("toml")) {
+            let endpoints = vec![Endpoint::take(args, None, first, &mut request)?];
+            let models = Models::one(path, request)?;
+            let files = Vec::from_iter(models.first().path().map(Path::to_owned));
+            return Ok(Self { models, endpoints, files, is_list: false });
+        }
+        ensure!(
+            request == Request::default(),
+            "a models file holds each model's options; put them there, as in `ctx = \"32K\"`"
+        );
+        let mut entries = llama_swap::load(path)?;
+        let named: Vec<_> = entries.iter().filter_map(|entry| entry.port).collect();
+        let mut ports = (first..=u16::MAX).filter(|port| !named.contains(port));
+        let mut endpoints: Vec<Endpoint> = Vec::new();
+        for entry in &mut entries {
+            let next = || if first == 0 { Some(0) } else { ports.next() };
+            let port = entry.port.or_else(next).context("the ports run past 65535")?;
+            let clashes = port != 0 && endpoints.iter().any(|earlier| earlier.port == port);
+            ensure!(!clashes, "two models have port {port}; give one another");
+            endpoints.push(Endpoint::take(
+                args,
+                Some(printable(&entry.name)),
+                port,
+                &mut entry.request,
+            )?);
+        }
+        let files = entries.iter().map(|entry| entry.path.clone()).chain([path.into()]).collect();
+        Ok(Self { models: Models::listed(&entries)?, endpoints, files, is_list: true })
+    }
+
+    /// Plans that can all run at once on this machine, as it is set up.
+    pub fn plan(&self, found: &Found) -> Result<Vec<Plan>> {
+        let mut planner = found.planner();
+        let plans = self.models.plan(|requests| planner.plan_together(requests))?;
+        for (position, plan) in plans.iter().enumerate() {
+            if let Some(obstacle) = plan.instances.iter().find_map(|it| it.obstacle.as_ref()) {
+                let error = anyhow!("it cannot run: {obstacle}. {}", advice(&plan.remedies));
+                return Err(self.models.blame(position, error));
+            }
+            ensure!(
+                plan.instances.iter().all(|instance| instance.workers.is_empty()),
+                "this needs the dies of other hosts. `barswap plan` says what to run on each, and \
+                 which --remote to give here"
+            );
+        }
+        ensure!(
+            planner.can_run_together(&plans),
+            "the slots cannot hold all these instances, even in turns. Serve fewer, or let them \
+             unload each other with `barswap export llama-swap`"
+        );
+        let instances = || plans.iter().flat_map(|plan| &plan.instances);
+        if found.allows_sharing() || !instances().any(|instance| instance.shared) {
+            return Ok(plans);
+        }
+        if instances().all(|instance| instance.rpc_servers.is_empty()) {
+            // It may be only the present leases that make them share.
+            let mut planner = planner.without_sharing();
+            let unshared = self.models.plan(|requests| planner.plan_together(requests))?;
+            if planner.can_run_together(&unshared) {
+                return Ok(unshared);
+            }
+        }
+        let dies: usize = instances().map(|instance| instance.dies.len()).sum();
+        let other_way = match &plans[..] {
+            [plan] if !plan.without_sharing.is_empty() => without_sharing(&plan.without_sharing),
+            [Plan { at_once: Some(room), .. }] if room.exclusive > 0 => {
+                format!("Or give --instances {}.", room.exclusive)
+            }
+            [_] => "Or serve a smaller model.".to_owned(),
+            _ => {
+                "Or let the models unload each other, with `barswap export llama-swap`.".to_owned()
+            }
+        };
+        bail!("{dies} dies must take turns on the slots, but {SHARED_MODE_IS_OFF} {other_way}")
+    }
+}
+
+impl Endpoint {
+    /// Takes the address out of llama-server's flags, and has it listen on loopback instead.
+    fn take(args: &Serve, name: Option<String>, port: u16, request: &mut Request) -> Result<Self> {
+        let host = args.host.clone().unwrap_or_else(|| LOOPBACK.to_owned());
+        let mut endpoint = Self { name, host, port, prefix: String::new() };
+        let mut given = std::mem::take(&mut request.extra_args).into_iter().peekable();
+        while let Some(flag) = given.next() {
+            match flag.replace('_', "-").as_str() {
+                "--host" => endpoint.host = given.next().context("--host needs an address")?,
+                "--port" => {
+                    if given.next_if_eq(PORT_MACRO).is_none() {
+                        let port = given.next().and_then(|port| port.parse().ok());
+                        endpoint.port = port.context("--port needs a number up to 65535")?;
+                    }
+                }
+                "--ssl-key-file" | "--ssl-cert-file" => {
+                    bail!("serve cannot watch a llama-server that speaks TLS; put a proxy in front")
+                }
+                "--sleep-idle-seconds" if !args.remote.is_empty() => {
+                    bail!("{flag} would let go of the remotes; leave it out")
+                }
+                known => {
+                    if known == "--api-prefix" {
+                        endpoint.prefix = printable(given.peek().map_or("", String::as_str));
+                    }
+                    request.extra_args.push(flag);
+                }
+            }
+        }
+        request.extra_args.extend(["--host", LOOPBACK, "--port", PORT_MACRO].map(str::to_owned));
+        Ok(endpoint)
+    }
+
+    pub fn bind(&self) -> Result<TcpListener> {
+        let host = self.host.trim_matches(['[', ']']);
+        net::bind(net::resolve(host, self.port)?[0], "--host or --port")
+    }
+}

@@ -1,0 +1,65 @@
+//! Being told to stop.
+
+use std::sync::atomic::{AtomicBool, AtomicU32, Ordering::SeqCst};
+use std::thread;
+use std::time::Duration;
+
+use anyhow::Result;
+use nix::sys::signal::SigSet;
+use nix::sys::signal::Signal::{SIGHUP, SIGINT, SIGTERM};
+
+/// How often a wait looks whether it is over.
+pub const TICK: Duration = Duration::from_millis(50);
+
+static IS_STOPPING: AtomicBool = AtomicBool::new(false);
+static INTERRUPTS: AtomicU32 = AtomicU32::new(0);
+
+/// Call it before any thread is started, so that only this one takes the signals.
+pub fn listen() -> Result<()> {
+    let mut signals = SigSet::from_iter([SIGINT, SIGTERM]);
+    if !ignores_hang_ups()? {
+        signals.add(SIGHUP);
+    }
+    signals.thread_block()?;
+    thread::Builder::new().spawn(move || {
+        while let Ok(signal) = signals.wait() {
+            INTERRUPTS.fetch_add(u32::from(signal == SIGINT), SeqCst);
+            stop();
+        }
+    })?;
+    Ok(())
+}
+
+/// As under nohup. A blocked signal would be delivered all the same.
+fn ignores_hang_ups() -> Result<bool> {
+    let status = std::fs::read_to_string("/proc/self/status")?;
+    let mask = status.lines().find_map(|line| line.strip_prefix("SigIgn:")).unwrap_or("0");
+    Ok(u64::from_str_radix(mask.trim(), 16)? & 1 == 1)
+}
+
+pub fn stop() {
+    IS_STOPPING.store(true, SeqCst);
+}
+
+pub fn is_stopping() -> bool {
+    IS_STOPPING.load(SeqCst)
+}
+
+/// After a second Ctrl-C.
+pub fn is_in_a_hurry() -> bool {
+    INTERRUPTS.load(SeqCst) > 1
+}
+
+/// Polls until `probe` finds something.
+///
+/// # Errors
+/// As `probe`, or if `serve` is told to stop meanwhile.
+pub fn wait_for<T>(mut probe: impl FnMut() -> Result<Option<T>>) -> Result<T> {
+    loop {
+        anyhow::ensure!(!is_stopping(), "stopped");
+        if let Some(found) = probe()? {
+            return Ok(found);
+        }
+        thread::sleep(TICK);
+    }
+}

@@ -1,0 +1,162 @@
+//! The commands of a model that goes through llama.cpp's RPC backend.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use barswap_core::DieIndex;
+use barswap_core::text::joined;
+
+use super::{CommandError, Devices, Launch, peer_to_peer, shell_line};
+use crate::place::{Placement, by_card};
+use crate::plan::{RpcServer, Worker};
+use crate::request::Request;
+use crate::rig::Rig;
+
+/// The RPC server's default.
+pub(crate) const FIRST_RPC_PORT: usize = 50052;
+
+/// How many ports each host has given out.
+pub(crate) type Ports = BTreeMap<usize, usize>;
+
+/// For a llama-server that has no die of its own.
+pub(crate) fn client_environment() -> BTreeMap<String, String> {
+    // Without the second, it may have a server listen for the others on every address.
+    let variables = [("CUDA_VISIBLE_DEVICES", ""), ("GGML_RPC_NO_COMM", "1")];
+    variables.map(|(name, value)| (name.to_owned(), value.to_owned())).into()
+}
+
+impl Launch {
+    /// One for each card, in the order of the layers.
+    pub(crate) fn rpc_servers(
+        &self,
+        rig: &Rig,
+        placement: &Placement,
+        shared: bool,
+        ports: &mut Ports,
+    ) -> Vec<RpcServer> {
+        if placement.rpc.is_none() {
+            return Vec::new();
+        }
+        // A worker gives out its ports in the order of its cards.
+        let mut cards: Vec<_> = by_card(rig, &placement.dies).enumerate().collect();
+        cards.sort_by_key(|(_, dies)| dies[0]);
+        let mut servers = BTreeMap::new();
+        for (position, dies) in cards {
+            let host = rig.die(dies[0]).host;
+            let given = ports.entry(host).or_default();
+            let port = FIRST_RPC_PORT + std::mem::replace(given, *given + 1);
+            let server = match rig.remote(dies[0]) {
+                Some(remote) => RpcServer::elsewhere(host, dies, remote.address.clone()),
+                None if host > 0 => RpcServer::elsewhere(host, dies, format!("HOST{host}:{port}")),
+                None => self.rpc_server(rig, dies, shared, port),
+            };
+            servers.insert(position, server);
+        }
+        servers.into_values().collect()
+    }
+
+    /// For dies of one card of the first host.
+    pub(crate) fn rpc_server(
+        &self,
+        rig: &Rig,
+        dies: &[DieIndex],
+        shared: bool,
+        port: usize,
+    ) -> RpcServer {
+        let devices = match self.device_names(rig, dies) {
+            None if self.is_simulated => Some(joined(dies.iter().map(|_| "CPU"), ",")),
+            names => names,
+        };
+        let mut argv = self.run(rig, dies, shared);
+        argv.push(self.rpc_server.clone());
+        argv.extend(devices.into_iter().flat_map(|names| ["-d".to_owned(), names]));
+        argv.extend(["-H", "127.0.0.1", "-p", &port.to_string()].map(str::to_owned));
+        let mut env = peer_to_peer(rig, dies).unwrap_or_default();
+        // RDMA would go round an ssh tunnel, and would not wake a parked server.
+        env.insert("GGML_RPC_NO_RDMA".to_owned(), "1".to_owned());
+        RpcServer {
+            host: 0,
+            dies: dies.to_vec(),
+            address: format!("127.0.0.1:{port}"),
+            shared,
+            env,
+            argv,
+        }
+    }
+
+    /// What to run on each of the rig's other hosts.
+    pub(crate) fn workers(
+        &self,
+        rig: &Rig,
+        servers: &[RpcServer],
+    ) -> Result<Vec<Worker>, CommandError> {
+        let mut hosts: BTreeMap<_, BTreeMap<_, _>> = BTreeMap::new();
+        for server in servers.iter().filter(|server| server.host > 0) {
+            for die in server.dies.iter().filter_map(|&die| rig.within_host(die)) {
+                hosts.entry(server.host).or_default().insert(die, &server.address);
+            }
+        }
+        let worker = |(host, dies): (usize, BTreeMap<DieIndex, &String>)| {
+            let first = dies.values().next().map_or("", |address| address.as_str());
+            let words = [
+                "barswap",
+                "serve",
+                "--worker",
+                "--die",
+                &joined(dies.keys(), ","),
+                "--listen",
+                first,
+            ];
+            let argv = words.map(str::to_owned).to_vec();
+            Ok(Worker { host, command: shell_line(&BTreeMap::new(), &argv)?, argv })
+        };
+        hosts.into_iter().map(worker).collect()
+    }
+
+    /// `barswap serve` for just this placement, with `extra` as the flags after `--`.
+    pub(crate) fn serve(
+        &self,
+        model: &str,
+        request: &Request,
+        placement: &Placement,
+        servers: &[RpcServer],
+        extra: &[String],
+    ) -> Vec<String> {
+        let (here, elsewhere): (Vec<_>, Vec<_>) = servers.iter().partition(|it| it.host == 0);
+        let dies: BTreeSet<_> = here.iter().flat_map(|server| &server.dies).copied().collect();
+        let settings = &placement.fit.settings;
+        let exact = Request {
+            context: Some(settings.context),
+            ubatch: Some(settings.ubatch),
+            flash_attention: Some(settings.flash_attention),
+            instances: 1,
+            cards: Vec::new(),
+            dies: dies.into_iter().collect(),
+            ..request.clone()
+        };
+        let usual = Self::default();
+        let prefix = match &self.devices {
+            Devices::Prefixed(prefix) => Some(prefix.clone()),
+            Devices::Unnamed if !self.is_simulated => Some("none".to_owned()),
+            Devices::Unnamed | Devices::Usual => None,
+        };
+        let remotes = joined(elsewhere.iter().map(|server| &server.address), ",");
+        let options = [
+            ("--remote", (!remotes.is_empty()).then_some(remotes)),
+            ("--server", (self.server != usual.server).then(|| self.server.clone())),
+            (
+                "--rpc-server",
+                (self.rpc_server != usual.rpc_server).then(|| self.rpc_server.clone()),
+            ),
+            ("--device-prefix", prefix),
+        ];
+        let options = options.into_iter().filter_map(|(name, value)| Some([name.into(), value?]));
+        let mut words = self.barswap("serve");
+        words.push(model.to_owned());
+        words.extend(exact.options().into_iter().chain(options.flatten()));
+        if !extra.is_empty() {
+            words.push("--".to_owned());
+            words.extend_from_slice(extra);
+        }
+        words
+    }
+}

@@ -1,0 +1,78 @@
+//! What follows from all the instances that run together: who takes turns, and the RAM that is left.
+
+use std::collections::BTreeSet;
+
+use barswap_core::size::{GIB, Size};
+use barswap_core::text::named;
+
+use super::{Placed, Planner, SYSTEM_RAM, Taken};
+use crate::describe::JointSettings;
+
+/// llama-server's default for its prompt cache.
+const MAX_CACHE_RAM: u64 = 8 * GIB;
+
+impl Planner<'_> {
+    pub(super) fn joint_settings(&mut self, set: &[Placed]) -> JointSettings {
+        let (rig, room, taken) = (self.rig, &mut self.rooms.present, Taken::by(set));
+        let runnable =
+            || set.iter().flat_map(|it| &it.placements).filter(|it| it.obstacle.is_none());
+        let instances: Vec<_> = runnable().map(|placement| placement.leases(rig)).collect();
+        let wanted = instances.len();
+        let [exclusive, in_turns] =
+            [false, true].map(|shared| room.at_once(instances.iter().map(Vec::as_slice), shared));
+        // Shared mode is the riskier, so it is used only where it lets more of them run.
+        let helps = in_turns > exclusive && (wanted > 1 || rig.config().allow_shared);
+        let shared = self.may_share && (helps || runnable().any(|it| it.needs_turns()));
+        let sharing = (instances.iter())
+            .filter(|leases| shared && leases.iter().all(|dies| room.admits(dies, true).is_ok()));
+        let shared_dies = sharing.flatten().flatten().copied().collect();
+        let mut notes = Vec::new();
+        if shared {
+            let cure = match rig.config().allow_shared {
+                true => "",
+                false => " It needs `allow_shared = true` in barswapd's config.",
+            };
+            notes.push(format!(
+                "This rests on shared mode, in which cards take turns on the slots.{cure} Trust it \
+                 only once `barswap selftest` has passed it on your machine."
+            ));
+        }
+
+        let running = if shared { in_turns } else { exclusive };
+        let dies = instances.iter().flatten().flatten();
+        let leases: BTreeSet<_> = dies.filter_map(|&die| room.lease_on(die)).collect();
+        let cause = if leases.is_empty() { "slots".to_owned() } else { named("lease", leases) };
+        match wanted - running {
+            0 => {}
+            _ if wanted == 1 => notes.push(format!("The command will first wait for {cause}.")),
+            _ => notes.push(format!(
+                "Only {running} of the {wanted} instances can run now; the others will wait for \
+                 {cause}."
+            )),
+        }
+        if let Some(Err(obstacle)) =
+            (instances.iter().flatten().map(|dies| room.admits(dies, true))).find(|admitted| {
+                admitted.is_err() && running < wanted && wanted > 1 && self.may_share
+            })
+        {
+            notes.push(format!("They cannot all take turns: {obstacle}."));
+        }
+        if !room.knows_slots() && instances.iter().any(|leases| !leases.is_empty()) {
+            notes.push(
+                "The slots were not checked, since the memory map is unknown. Plan again as root, \
+                 or with barswapd running."
+                    .to_owned(),
+            );
+        }
+
+        let spare = rig.ram().map(|ram| ram.checked_sub(SYSTEM_RAM + taken.ram));
+        if spare == Some(None) && wanted > 0 {
+            let (needed, ram) = (Size(SYSTEM_RAM + taken.ram), Size(rig.ram().unwrap_or(0)));
+            notes.push(format!("The host needs about {needed} of RAM for this, and has {ram}."));
+        }
+        // The other half is for the page cache, which the weights pass through.
+        let cache_ram =
+            (spare.flatten().unwrap_or(0) / 2 / wanted.max(1) as u64).min(MAX_CACHE_RAM);
+        JointSettings { shared_dies, cache_ram, notes }
+    }
+}

@@ -1,0 +1,337 @@
+//! From requests to plans: placing every instance, then seeing how they share the slots and RAM.
+
+mod joint;
+mod lending;
+mod shortage;
+
+use std::collections::BTreeSet;
+
+use barswap_core::DieIndex;
+use barswap_core::protocol::status::LeaseStatus;
+use barswap_core::seating::capacity::Capacity;
+use barswap_core::size::{GIB, MIB};
+
+use crate::command::Launch;
+use crate::describe;
+use crate::model::Model;
+use crate::place::{self, Fitter, Limits, Placement, Room, Rooms};
+use crate::plan::{AtOnce, Instance, Plan, PlanError};
+use crate::remedies::{self, Outcome};
+use crate::request::{Request, RequestError};
+use crate::rig::Rig;
+
+/// Host RAM that is left to the system, and that a llama-server takes for itself.
+const SYSTEM_RAM: u64 = GIB;
+const PROCESS_RAM: u64 = 256 * MIB;
+
+pub struct Planner<'a> {
+    rig: &'a Rig,
+    rooms: Rooms,
+    launch: Launch,
+    may_share: bool,
+}
+
+/// A model's instances, placed.
+struct Placed<'a> {
+    /// Among the models that were asked for.
+    position: usize,
+    fitter: Fitter<'a>,
+    placements: Vec<Placement>,
+    remedies: Vec<String>,
+    without_sharing: Vec<String>,
+    notes: Vec<String>,
+}
+
+/// What earlier models have been given.
+#[derive(Clone, Default)]
+struct Taken {
+    dies: BTreeSet<DieIndex>,
+    ram: u64,
+}
+
+type Failure = (usize, PlanError);
+
+impl<'a> Planner<'a> {
+    /// `leases` are those of the rig's daemon, if it has one.
+    pub fn new(rig: &'a Rig, leases: &[LeaseStatus], launch: Launch) -> Self {
+        let rooms = Rooms { present: Room::new(rig, leases), idle: Room::new(rig, &[]) };
+        Self { rig, rooms, launch, may_share: true }
+    }
+
+    /// Otherwise a plan uses shared mode where it needs it, and says so if the config has it off.
+    #[must_use]
+    pub fn without_sharing(self) -> Self {
+        Self { may_share: false, ..self }
+    }
+
+    /// A plan whose dies cannot work together has an `obstacle` in place of a command.
+    ///
+    /// # Errors
+    /// If the request makes no sense, or the model does not fit.
+    pub fn plan(&mut self, model: &Model, request: &Request) -> Result<Plan, PlanError> {
+        let mut plans = self.plan_together(&[(model, request)]).map_err(|(_, error)| error)?;
+        Ok(plans.remove(0))
+    }
+
+    /// Plans for models that run side by side, each instance on dies of its own.
+    ///
+    /// # Errors
+    /// As [`Planner::plan`], with the position of the model that failed.
+    pub fn plan_together(
+        &mut self,
+        models: &[(&Model, &Request)],
+    ) -> Result<Vec<Plan>, (usize, PlanError)> {
+        let mut set = Vec::new();
+        for position in order(models) {
+            set.push(self.place(models, position, &Taken::by(&set))?);
+        }
+        self.finish(vec![set])
+    }
+
+    /// As [`Planner::plan_together`], but a model that cannot run beside the others goes into
+    /// another [`Plan::set`], which may use the same dies. Instances that could not run beside the
+    /// rest of their model's are left out, with a note.
+    ///
+    /// # Errors
+    /// As [`Planner::plan`], with the position of the model that failed.
+    pub fn plan_in_sets(
+        &mut self,
+        models: &[(&Model, &Request)],
+    ) -> Result<Vec<Plan>, (usize, PlanError)> {
+        let overflow = |placements: &[Placement]| placements.iter().map(|it| it.fit.on_host).max();
+        let mut sets: Vec<Vec<Placed>> = Vec::new();
+        'models: for position in order(models) {
+            let mut placed = self.place(models, position, &Taken::default())?;
+            for set in &mut sets {
+                let beside =
+                    self.place_instances(&mut placed.fitter, &Taken::by(set), self.may_share);
+                let Some(beside) = beside else { continue };
+                let all: Vec<_> = set.iter().flat_map(|it| &it.placements).chain(&beside).collect();
+                if overflow(&beside) <= overflow(&placed.placements) && self.run_at_once(&all) {
+                    set.push(Placed { placements: beside, ..placed });
+                    continue 'models;
+                }
+            }
+            let wanted = placed.placements.len();
+            while placed.placements.len() > 1
+                && !self.run_at_once(&Vec::from_iter(&placed.placements))
+            {
+                placed.placements.pop();
+            }
+            if placed.placements.len() < wanted {
+                let cure = if self.may_share { "" } else { " Shared mode would run more." };
+                placed.notes.push(format!(
+                    "Only {} of the {wanted} instances of {} can run at once, so the others are \
+                     left out.{cure}",
+                    placed.placements.len(),
+                    placed.fitter.model.name(),
+                ));
+            }
+            sets.push(vec![placed]);
+        }
+        self.finish(sets)
+    }
+
+    /// Whether all the instances of these plans can run at once, with the rig to themselves.
+    pub fn can_run_together(&mut self, plans: &[Plan]) -> bool {
+        let instances = || plans.iter().flat_map(|plan| &plan.instances);
+        let leases: Vec<_> = instances().map(Instance::leases).collect();
+        let shared = instances().any(|instance| instance.shared);
+        plans.iter().all(|plan| plan.runs)
+            && self.rooms.idle.at_once(leases.iter().map(Vec::as_slice), shared) == leases.len()
+    }
+
+    /// Whether they can, with the rig to themselves.
+    fn run_at_once(&mut self, placements: &[&Placement]) -> bool {
+        let leases: Vec<_> = placements.iter().map(|it| it.leases(self.rig)).collect();
+        let mut all = |shared| {
+            self.rooms.idle.at_once(leases.iter().map(Vec::as_slice), shared) == leases.len()
+        };
+        placements.iter().all(|it| it.obstacle.is_none())
+            && (all(false) || self.may_share && all(true))
+    }
+
+    fn finish(&mut self, sets: Vec<Vec<Placed>>) -> Result<Vec<Plan>, Failure> {
+        let mut plans = Vec::new();
+        for (number, set) in sets.into_iter().enumerate() {
+            let joint = self.joint_settings(&set);
+            for mut placed in set {
+                let at_once = self.at_once(&mut placed);
+                let Placed { position, fitter, placements, remedies, without_sharing, notes } =
+                    placed;
+                let plan = describe::plan(self.rig, &self.launch, &joint, fitter, placements);
+                let mut plan =
+                    plan.map_err(|error| (position, PlanError::Invalid(error.to_string())))?;
+                plan.notes.extend(notes);
+                plans.push((
+                    position,
+                    Plan { at_once, remedies, without_sharing, set: number, ..plan },
+                ));
+            }
+        }
+        plans.sort_by_key(|(position, _)| *position);
+        Ok(plans.into_iter().map(|(_, plan)| plan).collect())
+    }
+
+    /// A model's placements, with remedies if they cannot run.
+    fn place<'m>(
+        &mut self,
+        models: &[(&'m Model, &'m Request)],
+        position: usize,
+        taken: &Taken,
+    ) -> Result<Placed<'m>, Failure>
+    where
+        'a: 'm,
+    {
+        let (model, request) = models[position];
+        let invalid = |error: RequestError| (position, PlanError::Invalid(error.to_string()));
+        self.check(request, models.len()).map_err(invalid)?;
+        let mut fitter = self.fitter(model, request).map_err(invalid)?;
+        let Some(placements) = self.place_instances(&mut fitter, taken, self.may_share) else {
+            let problem = self.shortage(&fitter, taken);
+            let remedies = self.remedies(&fitter, taken, self.may_share);
+            return Err((position, PlanError::NothingFits { problem, remedies }));
+        };
+        let (mut remedies, mut without_sharing) = (Vec::new(), Vec::new());
+        if placements.iter().any(|it| it.obstacle.is_some()) {
+            remedies = self.remedies(&fitter, taken, self.may_share);
+        } else if placements.iter().any(Placement::needs_turns) && !self.rig.config().allow_shared {
+            without_sharing = self.remedies(&fitter, taken, false);
+        }
+        Ok(Placed { position, fitter, placements, remedies, without_sharing, notes: Vec::new() })
+    }
+
+    fn fitter<'m>(&self, model: &'m Model, request: &'m Request) -> Result<Fitter<'m>, RequestError>
+    where
+        'a: 'm,
+    {
+        Fitter::new(self.rig, model, request, self.launch.offloads_output_last())
+    }
+
+    fn remedies(&mut self, failed: &Fitter, taken: &Taken, may_share: bool) -> Vec<String> {
+        let routable = Capacity::of(self.rooms.idle.layout()).live_dies.max(1);
+        remedies::find(failed.request, failed.context(), routable, |changed| {
+            let fitter = changed.check().and_then(|()| self.fitter(failed.model, changed)).ok();
+            match fitter.and_then(|mut it| self.place_instances(&mut it, taken, may_share)) {
+                None => Outcome::Fails,
+                Some(placed) if placed.iter().any(|it| it.obstacle.is_some()) => Outcome::Fails,
+                Some(placed) if placed.iter().any(|it| it.fit.on_host > 0) => Outcome::Overflows,
+                Some(_) => Outcome::OnDies,
+            }
+        })
+    }
+
+    fn check(&self, request: &Request, models: usize) -> Result<(), RequestError> {
+        request.check()?;
+        let (dies, layout) = (self.rig.dies(), self.rooms.idle.layout());
+        let cards = dies.last().map_or(0, |die| die.card.0 + 1);
+        let named = (request.cards.iter().map(|card| ("card", card.0, cards)))
+            .chain(request.dies.iter().map(|die| ("die", die.0, dies.len())));
+        for (noun, index, count) in named {
+            if index >= count {
+                return Err(RequestError::NotInRig { noun, index, count });
+            }
+        }
+        let has_remotes = dies.iter().any(|die| self.rig.remote(die.index).is_some());
+        if has_remotes && (models > 1 || request.instances > 1) {
+            return Err(RequestError::SharedRemote);
+        }
+        if !has_remotes && self.rooms.idle.knows_slots() {
+            layout.check_usable()?;
+        }
+        Ok(())
+    }
+
+    /// The dies that a request may have, and that no other model has.
+    fn available(&self, fitter: &Fitter, taken: &Taken) -> Vec<DieIndex> {
+        let mut dies = place::eligible(self.rig, &self.rooms.present, fitter);
+        dies.retain(|die| !taken.dies.contains(die));
+        dies
+    }
+
+    fn place_instances(
+        &mut self,
+        fitter: &mut Fitter,
+        taken: &Taken,
+        may_share: bool,
+    ) -> Option<Vec<Placement>> {
+        let (rig, count) = (self.rig, fitter.request.instances);
+        let share = self.available(fitter, taken).len() / count;
+        let max_dies = fitter.request.max_dies.unwrap_or(usize::MAX).min(share);
+        let spare_ram = rig.ram().map(|ram| ram.saturating_sub(SYSTEM_RAM + taken.ram));
+        let overflow = spare_ram.map(|ram| (ram / count as u64).saturating_sub(PROCESS_RAM));
+        let mut taken = taken.dies.clone();
+        let next = |_| {
+            let limits = Limits { taken: &taken, max_dies, overflow, may_share };
+            let placement = place::place(rig, &mut self.rooms, fitter, &limits)?;
+            taken.extend(&placement.dies);
+            Some(placement)
+        };
+        (0..count).map(next).collect()
+    }
+
+    /// Fills the free dies with instances no larger than the first.
+    fn at_once(&mut self, Placed { fitter, placements, .. }: &mut Placed) -> Option<AtOnce> {
+        let first = placements.first().filter(|first| first.obstacle.is_none())?;
+        if first.dies.iter().any(|&die| self.rig.die(die).host > 0) {
+            return None;
+        }
+        let size = |placement: &Placement| place::cards(self.rig, &placement.dies);
+        let dies = self
+            .rig
+            .dies()
+            .iter()
+            .filter(|die| die.host > 0 || self.rooms.present.lease_on(die.index).is_some());
+        let mut taken: BTreeSet<_> = dies.map(|die| die.index).collect();
+        let overflow = (first.fit.on_host > 0).then(|| fitter.host(&first.fit).total());
+        let most = overflow.map_or(usize::MAX, |each| {
+            let spare = self.rig.ram().unwrap_or(0).saturating_sub(SYSTEM_RAM);
+            usize::try_from(spare / (each + PROCESS_RAM)).unwrap_or(usize::MAX)
+        });
+        let next = || {
+            let limits = Limits {
+                taken: &taken,
+                max_dies: first.dies.len(),
+                overflow,
+                may_share: self.may_share,
+            };
+            let next = place::place(self.rig, &mut self.rooms, fitter, &limits)
+                .filter(|next| next.obstacle.is_none() && size(next) <= size(first))?;
+            taken.extend(&next.dies);
+            Some(next.leases(self.rig))
+        };
+        let groups: Vec<_> = std::iter::from_fn(next).take(most).collect();
+        let mut count =
+            |shared| self.rooms.present.at_once(groups.iter().map(Vec::as_slice), shared);
+        let at_once = AtOnce { fit: groups.len(), exclusive: count(false), shared: count(true) };
+        self.rooms.present.knows_slots().then_some(at_once)
+    }
+}
+
+/// Those that name their dies go first, then the large ones, which need whole cards.
+fn order(models: &[(&Model, &Request)]) -> Vec<usize> {
+    let mut order: Vec<_> = (0..models.len()).collect();
+    order.sort_by_key(|&position| {
+        let (model, request) = models[position];
+        (request.cards.is_empty() && request.dies.is_empty(), u64::MAX - model.weights())
+    });
+    order
+}
+
+impl Taken {
+    fn by(set: &[Placed]) -> Self {
+        let mut taken = Self::default();
+        for Placed { fitter, placements, .. } in set {
+            let mut weights = 0;
+            for Placement { dies, fit, .. } in placements {
+                taken.dies.extend(dies);
+                let host = fitter.host(fit);
+                taken.ram += host.kv + host.compute + PROCESS_RAM;
+                // Instances of one model map the same file.
+                weights = host.weights.max(weights);
+            }
+            taken.ram += weights;
+        }
+        taken
+    }
+}

@@ -1,0 +1,91 @@
+//! Dies that other hosts lend through RPC servers. Only their memory is known.
+
+use barswap_core::config::Config;
+use barswap_core::machine::report::Report;
+use barswap_core::sim::{Description, Nic, Rate};
+use barswap_core::{CardIndex, DieIndex};
+
+use super::gpu::K80;
+use super::{DieSpec, Gpu, Rig, RigError};
+
+/// For a rig that names no NIC: a gigabit a second.
+const USUAL_NETWORK: Rate = Rate(125e6);
+
+/// One RPC server on another host. It counts as a card.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Remote {
+    /// HOST:PORT
+    pub address: String,
+    /// The bytes that each of its dies has for a model.
+    pub memory: Vec<u64>,
+}
+
+impl Remote {
+    pub fn new(address: String, memory: Vec<u64>) -> Self {
+        Self { address, memory }
+    }
+
+    fn host(&self) -> &str {
+        self.address.rsplit_once(':').map_or(&self.address, |(host, _)| host)
+    }
+}
+
+impl Rig {
+    /// This rig's first host, and after its dies the remotes', host by host.
+    ///
+    /// # Errors
+    /// If that makes too many dies.
+    pub fn with_remotes(&self, remotes: &[Remote]) -> Result<Self, RigError> {
+        let mut description = self.description.clone();
+        description.interconnect.hosts = 1;
+        Self::new(self.name.clone(), description, self.config.clone(), remotes.to_vec())
+    }
+
+    /// The remotes' dies alone, for a machine that has none to give.
+    ///
+    /// # Errors
+    /// If there are no dies, or too many.
+    pub fn of_remotes(mut report: Report, remotes: &[Remote]) -> Result<Self, RigError> {
+        report.machine.devices.clear();
+        let description = Description::captured(report);
+        Self::new("other hosts".to_owned(), description, Config::default(), remotes.to_vec())
+    }
+
+    pub(super) fn add_remotes(&mut self, mut remotes: Vec<Remote>) {
+        let mut hosts: Vec<_> = Vec::new();
+        for remote in &remotes {
+            if !hosts.iter().any(|host| host == remote.host()) {
+                hosts.push(remote.host().to_owned());
+            }
+        }
+        let number = |remote: &Remote| hosts.iter().take_while(|it| *it != remote.host()).count();
+        remotes.sort_by_key(number);
+        let first_card = self.dies.last().map_or(0, |die| die.card.0 + 1);
+        let stand_in = Gpu::of(K80, "another host's GPU", &[], &mut Vec::new());
+        for (card, remote) in (first_card..).map(CardIndex).zip(remotes) {
+            for &memory in &remote.memory {
+                let gpu = Gpu { memory, is_calibrated: false, ..stand_in.clone() };
+                let (index, host) = (DieIndex(self.dies.len()), 1 + number(&remote));
+                self.dies.push(DieSpec { index, card, host, gpu });
+            }
+            self.remotes.insert(card, remote);
+        }
+        let rate = self.measured().network.unwrap_or(USUAL_NETWORK);
+        let nics = &mut self.description.interconnect.nics;
+        if nics.is_empty() && !self.remotes.is_empty() {
+            nics.push(Nic::ethernet(rate));
+        }
+    }
+
+    /// The RPC server that lends a die, if one does.
+    pub(crate) fn remote(&self, die: DieIndex) -> Option<&Remote> {
+        self.remotes.get(&self.die(die).card)
+    }
+
+    /// The number that the die's own host knows it by. `None` for a remote's.
+    pub(crate) fn within_host(&self, die: DieIndex) -> Option<DieIndex> {
+        let first = self.die(die).host * self.attachments.len();
+        self.remote(die).is_none().then(|| DieIndex(die.0 - first))
+    }
+}
