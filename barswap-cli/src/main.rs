@@ -36,6 +36,8 @@ use crate::output::Output;
 const BUSY: u8 = 75;
 
 fn main() -> ExitCode {
+    // Started as /proc/self/exe, it would be called "exe" in `status`. The name is only a label.
+    let _ = nix::sys::prctl::set_name(c"barswap");
     let args = Args::parse();
     let output = Output { json: args.json };
     let may_wait = matches!(

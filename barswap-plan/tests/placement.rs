@@ -8,7 +8,7 @@ use barswap_core::CardIndex;
 use barswap_core::config::Config;
 use barswap_plan::model::Model;
 use barswap_plan::plan::Instance;
-use barswap_plan::rig::Rig;
+use barswap_plan::rig::{Remote, Rig};
 use barswap_plan::settings::{CacheType, SplitMode};
 use barswap_plan::{Launch, Plan, PlanError, Planner, Request};
 use proptest::prelude::*;
@@ -39,16 +39,11 @@ fn flag<'a>(instance: &'a Instance, name: &str) -> Option<&'a str> {
     Some(&instance.args[instance.args.iter().position(|arg| arg == name)? + 1])
 }
 
-/// The number after the flag that a remedy begins with.
-fn remedy(remedies: &[String], flag: &str) -> u32 {
-    let rest = remedies.iter().find_map(|remedy| remedy.strip_prefix(flag));
-    rest.unwrap_or_else(|| panic!("{remedies:?}"))
-        .split(',')
-        .next()
-        .unwrap()
-        .trim()
-        .parse()
-        .unwrap()
+/// The number after the flag that a remedy with these words begins with.
+fn remedy(remedies: &[String], flag: &str, words: &str) -> u32 {
+    let rest = remedies.iter().filter(|it| it.contains(words)).find_map(|it| it.strip_prefix(flag));
+    let rest = rest.unwrap_or_else(|| panic!("{remedies:?}"));
+    rest.trim().split([',', ' ']).next().unwrap().parse().unwrap()
 }
 
 #[test]
@@ -106,22 +101,74 @@ fn overflow_fills_the_sibling_then_host_ram_and_no_other_card() {
 }
 
 #[test]
-fn four_dies_get_no_command_but_remedies_that_work() {
+fn four_dies_get_an_rpc_server_a_card_in_shared_mode() {
     let rig = built_in("k80x8");
     let four = plan(&rig, 28 * GB, |request| request.context = Some(32 << 10)).unwrap();
-    assert_eq!(dies(&four.first), [0, 1, 2, 3]);
-    assert_eq!(four.first.command, None);
-    assert!(four.first.obstacle.unwrap().contains("at most 3 dies can be routed at once"));
-    assert!(four.first.estimates.layer.unwrap().swap_s > 0.0);
+    assert!(four.runs && four.verdict.ends_with("once shared mode is on."), "{}", four.verdict);
+    assert!(four.notes.iter().any(|note| note.contains("selftest")));
+    let first = &four.first;
+    let servers: Vec<_> = first.rpc_servers.iter().map(|it| it.argv[1..5].join(" ")).collect();
+    assert_eq!(servers, ["run --card 0 --share", "run --card 1 --share"]);
+    assert_eq!(first.args[..2], ["--rpc", "127.0.0.1:50052,127.0.0.1:50053"]);
+    assert_eq!(flag(first, "-dev"), Some("RPC0,RPC1,RPC2,RPC3"));
+    assert_eq!(first.env["GGML_RPC_NO_COMM"], "1");
+    assert!(first.command.as_ref().unwrap().starts_with("barswap serve "));
+    // In, within each card, between them, and out.
+    let estimate = first.estimate().unwrap();
+    assert_eq!((estimate.hops, estimate.swaps), (5, 2));
 
-    let runs = |change: &dyn Fn(&mut Request)| {
-        plan(&rig, 28 * GB, change).is_ok_and(|plan| plan.first.command.is_some())
+    let largest = remedy(&four.without_sharing, "--ctx", "every layer on a die");
+    let is_shared =
+        |context| plan(&rig, 28 * GB, |r| r.context = Some(context)).unwrap().first.shared;
+    assert_eq!([largest, largest + 256].map(is_shared), [false, true]);
+}
+
+#[test]
+fn the_limit_that_was_hit_is_named() {
+    let rig = built_in("k80x8");
+    type Change = fn(&mut Request);
+    let cases: [(u64, Change, &str); 5] = [
+        (200, |_| {}, "on 15 dies"),
+        (200, |_| {}, "14 in one process, and 15 through RPC"),
+        (
+            60,
+            |r| r.max_dies = Some(3),
+            "on 3 dies (33.52 GiB), even with overflow into 8 GiB of RAM. That is all that --max-dies",
+        ),
+        (60, |r| r.cards = vec![CardIndex(1), CardIndex(5)], "all that --card and --die leave"),
+        (5, |r| r.instances = 17, "17 instances need a die each, and the rig has 16"),
+    ];
+    for (gigabytes, change, words) in cases {
+        let error = plan(&rig, gigabytes * GB, change).unwrap_err().to_string();
+        assert!(error.contains(words), "{error}");
+    }
+}
+
+#[test]
+fn several_hosts_are_crossed_once_each_and_each_is_told_what_to_run() {
+    let host = "address_bits = 36\nram = '8G'\ncard = [{ id = '10de:102d', count = 2 }]\n";
+    let rig =
+        rig_file(&format!("{host}hosts = 3\nnic = [{{ protocol = 'ethernet', rate = '1Gb/s' }}]"));
+    let hosts = |instance: &Instance| {
+        let mut hosts: Vec<_> = instance.dies.iter().map(|die| die.host).collect();
+        hosts.dedup();
+        hosts
     };
-    let largest = remedy(&four.remedies, "--ctx");
-    assert!(runs(&|request| request.context = Some(largest)));
-    assert!(!runs(&|request| request.context = Some(largest + 256)));
-    assert_eq!(remedy(&four.remedies, "--max-dies"), 3);
-    assert!(runs(&|request| (request.context, request.max_dies) = (Some(32 << 10), Some(3))));
+    assert_eq!(hosts(&plan(&rig, 30 * GB, |_| {}).unwrap().first), [0]);
+    let first = plan(&rig, 100 * GB, |_| {}).unwrap().first;
+    assert_eq!((hosts(&first).len(), first.workers.len()), (3, 2));
+    for worker in &first.workers {
+        let address = format!("HOST{}:50052", worker.host);
+        assert!(worker.command.starts_with("barswap serve --worker --die 0"), "{worker:?}");
+        assert!(worker.command.contains(&address) && first.argv.join(" ").contains(&address));
+    }
+
+    let remote = |address: &str| Remote::new(address.to_owned(), vec![11 << 30; 2]);
+    let rig = rig_file(host).with_remotes(&["a:1", "b:1", "a:2"].map(remote)).unwrap();
+    let first = plan(&rig, 80 * GB, |_| {}).unwrap().first;
+    assert_eq!(hosts(&first).len(), 3, "{:?}", first.rpc_servers);
+    // The logits are far larger than what goes from layer to layer.
+    assert_eq!(first.dies.last().unwrap().host, 0);
 }
 
 #[test]
@@ -132,10 +179,10 @@ fn just_past_the_largest_context_a_smaller_batch_or_a_quantised_cache_is_offered
         Err(PlanError::NothingFits { remedies, .. }) => remedies,
         other => panic!("{other:?}"),
     };
-    let largest = remedy(&remedies(1 << 20), "--ctx");
+    let largest = remedy(&remedies(1 << 20), "--ctx", "");
     assert!(at(largest).is_ok());
     let near = remedies(largest + 256);
-    assert!(remedy(&near, "--ubatch") < 128);
+    assert!(remedy(&near, "--ubatch", "") < 128);
     assert!(near.iter().any(|remedy| remedy.starts_with("--cache-type-k q8_0")), "{near:?}");
     let hopeless = plan(&rig, 400 * GB, |_| {}).unwrap_err().to_string();
     assert!(hopeless.contains("smaller quantisation"), "{hopeless}");
@@ -179,6 +226,36 @@ fn an_older_server_gets_only_the_flags_that_it_has() {
     let expected = "-m MODEL.gguf -sm layer -ngl 33 -ts 33 -c 8192 -ub 512 -np 1";
     assert_eq!(args(old).unwrap().join(" "), expected);
     assert!(args("command not found").unwrap_err().to_string().contains("does not list -m"));
+
+    // It counts -ngl in blocks, and leaves the output layer on the host with the first of them.
+    let overflowing = |help: Option<&str>| {
+        let (mut launch, mut request) = (Launch::default(), Request::default());
+        (launch.server_help, request.max_dies) = (help.map(str::to_owned), Some(1));
+        let model = Model::of_size(12 * GB, 32).unwrap();
+        let first = Planner::new(&rig, &[], launch).plan(&model, &request).unwrap().first;
+        let ngl: usize = flag(&first, "-ngl").unwrap().parse().unwrap();
+        (ngl - first.dies[0].part.layers, first.host.output)
+    };
+    assert_eq!([overflowing(None), overflowing(Some(old))], [(1, false), (0, true)]);
+}
+
+#[test]
+fn flags_that_move_memory_are_refused_or_need_room() {
+    let rig = built_in("k80x8");
+    let outcome = |flags: &str, margin: u64| {
+        plan(&rig, 5 * GB, |request| {
+            request.extra_args = flags.split(' ').map(str::to_owned).collect();
+            request.margin = margin << 20;
+        })
+    };
+    for flags in ["-ot exps=CPU", "--override_tensor=x", "--fit on", "--ctx_size 9", "-nkvo"] {
+        assert!(outcome(flags, 3072).is_err(), "{flags}");
+    }
+    for flags in ["--mmproj eyes.gguf", "--swa_full", "-md draft.gguf"] {
+        assert!(outcome(flags, 512).unwrap_err().to_string().contains("--margin"), "{flags}");
+        assert!(outcome(flags, 3072).is_ok(), "{flags}");
+    }
+    assert!(outcome("--fit off --jinja", 512).is_ok());
 }
 
 #[test]

@@ -1,7 +1,9 @@
 // A ggml plug-in that stands in for CUDA under `barswap run`: one device for each node of
 // tests/driver in BARSWAP_NODES. Every buffer is a mapping of that die's window and the CPU computes
-// in place, so a job that runs while another die has its slot computes nonsense.
+// in place, so a job that runs while another die has its slot computes nonsense. The simulator's
+// dies have no nodes, so there each entry of CUDA_VISIBLE_DEVICES gets ordinary memory.
 
+#define _GNU_SOURCE
 #include <fcntl.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -14,11 +16,12 @@
 
 #define MAX_DIES 4
 #define PAGE 4096
+#define K80_BYTES ((off_t)11441 << 20)
 // What lies before holds the die's signature and the driver's marks.
 #define FIRST_OFFSET (1 << 20)
 
 static struct die {
-  const char *node;
+  char name[16];
   int fd;
   // Space is never used twice, so the host can still find the weights afterwards.
   off_t used, size;
@@ -28,7 +31,7 @@ static struct die {
 static size_t die_count;
 
 static const char *buffer_type_name(ggml_backend_buffer_type_t type) {
-  return ((struct die *)type->context)->node;
+  return ((struct die *)type->context)->name;
 }
 
 static void unmap(ggml_backend_buffer_t buffer) { munmap(buffer->context, buffer->size); }
@@ -50,7 +53,7 @@ static ggml_backend_buffer_t allocate(ggml_backend_buffer_type_t type, size_t by
 static size_t alignment(ggml_backend_buffer_type_t type) { return 64; }
 
 static const char *device_name(ggml_backend_dev_t device) {
-  return ((struct die *)device->context)->node;
+  return ((struct die *)device->context)->name;
 }
 
 static void memory(ggml_backend_dev_t device, size_t *available, size_t *total) {
@@ -115,28 +118,33 @@ static const struct ggml_backend_buffer_type_i BUFFER_TYPE = {
     .get_alignment = alignment,
 };
 
+static int ordinary_memory(void) {
+  int fd = memfd_create("die", MFD_CLOEXEC);
+  return ftruncate(fd, K80_BYTES) ? -1 : fd;
+}
+
 // It exits on failure, or else the server would fall back to the CPU.
 ggml_backend_reg_t ggml_backend_init(void) {
   static struct ggml_backend_reg registry = {
       .api_version = GGML_BACKEND_API_VERSION,
       .iface = {.get_name = registry_name, .get_device_count = device_count, .get_device = device_at},
   };
-  char *nodes = strdup(getenv("BARSWAP_NODES") ?: "");
-  for (char *node = strtok(nodes, " "); node; node = strtok(NULL, " ")) {
+  bool has_nodes = *(getenv("BARSWAP_NODES") ?: "");
+  char *nodes = strdup(getenv(has_nodes ? "BARSWAP_NODES" : "CUDA_VISIBLE_DEVICES") ?: "");
+  for (char *node = strtok(nodes, " ,"); node; node = strtok(NULL, " ,")) {
     GGML_ASSERT(die_count < MAX_DIES);
     struct die *die = &dies[die_count++];
     *die = (struct die){
-        .node = node,
-        .fd = open(node, O_RDWR | O_CLOEXEC),
+        .fd = has_nodes ? open(node, O_RDWR | O_CLOEXEC) : ordinary_memory(),
         .used = FIRST_OFFSET,
         .device = {.iface = DEVICE, .reg = &registry, .context = die},
         .buffer_type = {.iface = BUFFER_TYPE, .device = &die->device, .context = die},
     };
+    snprintf(die->name, sizeof die->name, "CUDA%d", (int)(die - dies));
     if (die->fd < 0 || (die->size = lseek(die->fd, 0, SEEK_END)) < 0) {
       perror(node);
       exit(1);
     }
   }
-  GGML_ASSERT(die_count > 0);
   return &registry;
 }

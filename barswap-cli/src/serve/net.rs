@@ -12,6 +12,7 @@ use nix::sys::socket::{setsockopt, sockopt};
 const USUAL_RPC_PORT: u16 = 50052;
 /// A server that takes turns answers only in its own.
 const PATIENCE: Duration = Duration::from_secs(2);
+const MAX_REPLY_BYTES: u64 = 4096;
 /// A silent host is asked after so many seconds, and then three times more.
 const KEEP_ALIVE_S: u32 = 5;
 
@@ -86,16 +87,16 @@ pub fn connect(address: &str) -> io::Result<TcpStream> {
 
 /// Whether llama-server has loaded its model.
 pub fn is_healthy(address: SocketAddrV4, prefix: &str) -> bool {
-    let status = || -> io::Result<[u8; 12]> {
+    let ask = || -> io::Result<Vec<u8>> {
         let mut stream = TcpStream::connect_timeout(&address.into(), PATIENCE)?;
         stream.set_read_timeout(Some(PATIENCE))?;
         let request =
             format!("GET {prefix}/health HTTP/1.1\r\nHost: {address}\r\nConnection: close\r\n\r\n");
         stream.write_all(request.as_bytes())?;
-        let mut status = [0; 12];
-        stream.read_exact(&mut status).map(|()| status)
+        let mut reply = Vec::new();
+        stream.take(MAX_REPLY_BYTES).read_to_end(&mut reply).map(|_| reply)
     };
-    status().is_ok_and(|status| status.ends_with(b" 200"))
+    ask().is_ok_and(|reply| reply.get(..12).is_some_and(|status| status.ends_with(b" 200")))
 }
 
 /// A connection that waits in a busy RPC server's queue, and breaks when the server or its host

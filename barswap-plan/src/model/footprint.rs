@@ -56,6 +56,8 @@ pub struct Footprint {
     /// The sums over the units before each one.
     before: Vec<(Memory, Work)>,
     replay: Replay,
+    /// One batch's hidden state.
+    batch_bytes: u64,
     /// For `layers`, and for `layers_after_host`.
     envelopes: [OnceLock<Envelope>; 2],
 }
@@ -77,7 +79,16 @@ impl Footprint {
             before.push((memory, work));
         }
         let replay = Replay::new(graph::build(&shape, &cache, model.blocks()), weights.units.len());
-        Ok(Self { shape, weights, cache, before, replay, envelopes: Default::default() })
+        let batch_bytes = shape.hidden * u64::from(settings.ubatch) * 4;
+        Ok(Self {
+            shape,
+            weights,
+            cache,
+            before,
+            replay,
+            batch_bytes,
+            envelopes: Default::default(),
+        })
     }
 
     /// One die that holds `units`, unless it directly follows layers on the host. The first call
@@ -144,6 +155,12 @@ impl Footprint {
     pub fn pipeline_copies(&self) -> u64 {
         let whole = Device::die(0..self.units(), 0);
         PIPELINE_COPIES * self.replay.copied_in(&whole)
+    }
+
+    /// What builds after b9222 add to [`Self::pipeline_copies`] on the first die: as much as two more
+    /// inputs of the hidden state's size.
+    pub fn first_die_copies(&self) -> u64 {
+        2 * PIPELINE_COPIES * self.batch_bytes
     }
 
     /// An allowance for what CUDA adds to the first die when `units_on_host` stay on the host.

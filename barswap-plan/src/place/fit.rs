@@ -172,6 +172,9 @@ impl<'a> Fitter<'a> {
     /// What the die whose run begins at `start` keeps free, in a layer split over `dies`.
     pub fn margin(&self, footprint: &Footprint, dies: usize, on_host: usize, start: usize) -> u64 {
         self.request.margin.saturating_add(match on_host {
+            0 if dies > 1 && start == 0 => {
+                footprint.pipeline_copies() + footprint.first_die_copies()
+            }
             0 if dies > 1 => footprint.pipeline_copies(),
             _ if start == on_host => footprint.offload_copies(on_host),
             _ => 0,

@@ -132,19 +132,32 @@ fn table(rows: &[Row]) -> String {
     text
 }
 
-fn summary(rows: &[Row]) -> String {
+struct Score {
+    count: usize,
+    /// How many are within 25%.
+    within: usize,
+    /// Of the errors, in percent.
+    median: f64,
+}
+
+fn score(rows: &[Row]) -> Score {
     let mut errors: Vec<_> = rows.iter().map(|row| compare(row).1.abs()).collect();
     errors.sort_by(f64::total_cmp);
-    let (count, median) = (errors.len(), errors[errors.len() / 2]);
     let within = errors.iter().filter(|&&error| error <= 25.0).count();
+    Score { count: errors.len(), within, median: errors[errors.len() / 2] }
+}
+
+fn summary(rows: &[Row]) -> String {
+    let Score { count, within, median } = score(rows);
     format!("{within} of these {count} are within 25%, and the median error is {median:.0}%.")
 }
 
 #[test]
-fn the_fitted_constants_reproduce_the_rows_that_they_were_fitted_on() {
-    for (line, error) in FITTED.iter().map(compare) {
-        assert!(error.abs() < 1.0, "{line}");
-    }
+fn rows_that_no_constant_was_fitted_to_are_mostly_estimated_within_a_quarter() {
+    let is_fitted = |row: &Row| FITTED.iter().any(|fitted| compare(fitted).0 == compare(row).0);
+    assert!(!HELD_OUT.iter().any(is_fitted));
+    let Score { count, within, median } = score(&HELD_OUT);
+    assert!(within * 3 >= count * 2 && median <= 20.0, "{}", table(&HELD_OUT));
 }
 
 #[test]

@@ -139,7 +139,8 @@ fn absurd_counts_are_refused_even_in_a_file_large_enough_for_them() {
 #[test]
 fn each_flaw_in_a_header_has_its_message() {
     type Change = fn(&mut Gguf);
-    let cases: [(Change, &str); 20] = [
+    let cases: [(Change, &str); 21] = [
+        (|it| it.tensor("v.blk.0.attn_q.weight", &[1], F32), "Ollama"),
         (|it| it.text("general.type", "adapter"), "a LoRA adapter"),
         (|it| it.text("general.architecture", "clip"), "a multimodal projector"),
         (|it| it.remove("general.architecture"), "lacks general.architecture"),
@@ -166,6 +167,16 @@ fn each_flaw_in_a_header_has_its_message() {
         change(&mut file);
         assert_refused(load(&file), words);
     }
+}
+
+#[test]
+fn the_newest_tensor_types_have_their_sizes() {
+    let weights = |kind| {
+        let mut file = shapes::llama(2, 8);
+        file.tensor("blk.0.extra.weight", &[1024, 64], kind);
+        load(&file).unwrap().weights() - load(&shapes::llama(2, 8)).unwrap().weights()
+    };
+    assert_eq!([Type(42, 64, 18), Type(43, 1, 1)].map(weights), [18 << 10, 64 << 10]);
 }
 
 /// Asks everything of a model, with the settings that make the largest numbers.

@@ -5,6 +5,7 @@ mod figures;
 mod files;
 mod llama;
 mod recorded;
+mod rpc;
 mod shapes;
 mod trial;
 mod writer;

@@ -11,6 +11,7 @@ mod prefetch;
 mod queues;
 mod requests;
 mod scale;
+mod serving;
 mod sharing;
 mod simulator;
 mod swap_time;
@@ -32,6 +33,7 @@ const BENCHMARKS: &[(&str, Benchmark)] = &[
     ("sim-idle", idle::run),
     ("vm-swap-time", swap_time::run),
     ("sim-swaps", swaps::run),
+    ("sim-serve", serving::run),
     ("sim-prefetch", prefetch::run),
     ("sim-copies", copies::on_the_simulator),
     ("host-copies", copies::streaming_on_the_host),

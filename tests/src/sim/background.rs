@@ -29,7 +29,7 @@ impl Background {
         self.0.try_wait().unwrap().is_none()
     }
 
-    fn pid(&self) -> Pid {
+    pub fn pid(&self) -> Pid {
         Pid::from_raw(self.0.id().try_into().unwrap())
     }
 }

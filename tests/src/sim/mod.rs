@@ -5,3 +5,4 @@
 pub mod background;
 pub mod daemon;
 pub mod sandbox;
+pub mod serving;

@@ -50,7 +50,7 @@ pub(super) fn generate() -> PathBuf {
 }
 
 /// `tests/guest/ggml-windows.c`, for GGML_BACKEND_PATH.
-pub(super) fn ggml_windows() -> PathBuf {
+pub fn ggml_windows() -> PathBuf {
     with_llama("ggml-windows", &["-shared", "-fPIC", "-lggml-cpu"])
 }
 

@@ -62,16 +62,22 @@ impl Model {
     }
 }
 
-impl Servers {
-    /// Boots a machine with that many K80s. With 39 address bits, eight need no swap.
-    pub fn start(model: Model, cards: usize, address_bits: u8) -> Self {
-        let rig = Rig::new().address_bits(address_bits).cpus(2).cards(cards, Card::K80);
-        let vm = (rig.test_driver().setting("allow_shared = true"))
+impl Rig {
+    /// Adds llama.cpp with RPC, /ggml-windows.so and /model.gguf, and turns shared mode on.
+    pub fn llama(self, model: Model) -> Self {
+        (self.cpus(2).test_driver().setting("allow_shared = true"))
             .copy("/usr/bin/ggml-rpc-server", installed_in_full("llama-rpc/bin/ggml-rpc-server"))
+            .copy("/usr/bin/llama-server", installed_in_full("llama-rpc/bin/llama-server"))
             .copy("/usr/bin/generate", compile::generate())
             .copy("/ggml-windows.so", compile::ggml_windows())
             .copy("/model.gguf", model.file())
-            .boot();
+    }
+}
+
+impl Servers {
+    /// Boots a machine with that many K80s. With 39 address bits, eight need no swap.
+    pub fn start(model: Model, cards: usize, address_bits: u8) -> Self {
+        let vm = Rig::new().address_bits(address_bits).cards(cards, Card::K80).llama(model).boot();
         vm.sh("ip link set lo up; daemon start");
         for card in 0..cards {
             let port = FIRST_PORT + card;

@@ -40,6 +40,7 @@ use tempfile::TempDir;
 pub use crate::host::repository_file;
 pub use cards::Card;
 pub use client::{Started, Steps};
+pub use compile::ggml_windows;
 pub use die::DieMemory;
 pub use early::EarlyBoot;
 pub use engine::Engine;

@@ -2,7 +2,7 @@
 
 use std::fs;
 
-use barswap_tests::sim::sandbox::{Sandbox, card};
+use barswap_tests::sim::sandbox::{Sandbox, card, succeeded};
 use serde_json::{Value, json};
 
 const ONE_CARD: &str = "plan --size 16GB --layers 62";
@@ -116,6 +116,85 @@ fn what_does_not_fit_exits_with_1_and_says_what_would() {
 }
 
 #[test]
+fn the_verdict_comes_first_and_a_plan_with_no_command_exits_with_1() {
+    let sandbox = Sandbox::k80x8();
+    let large = "plan --size 40GB --layers 80 --rig k80x8";
+    let text = sandbox.text(&format!("{large} --card 2 --card 5,6"));
+    assert!(text.starts_with("It runs on 4 dies") && text.ends_with("--die 4,5,10,11\n"), "{text}");
+    let output = sandbox.barswap(&format!("{large} --split tensor")).output().unwrap();
+    assert_eq!(output.status.code(), Some(1));
+    assert!(output.stdout.starts_with(b"It cannot run"), "{output:?}");
+}
+
+#[test]
+fn every_remedy_gives_a_plan_that_runs_when_it_is_typed() {
+    let sandbox = Sandbox::k80x8();
+    for (request, expected) in [
+        ("--size 38GB --layers 80 --max-dies 3 --ctx 32K", "--ctx "),
+        ("--size 16GB --layers 62 --max-dies 2 --ctx 48K", "--cache-type-k q8_0"),
+        ("--size 16GB --layers 62 --instances 12", "--instances "),
+        ("--size 40GB --layers 62 --split tensor", "--split layer"),
+    ] {
+        let plan = format!("plan --rig k80x8 {request}");
+        let output = sandbox.barswap(&format!("{plan} --json")).output().unwrap();
+        let failure: Value = serde_json::from_slice(&output.stdout).unwrap();
+        let remedies: Vec<String> = serde_json::from_value(failure["remedies"].clone()).unwrap();
+        assert!(remedies.iter().any(|it| it.starts_with(expected)), "{request}: {remedies:?}");
+        for options in remedies.iter().map(|remedy| remedy.split(", ").next().unwrap()) {
+            let changed = match options.strip_prefix("no ") {
+                Some(option) => {
+                    let (before, after) = plan.split_once(&format!("{option} ")).unwrap();
+                    format!("{before}{}", after.split_once(' ').map_or("", |(_, rest)| rest))
+                }
+                None => format!("{plan} {options}"),
+            };
+            assert_eq!(sandbox.json(&changed)["runs"], true, "{changed}");
+        }
+    }
+}
+
+#[test]
+fn an_ollama_model_is_found_by_its_name_its_manifest_or_its_blob() {
+    let sandbox = Sandbox::k80x8();
+    let (blob, manifest) = ("store/blobs/sha256-ab", "store/manifests/host/library/tiny/latest");
+    for file in [blob, manifest] {
+        fs::create_dir_all(sandbox.path(file).parent().unwrap()).unwrap();
+    }
+    write_model(&sandbox, blob);
+    let layer = |kind, digest| json!({ "mediaType": format!("application/vnd.ollama.image.{kind}"), "digest": digest });
+    let layers = json!({ "layers": [layer("license", "sha256:cd"), layer("model", "sha256:ab")] });
+    fs::write(sandbox.path(manifest), layers.to_string()).unwrap();
+    for name in ["tiny", "tiny:latest", manifest, blob] {
+        let mut plan = sandbox.barswap(&format!("plan {name} --rig k80x8"));
+        let text = succeeded(plan.env("OLLAMA_MODELS", sandbox.path("store")).output().unwrap());
+        assert!(String::from_utf8(text).unwrap().contains("/store/blobs/sha256-ab -dev"), "{name}");
+    }
+}
+
+#[test]
+fn without_shared_mode_models_that_cannot_run_together_unload_each_other() {
+    let sandbox = Sandbox::k80x8();
+    write_model(&sandbox, "m.gguf");
+    let models = ["no", "on", "1.0", "null"]
+        .map(|name| format!("[[model]]\nname = '{name}'\npath = 'm.gguf'\n"));
+    fs::write(sandbox.path("models.toml"), models.concat()).unwrap();
+    let yaml = sandbox.text("export llama-swap models.toml --rig k80x8");
+    let config: Value = serde_yaml_ng::from_str(&yaml).unwrap();
+    let group = |members: &[&str]| json!({ "swap": false, "exclusive": true, "members": members });
+    let first = ["1.0", "no", "on"];
+    assert_eq!(
+        config["groups"],
+        json!({ "barswap": group(&first), "barswap-2": group(&["null"]) })
+    );
+    assert_eq!(config["hooks"]["on_startup"]["preload"], json!(first));
+    let model = &config["models"]["null"];
+    assert_eq!([&model["ttl"], &model["concurrencyLimit"]], [600, 101]);
+    // YAML 1.1 reads a bare one as false.
+    let is_bare = |line: &str| ["no", "on"].contains(&line.trim_matches([' ', '-', ':']));
+    assert!(!yaml.contains("--share") && !yaml.lines().any(is_bare), "{yaml}");
+}
+
+#[test]
 fn the_llama_swap_config_gives_each_model_one_name_and_each_instance_its_own_die() {
     let sandbox = Sandbox::k80x8();
     fs::create_dir(sandbox.path("my models")).unwrap();
@@ -159,7 +238,7 @@ fn each_mistake_in_a_models_file_is_named() {
         ("[[model]]\npath = 'm.gguf'\ncontext = 1", "unknown field `context`"),
         ("[[model]]\npath = 'gone.gguf'", "model \"gone\""),
         ("[[model]]\npath = 'm.gguf'\n[[model]]\npath = 'm.gguf'", "two models would be called"),
-        ("[[model]]\npath = 'm.gguf'\ninstances = 17", "--instances 16"),
+        ("[[model]]\npath = 'm.gguf'\ninstances = 17", "the rig has 16"),
         ("[[model]]\npath = 'm.gguf'\nargs = ['--alias', '${env.HOME}']", "for a macro"),
         ("[[model]]\npath = 'm.gguf'\nargs = ['--alias', \"a\\nb\"]", "control character"),
         ("[[model]]\npath = 'm.gguf'\nargs = ['--port', '1']", "chooses the ports"),

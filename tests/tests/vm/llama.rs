@@ -3,9 +3,13 @@
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::fs;
 use std::process::Command;
+use std::time::Duration;
 
-use barswap_tests::host::{installed, repository_file, stdout_of};
-use barswap_tests::vm::{DieMemory, Generation, Model, Servers};
+use barswap_tests::host::{installed, installed_in_full, repository_file, stdout_of};
+use barswap_tests::sim::sandbox::Sandbox;
+use barswap_tests::sim::serving::{Serving, answer, chat, question};
+use barswap_tests::vm::{Card, DieMemory, Generation, Model, Rig, Servers};
+use nix::sys::signal::Signal;
 
 use crate::guest::Guest;
 
@@ -64,8 +68,10 @@ fn cache_devices(generation: &Generation) -> BTreeSet<&str> {
     lines.filter_map(|(start, _)| start.split_whitespace().last()).collect()
 }
 
-/// Returns the text.
-fn runs_as_on_the_cpu(model: Model, cards: usize, dies: usize) -> String {
+#[test]
+#[ignore = "slow: tests/run --full"]
+fn a_tiny_model_on_fifteen_dies_through_three_slots_gives_the_cpus_tokens() {
+    let (model, cards, dies) = (Model::Tiny, 8, 15);
     let servers = Servers::start(model, cards, 36);
     let (vm, before) = (&servers.vm, servers.vm.status());
     assert_eq!((before.slots.len(), before.leases.len()), (3, cards));
@@ -96,20 +102,52 @@ fn runs_as_on_the_cpu(model: Model, cards: usize, dies: usize) -> String {
     vm.wait_until("barswap status --json | grep -F '\"leases\": []'");
     vm.assert_each_die_was_used_only_as_itself();
     vm.assert_kernel_is_sound();
-    generation.text
+}
+
+/// From the same build, with no die.
+fn the_cpus_answer() -> String {
+    let sandbox = Sandbox::k80x8();
+    let _daemon = sandbox.start();
+    let mut serve = sandbox.barswap("serve --port 0 --ctx 512");
+    serve.arg(Model::SmolLm.file()).env("PATH", installed_in_full("llama-rpc/bin"));
+    let mut serving = Serving::spawn(&mut serve);
+    let text = chat(Command::new("curl"), &serving.announcement());
+    serving.stop(Signal::SIGTERM);
+    text
 }
 
 #[test]
 #[ignore = "slow: tests/run --full"]
-fn smollm_on_six_dies_through_three_slots_gives_the_cpus_tokens() {
-    let text = runs_as_on_the_cpu(Model::SmolLm, 3, 6);
-    assert!(text.contains("Paris"), "{text:?}");
-}
+fn one_serve_puts_smollm_on_more_dies_than_slots_and_a_chat_gets_the_cpus_answer() {
+    // So little memory that the model needs three cards.
+    let figures = "[[gpu]]\nid = '1af4:1110'\nmemory = '570MiB'\npeak_bandwidth = '240GB/s'\n\
+                   peak_tflops = 4\nflash_attention = false";
+    let rig = Rig::new().cards(4, Card::K80).llama(Model::SmolLm);
+    let vm = rig.file("/figures.toml", figures).file("/question", question().to_string()).boot();
+    vm.sh("ip link set lo up; daemon start
+           GGML_BACKEND_PATH=/ggml-windows.so barswap serve /model.gguf --measured /figures.toml \
+             --ctx 512 --ubatch 32 -- --no-warmup >/url 2>>/run/daemon/log &
+           echo $! >/pid");
+    let script = "until [ -s /url ]; do kill -0 $(cat /pid); sleep 1; done
+                  wget -qO- --post-file /question $(cat /url)/v1/chat/completions";
+    let text = answer(&vm.run_within(Duration::from_mins(20), script).json());
+    assert!(text.contains("Paris") && text == the_cpus_answer(), "{text}");
 
-#[test]
-#[ignore = "slow: tests/run --full"]
-fn a_tiny_model_on_fifteen_dies_through_three_slots_gives_the_cpus_tokens() {
-    runs_as_on_the_cpu(Model::Tiny, 8, 15);
+    let status = vm.status();
+    let dies: usize = status.leases.iter().map(|lease| lease.dies.len()).sum();
+    assert!(dies > status.slots.len(), "{dies} dies");
+    assert_layers_are_spread(Model::SmolLm, &vm.dies()[..dies]);
+
+    // This is how llama-server was started. It must not reach its servers' parked dies.
+    let opening = vm
+        .run("test -c /dev/testgpu0; barswap prelude $$ --no-dies -- head -c0 /dev/testgpu0; exit");
+    assert!(opening.stderr.contains("Permission denied"), "{}", opening.stderr);
+
+    vm.sh("kill -TERM $(cat /pid)");
+    vm.wait_until("! pidof barswap");
+    assert_eq!(vm.status().leases.len(), 0);
+    vm.assert_each_die_was_used_only_as_itself();
+    vm.assert_kernel_is_sound();
 }
 
 #[test]
