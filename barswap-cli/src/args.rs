@@ -15,7 +15,7 @@ use barswap_core::{CardIndex, DieIndex, LeaseId};
 use clap::{ArgGroup, Parser, Subcommand};
 use humantime::parse_duration;
 
-use crate::{export, plan, serve};
+use crate::{export, plan, serve, setup};
 
 /// Use more big-BAR GPUs than the address space can map.
 #[derive(Debug, Parser)]
@@ -42,6 +42,8 @@ pub struct Args {
 pub enum Command {
     /// Say why a GPU has no BAR, and what would fix it. Writes nothing and needs no daemon
     Doctor(Source),
+    /// Make this machine's GPUs work from the next boot on. Shows every change, and asks first
+    Setup(setup::Args),
     /// Show the tree of cards, and the path between each two dies. Needs no driver or daemon
     Topo(Topo),
     /// Save the machine as one JSON file, for `--from` and `barswapd --sim`

@@ -14,6 +14,7 @@ mod queue;
 mod run;
 mod selftest;
 mod serve;
+mod setup;
 mod snapshot;
 mod source;
 mod status;
@@ -70,6 +71,7 @@ fn execute(args: Args, output: Output) -> Result<ExitCode> {
         Command::Enter { lease, command } => return run::enter(connect()?, lease, &command),
         Command::Selftest(test) => return selftest::run(&args.socket, &test, output),
         Command::Doctor(source) => return doctor::run(&source, output),
+        Command::Setup(setup) => setup::run(&args.socket, &setup, output),
         Command::Plan(plan) => return plan::run(&args.socket, &plan, output),
         Command::Serve(serve) => serve::run(&args.socket, &serve, output),
         Command::Prelude(prelude) => serve::prelude::run(&prelude),

@@ -147,6 +147,9 @@ fn slot_box(status: &Status, slot: &SlotStatus) -> (Style, [String; 4]) {
     let card = status.cards.iter().find(|card| card.dies.iter().any(|d| d.index == die));
     let occupant = format!("die {die}{}", joined(card.map(|c| format!(", card {}", c.index)), ""));
     let (colour, holder) = match lease_on(status, die) {
+        None if card.is_some_and(|card| card.dies.iter().any(|d| d.index == die && d.resident)) => {
+            (AnsiColor::Blue, "resident".to_owned())
+        }
         None => (AnsiColor::Blue, "not leased".to_owned()),
         Some(lease) if lease.quarantine.is_some() => (AnsiColor::Red, "quarantined".to_owned()),
         Some(lease) => (AnsiColor::Green, format!("lease {}", lease.lease)),
@@ -161,6 +164,7 @@ pub fn lease_on(status: &Status, die: DieIndex) -> Option<&LeaseStatus> {
 fn card_row(card: &CardStatus) -> Vec<String> {
     let die = |die: &DieStatus| {
         let state = match (die.slot, &die.unavailable) {
+            (Some(slot), _) if die.resident => format!("resident in slot {slot}"),
             (Some(slot), _) => format!("slot {slot}"),
             (None, Some(_)) => "unavailable".to_owned(),
             (None, None) => "parked".to_owned(),

@@ -10,7 +10,7 @@ use std::path::Path;
 use barswap_core::protocol::status::Status;
 use barswap_core::protocol::{
     Acquire, Description, Grant, LeasedDie, NamedLease, OpenedWindow, Pair, Prefetch, Route,
-    Transfer,
+    Straps, Transfer,
 };
 use barswap_core::{DieIndex, LeaseId};
 use serde::de::{DeserializeOwned, IgnoredAny};
@@ -114,6 +114,11 @@ impl Client {
     /// The device descriptor of a die in a VFIO lease.
     pub fn open_device(&mut self, lease: LeaseId, die: DieIndex) -> Result<File, Error> {
         only_file(self.call::<IgnoredAny>("OpenDevice", &LeasedDie { lease, die })?.1)
+    }
+
+    /// The registers that set the size of a raw NVIDIA die's BAR1.
+    pub fn read_straps(&mut self, lease: LeaseId, die: DieIndex) -> Result<Straps, Error> {
+        Ok(self.call("ReadStraps", &LeasedDie { lease, die })?.0)
     }
 
     /// Fills `data` from a die's window.

@@ -5,10 +5,13 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
+use crate::DieIndex;
 use crate::file::{self, FileError};
 use crate::machine::boards::{Board, Boards, MAX_DIES_PER_BOARD};
 
 pub const DEFAULT_CONFIG: &str = "/etc/barswap/config.toml";
+/// It is there from just before barswapd's first write until the daemon is ready.
+pub const ATTEMPT_FILE: &str = "/var/lib/barswap/attempt";
 
 const DEFAULT_RECALL_MS: u64 = 10_000;
 const DEFAULT_GROUP_MS: u64 = 100;
@@ -24,6 +27,9 @@ pub struct Config {
     pub allow_undeclared_space: bool,
     /// Lets programs take turns on a slot while their dies stay bound.
     pub allow_shared: bool,
+    /// The dies that are routed and bound from the start.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub resident: Option<Resident>,
     /// The length of a turn in shared mode.
     slice_ms: Option<u64>,
     /// How long a kept lease may stay in use once it is recalled.
@@ -38,6 +44,14 @@ pub struct Config {
     pub driver: Option<String>,
     #[serde(rename = "board")]
     pub boards: Vec<Board>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(untagged, expecting = "resident is true, false or a list of die numbers, such as [0, 1]")]
+pub enum Resident {
+    /// Every die, or none.
+    All(bool),
+    Dies(Vec<DieIndex>),
 }
 
 /// The most that one user may have at once. Root has no limits.
@@ -77,6 +91,9 @@ impl Config {
         }
         if config.group_ms.is_some_and(|ms| ms > 60_000) {
             return Err("group_ms must be 0 to 60000".to_owned());
+        }
+        if config.has_residents() && config.backend == Backend::Rescan {
+            return Err("resident dies need backend = \"direct\"".to_owned());
         }
         let Quota { connections, leases, waiting, dies } = config.quota();
         if [connections, leases, waiting].into_iter().chain(dies).any(|most| most == 0) {
@@ -120,6 +137,21 @@ impl Config {
                 Ok(Self::default())
             }
             result => result,
+        }
+    }
+
+    pub fn has_residents(&self) -> bool {
+        match &self.resident {
+            Some(Resident::All(all)) => *all,
+            Some(Resident::Dies(dies)) => !dies.is_empty(),
+            None => false,
+        }
+    }
+
+    pub fn wants_resident(&self, die: DieIndex) -> bool {
+        match &self.resident {
+            Some(Resident::Dies(dies)) => dies.contains(&die),
+            _ => self.has_residents(),
         }
     }
 
@@ -180,6 +212,8 @@ mod tests {
             ("recall_ms = 0", "recall_ms must be"),
             ("group_ms = 60001", "group_ms must be"),
             ("max_leases_per_user = 0", "must be 1 or more"),
+            ("resident = 'yes'", "a list of die numbers"),
+            ("resident = [0]\nbackend = 'rescan'", "need backend"),
             ("slice_ms = 0", "slice_ms must be"),
             ("version = 2\nnew_key = 1", "reads only version 1"),
             ("[[board]]\nid = '10de102d'", "not a PCI id"),

@@ -1,14 +1,24 @@
 //! What a rig file's errors advise is accepted, and works.
 
+use barswap_core::machine::Machine;
 use barswap_core::machine::boards::Boards;
 use barswap_core::sim::{Rate, Rig, Seconds};
 
 const HOST: &str = "address_bits = 39\nram = '8GiB'";
 
+fn boot(host: &str, low_window: &str, devices: &str) -> Result<Machine, String> {
+    Rig::machine(&format!("{host}\nlow_window = '{low_window}'\n{devices}"), &Boards::with(&[]))
+}
+
 /// `None` if the rig boots.
 fn error(host: &str, low_window: &str, devices: &str) -> Option<String> {
-    let text = format!("{host}\nlow_window = '{low_window}'\n{devices}");
-    Rig::machine(&text, &Boards::with(&[])).err()
+    boot(host, low_window, devices).err()
+}
+
+fn has_every_low_bar(low_window: &str, devices: &str) -> bool {
+    boot(HOST, low_window, devices).is_ok_and(|machine| {
+        machine.devices.iter().flat_map(|it| &it.bars).all(|bar| bar.assigned || bar.goes_high())
+    })
 }
 
 fn k80s(count: usize) -> String {
@@ -26,16 +36,16 @@ fn between<'a>(message: &'a str, before: &str, after: &str) -> &'a str {
 }
 
 #[test]
-fn the_advised_low_window_is_the_least_that_boots() {
+fn the_advised_low_window_is_the_least_that_holds_every_bar() {
     let cards = [1, 8, 33, 63].map(k80s);
     for devices in cards.into_iter().chain(["256MiB", "1GiB"].map(with_neighbour)) {
         for given in ["1MiB", "21MiB"] {
             let message = error(HOST, given, &devices).unwrap();
             let advised = between(&message, "low_window of at least ", ";");
-            assert_eq!(error(HOST, advised, &devices), None, "{devices}");
+            assert!(has_every_low_bar(advised, &devices), "{devices}");
             assert_eq!(error(HOST, "3GiB", &devices), None, "{devices}");
             let less = advised.trim_end_matches("MiB").parse::<u32>().unwrap() - 1;
-            assert_eq!(error(HOST, &format!("{less}MiB"), &devices), Some(message));
+            assert!(!has_every_low_bar(&format!("{less}MiB"), &devices), "{devices}");
         }
     }
 }
@@ -52,7 +62,7 @@ fn no_low_window_is_advised_where_none_would_do() {
         (HOST, with_neighbour("2GiB"), "a smaller `bar`"),
         (crowded, placed, "enough address_bits"),
     ] {
-        let message = error(host, "64MiB", &devices).unwrap();
+        let message = error(host, "8MiB", &devices).unwrap();
         assert!(message.contains(words) && !message.contains("at least"), "{message}");
     }
 }

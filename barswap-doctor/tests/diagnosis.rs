@@ -80,7 +80,7 @@ fn a_high_window_that_is_too_small_is_told_from_the_kernels_rounding() {
     report.machine.root_windows[1].range = Range::sized(16 * GIB, 24 * GIB).unwrap();
     let diagnosis = of(&report);
     assert_eq!(diagnosis.causes, [WindowTooSmall]);
-    assert!(diagnosis.remedies[1].commands[1].contains("'allow_undeclared_space = true'"));
+    assert_eq!(diagnosis.remedies[1].commands, ["sudo barswap setup"]);
 }
 
 #[test]
@@ -142,7 +142,6 @@ fn an_unlisted_resizable_gpu_is_told_to_shrink_or_join_the_table() {
         diagnosis.remedies[0].commands[0]
             .starts_with("echo 13 | sudo tee /sys/bus/pci/devices/0000:01:00.0/resource1_resize")
     );
-    assert!(diagnosis.remedies[1].commands[1].contains("'id = \"10de:2204\"'"));
 }
 
 #[test]
@@ -158,5 +157,5 @@ fn the_checks_warn_of_what_would_get_in_the_way() {
     let warnings: Vec<_> = warnings.map(|check| check.check).collect();
     assert_eq!(warnings, ["bus", "root-window", "lockdown", "acs", "programs"]);
     assert_eq!(diagnosis.lacking, 3);
-    assert!(diagnosis.remedies[0].commands[1].contains("'backend = \"rescan\"'"));
+    assert!(diagnosis.remedies[0].text.contains("the rescan backend"));
 }

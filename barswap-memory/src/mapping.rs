@@ -67,6 +67,23 @@ impl Mapping {
         })
     }
 
+    /// One access of just 32 bits, as a device's register needs.
+    ///
+    /// # Errors
+    /// If the window is revoked.
+    ///
+    /// # Panics
+    /// If the word passes the end of the mapping, or is not aligned.
+    pub fn read_register(&self, offset: usize) -> Result<u32, Revoked> {
+        let mut value = 0;
+        self.access(offset, size_of::<u32>(), |place| {
+            assert!(place.cast::<u32>().is_aligned());
+            // SAFETY: `access` checks the range, and the line above the alignment.
+            value = unsafe { place.cast::<u32>().read_volatile() };
+        })?;
+        Ok(value)
+    }
+
     /// Returns once the device has it all.
     ///
     /// # Errors
@@ -136,6 +153,14 @@ mod tests {
             mapping.read(0, &mut around[1..=data.len()]).unwrap();
             assert_eq!(around, [&[0xff], data.as_slice(), &[0xff]].concat());
         }
+    }
+
+    #[test]
+    fn a_register_is_read_at_its_offset() {
+        let file = file(8192);
+        file.write_all_at(&[1, 2, 3, 4], 4108).unwrap();
+        let mapping = Mapping::new(&file, 4096, 16, MemoryType::Device).unwrap();
+        assert_eq!([8, 12].map(|at| mapping.read_register(at)), [Ok(0), Ok(0x0403_0201)]);
     }
 
     #[test]

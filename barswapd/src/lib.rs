@@ -23,7 +23,7 @@ use log::LevelFilter;
 use systemd_journal_logger::{JournalLog, connected_to_journal};
 
 use crate::backend::StartAgain;
-use crate::hooks::{dry_run, hold, manuals, sleep};
+use crate::hooks::{dry_run, hold, manuals, mute, sleep};
 use crate::linux::helper;
 use crate::options::Options;
 
@@ -32,7 +32,12 @@ const START_AGAIN: u8 = 75;
 
 /// The whole program.
 pub fn main() -> ExitCode {
-    match run(&Options::parse()) {
+    let options = Options::parse();
+    if options.check_resident {
+        let has_them = Config::load(options.config.as_deref()).is_ok_and(|it| it.has_residents());
+        return if has_them { ExitCode::SUCCESS } else { ExitCode::FAILURE };
+    }
+    match run(&options) {
         Ok(()) => ExitCode::SUCCESS,
         // A dry run piped into `head`.
         Err(error) if error.downcast_ref().map(io::Error::kind) == Some(ErrorKind::BrokenPipe) => {
@@ -55,12 +60,19 @@ fn run(options: &Options) -> Result<()> {
     if options.check_sleep {
         return sleep::check(&options.state_dir);
     }
+    if let Some(action) = &options.mute_driver {
+        return mute::answer(action, &options.state_dir);
+    }
     start_logging(if options.verbose { LevelFilter::Debug } else { LevelFilter::Info })?;
     let config = Config::load(options.config.as_deref());
     if let Some(device) = options.hold_drivers {
         // A typo in the config must not let the drivers in until the next boot.
         hold::hold_drivers(config.as_ref().unwrap_or(&Config::default()), device)?;
         return Ok(config.map(drop)?);
+    }
+    if options.give_back && options.sim.is_none() {
+        // The journal has all that this needs, so a broken config is no obstacle.
+        return server::serve(options, None, &Config::default());
     }
     let mut config = config?;
     let rig =

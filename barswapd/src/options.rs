@@ -45,6 +45,18 @@ pub struct Options {
     #[arg(long, conflicts_with_all = ["dry_run", "hold_drivers"])]
     pub check_sleep: bool,
 
+    /// Unbind the resident dies, put every register back, and exit. Stop the daemon first
+    #[arg(long, conflicts_with_all = ["dry_run", "hold_drivers", "check_sleep"])]
+    pub give_back: bool,
+
+    /// For systemd: fail unless the config has resident dies, and exit
+    #[arg(long, conflicts_with_all = ["dry_run", "hold_drivers", "check_sleep", "give_back"])]
+    pub check_resident: bool,
+
+    /// For udev: say whether other rules must not act on this event of NVIDIA's driver, and exit
+    #[arg(long, value_name = "ACTION", conflicts_with_all = ["sim", "dry_run", "hold_drivers"])]
+    pub mute_driver: Option<String>,
+
     #[arg(long, hide = true, value_name = "DIR")]
     pub write_manuals: Option<PathBuf>,
 

@@ -6,6 +6,7 @@ use std::path::Path;
 
 use anyhow::{Context, Result};
 use barswap_core::config::Backend;
+use barswap_core::protocol::Straps;
 use barswap_core::protocol::status::{CardStatus, SlotStatus, Status};
 use barswap_core::seating::capacity::Capacity;
 use barswap_core::text::joined;
@@ -30,12 +31,21 @@ pub struct Report {
     /// False if the test was interrupted, or the machine stopped during it.
     pub finished: bool,
     pub checks: Vec<Check>,
+    /// Of each NVIDIA die that could be read.
+    pub straps: Vec<DieStraps>,
     pub swap_time: Option<SwapTime>,
     /// As the driver gives it: 11040 is 11.4.
     pub cuda_version: Option<i32>,
     pub exclusive_mode: Safety,
     pub shared_mode: Safety,
     pub verdict: String,
+}
+
+#[derive(Serialize)]
+pub struct DieStraps {
+    pub die: DieIndex,
+    #[serde(flatten)]
+    pub straps: Straps,
 }
 
 #[derive(Serialize)]
@@ -116,6 +126,7 @@ impl Report {
             write,
             finished: false,
             checks: Vec::new(),
+            straps: Vec::new(),
             swap_time: None,
             cuda_version: None,
             exclusive_mode: Safety::Unknown,

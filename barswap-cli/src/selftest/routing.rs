@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use super::interrupt::Interrupt;
-use super::report::{CheckError, Kind, Report, SwapTime};
+use super::report::{CheckError, DieStraps, Kind, Report, SwapTime};
 use super::tour::{Stop, Tour};
 
 pub fn check(tour: &mut Tour, interrupt: &Interrupt, report: &mut Report) {
@@ -48,6 +48,13 @@ fn route_and_read(
         }
         let read = visit.read_ends(&window).map(|_| String::new());
         report.record(Kind::Read, &[window.index], stop.slot, read);
+        // Another maker's die has none, and one that cannot be read has failed just above.
+        let die = window.index;
+        if report.straps.iter().all(|known| known.die != die)
+            && let Ok(straps) = visit.client.read_straps(visit.grant.lease, die)
+        {
+            report.straps.push(DieStraps { die, straps });
+        }
     }
     let time = visit.leave()?;
     Ok(if was_swapped { Some(time) } else { None })

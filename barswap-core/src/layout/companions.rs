@@ -5,36 +5,68 @@
 
 use std::cmp::Reverse;
 
-use super::{Layout, LowSpace, Seat};
-use crate::config::Config;
+use super::{Hindrance, Layout, LowSpace, Rules, Seat};
+use crate::machine::inventory::Die;
 use crate::pci::BarId;
 use crate::size::MIB;
 use crate::{DieIndex, Range};
 
 impl Layout {
-    pub(super) fn place_companions(&mut self, config: &Config) {
-        // With no driver there is no module either, and the kernel would not know of the move.
-        let mut wishes: Vec<_> = (self.swapped_dies())
-            .filter(|die| self.driver_for(die.index).is_some())
-            .map(|die| {
-                // One low companion lets a pair be live in two slots, but sharing takes them all.
-                let siblings = &self.inventory.card_of(die.index).dies;
-                let round = siblings.iter().filter(|&&other| other > die.index).count();
-                let bars = self.companions(die.index).into_iter().map(|(bar, _)| bar);
-                (if config.allow_shared { 0 } else { round }, bars.collect::<Vec<_>>())
-            })
-            .filter(|(_, bars)| !bars.is_empty())
-            .collect();
-        wishes.sort_by_key(|(round, _)| *round);
-        let wishes: Vec<_> = wishes.into_iter().map(|(_, bars)| bars).collect();
-        self.low = LowSpace::plan(&self.machine, &self.managed(), &wishes);
+    /// Gives the dies what they lack below 4 GiB, and bars those whose registers get no place.
+    pub(super) fn pack_low_space(&mut self, rules: Rules) {
+        let mut wishes = if rules == Rules::First { Vec::new() } else { self.register_wishes() };
+        wishes.extend(self.companion_wishes());
+        self.low = LowSpace::plan(&self.machine, &self.tree, &self.managed(), &wishes, rules);
 
+        let lacking = |die: &Die| {
+            let bar = self.unplaced_registers(die).find(|bar| !self.low.bars.contains_key(bar))?;
+            (rules != Rules::First).then_some((die.index, Hindrance::NoLowSpace(bar)))
+        };
+        self.barred = self.swapped_dies().filter_map(lacking).collect();
         for die in (0..self.dies.len()).map(DieIndex) {
             let flanked = self.flank_size(die).map(|size| self.flanked_seats(die, size));
             if let Ok(usable) = &mut self.dies[die.0] {
                 usable.flanked = flanked;
             }
         }
+    }
+
+    /// The BARs that can only lie below 4 GiB, and that the kernel found no room for.
+    fn unplaced_registers<'a>(&'a self, die: &'a Die) -> impl Iterator<Item = BarId> {
+        let bars = die.bars(&self.machine);
+        bars.filter(|(_, bar)| !bar.goes_high() && !bar.assigned).map(|(id, _)| id)
+    }
+
+    /// Whole cards first, then single dies. A switch that lacks its own BAR gets one with them.
+    fn register_wishes(&self) -> Vec<Vec<BarId>> {
+        let of_die = |die: &Die| {
+            let mut bars: Vec<_> = self.unplaced_registers(die).collect();
+            let has_none = bars.is_empty();
+            let above = self.machine.ancestors(die.address);
+            for bridge in above.filter(|bridge| bridge.parent.is_some() && !has_none) {
+                let own = bridge.bars.iter().filter(|bar| !bar.goes_high() && bar.size.is_some());
+                bars.extend(own.map(|bar| BarId { device: bridge.address, index: bar.index }));
+            }
+            bars
+        };
+        let dies: Vec<_> = self.swapped_dies().collect();
+        let cards = dies.chunk_by(|a, b| a.card == b.card).chain(dies.chunks(1));
+        let wishes = cards.map(|dies| dies.iter().copied().flat_map(of_die).collect::<Vec<_>>());
+        wishes.filter(|bars| !bars.is_empty()).collect()
+    }
+
+    fn companion_wishes(&self) -> Vec<Vec<BarId>> {
+        // With no driver there is no module either, and the kernel would not know of the move.
+        let mut dies: Vec<_> = self.swapped_dies().map(|die| die.index).collect();
+        dies.retain(|&die| self.driver_for(die).is_some() && !self.companions(die).is_empty());
+        // One low companion lets a pair be live in two slots, but sharing takes them all.
+        dies.sort_by_key(|&die| {
+            let later = self.inventory.card_of(die).dies.iter().filter(|&&other| other > die);
+            let round = if self.config.allow_shared { 0 } else { later.count() };
+            (!self.config.wants_resident(die), round)
+        });
+        let wish = |die| self.companions(die).into_iter().map(|(bar, _)| bar).collect();
+        dies.into_iter().map(wish).collect()
     }
 
     /// A swapped die's companions and their sizes, largest first.

@@ -1,6 +1,6 @@
 //! Why a die cannot be swapped.
 
-use super::{MIN_SLOT, Tree};
+use super::{MIN_SLOT, ResidentError, Tree};
 use crate::Range;
 use crate::machine::Machine;
 use crate::machine::inventory::Die;
@@ -55,6 +55,18 @@ pub enum Hindrance {
     Neighbour { bridge: PciAddress, pinned: Range },
     #[error("every aligned place for its {0} BAR is partly taken; /proc/iomem shows by what")]
     SpaceTaken(Size),
+    #[error(
+        "{0} has no address, as there is no room for it below 4 GiB; lower Max TOLUD in the \
+         firmware's settings, turn off devices that you do not use, or take out a card"
+    )]
+    NoLowSpace(BarId),
+    #[error(
+        "its companion BARs have no room below 4 GiB or beside a slot; lower Max TOLUD in the \
+         firmware's settings"
+    )]
+    NoCompanionSpace,
+    #[error("the resident dies leave no slot for it; make fewer dies resident")]
+    ResidentsInTheWay,
 }
 
 impl Hindrance {
@@ -74,6 +86,8 @@ pub enum LayoutError {
     NoDies,
     #[error("no slots: no die can be routed. Die 0 ({0}): {1}")]
     NoSlots(PciAddress, Hindrance),
+    #[error(transparent)]
+    Resident(#[from] ResidentError),
 }
 
 /// What stops a die from being swapped, however much space there is.

@@ -1,4 +1,4 @@
-//! Making room below 4 GiB for companions.
+//! Making room below 4 GiB for companions, and for register BARs that the kernel did not place.
 //!
 //! A driver needs all of a die's BARs. A companion that sits in the non-prefetchable window is
 //! always routed and takes nothing from the slots, but firmware sized that window for the register
@@ -6,6 +6,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use super::{Rules, Tree};
 use crate::Range;
 use crate::machine::{Device, Machine};
 use crate::pci::{BarId, PciAddress};
@@ -17,15 +18,21 @@ const PAGE: u64 = 4096;
 const MAX_CHOICE_DEPTH: usize = 8;
 
 /// New addresses below 4 GiB. What is not here stays as it was found.
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub(crate) struct LowSpace {
     pub bars: BTreeMap<BarId, u64>,
     pub windows: BTreeMap<PciAddress, Option<Range>>,
 }
 
 impl LowSpace {
-    /// Places as many of `wishes` as fit, earlier ones first. A wish is one die's companions.
-    pub fn plan(machine: &Machine, managed: &BTreeSet<PciAddress>, wishes: &[Vec<BarId>]) -> Self {
+    /// Places as many of `wishes` as fit, earlier ones first. A wish is placed whole or not at all.
+    pub fn plan(
+        machine: &Machine,
+        tree: &Tree,
+        managed: &BTreeSet<PciAddress>,
+        wishes: &[Vec<BarId>],
+        rules: Rules,
+    ) -> Self {
         let is_ours = |device: &Device| {
             managed.contains(&device.address)
                 || device.bridge.is_some() && device.claims().next().is_none()
@@ -37,13 +44,14 @@ impl LowSpace {
                 devices.all(|d| is_ours(d) || !machine.is_below(d.address, port.address))
             })
             .collect();
-        let mut packer = Packer::new(machine, ports);
+        let mut packer = Packer::new(machine, tree, ports, rules);
         let mut best = Self::default();
         for wish in wishes {
-            packer.companions.extend(wish);
+            let granted = packer.wished.clone();
+            packer.wished.extend(wish);
             match packer.pack_all() {
                 Some(plan) if wish.iter().all(|bar| plan.bars.contains_key(bar)) => best = plan,
-                _ => packer.companions.retain(|bar| !wish.contains(bar)),
+                _ => packer.wished = granted,
             }
         }
         best.windows.retain(|bridge, _| managed.contains(bridge));
@@ -67,29 +75,40 @@ struct Packer<'a> {
     machine: &'a Machine,
     ports: Vec<&'a Device>,
     on_bus: BTreeMap<PciAddress, Vec<&'a Device>>,
-    companions: BTreeSet<BarId>,
+    /// What stays where it is.
+    taken: Vec<Range>,
+    wished: BTreeSet<BarId>,
+    rules: Rules,
 }
 
 impl<'a> Packer<'a> {
-    fn new(machine: &'a Machine, ports: Vec<&'a Device>) -> Self {
+    fn new(machine: &'a Machine, tree: &Tree, ports: Vec<&'a Device>, rules: Rules) -> Self {
         let mut on_bus: BTreeMap<_, Vec<_>> = BTreeMap::new();
         for device in &machine.devices {
             if let Some(parent) = device.parent {
                 on_bus.entry(parent).or_default().push(device);
             }
         }
-        Self { machine, ports, on_bus, companions: BTreeSet::new() }
+        let mut taken = [machine.ram.as_slice(), &machine.reserved].concat();
+        for device in machine.children(None) {
+            let mut freed = Vec::new();
+            if let Some(bridge) = device.bridge {
+                if ports.iter().any(|port| port.address == device.address) {
+                    freed.extend(bridge.memory);
+                }
+                // Firmware puts the companions in it, but barswap moves it up to the slots.
+                let is_moved = tree.node(device.address).is_some_and(|it| it.pinned.is_none());
+                if is_moved && rules != Rules::First {
+                    freed.extend(bridge.prefetch);
+                }
+            }
+            taken.extend(device.claims().filter(|range| !freed.contains(range)));
+        }
+        Self { machine, ports, on_bus, taken, wished: BTreeSet::new(), rules }
     }
 
     fn pack_all(&self) -> Option<LowSpace> {
-        let machine = self.machine;
-        let mut taken = [machine.ram.as_slice(), &machine.reserved].concat();
-        for device in machine.children(None) {
-            let is_repacked = self.ports.iter().any(|port| port.address == device.address);
-            let old_window =
-                if is_repacked { device.bridge.and_then(|bridge| bridge.memory) } else { None };
-            taken.extend(device.claims().filter(|&range| Some(range) != old_window));
-        }
+        let (machine, mut taken) = (self.machine, self.taken.clone());
         let mut plan = LowSpace::default();
         for port in &self.ports {
             let below_4_gib = Range::new(MIB, 4 * GIB - 1)?;
@@ -116,7 +135,8 @@ impl<'a> Packer<'a> {
             }
             for bar in &device.bars {
                 let id = BarId { device: device.address, index: bar.index };
-                if !bar.goes_high() || self.companions.contains(&id) {
+                let stays_low = !bar.goes_high() && (bar.assigned || self.rules == Rules::First);
+                if stays_low || self.wished.contains(&id) {
                     bars.extend(bar.size.map(|size| (size.max(PAGE), id)));
                 }
             }

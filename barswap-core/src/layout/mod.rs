@@ -4,6 +4,7 @@ mod companions;
 mod hindrance;
 mod low;
 mod mode;
+mod resident;
 mod tree;
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -13,6 +14,7 @@ use serde::{Deserialize, Serialize};
 pub use hindrance::{Hindrance, LayoutError};
 pub(crate) use low::LowSpace;
 pub use mode::{Access, Mode};
+pub use resident::ResidentError;
 pub(crate) use tree::{Node, Role, Tree};
 
 use crate::config::{Backend, Config};
@@ -57,12 +59,32 @@ pub(crate) struct Usable {
     pub flanked: Option<Vec<Seat>>,
 }
 
+/// How the space below 4 GiB is packed. A journal names them, since other rules would move the BARs
+/// of dies that are in use.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+#[non_exhaustive]
+pub enum Rules {
+    /// Firmware's prefetchable windows stay taken, and a missing register BAR goes unnoticed.
+    #[default]
+    First,
+    Second,
+}
+
+impl Rules {
+    pub const LATEST: Self = Self::Second;
+}
+
 #[derive(Clone, Debug)]
 pub struct Layout {
     machine: Machine,
     inventory: Inventory,
     slots: Vec<Range>,
     dies: Vec<Result<Usable, Hindrance>>,
+    /// Swapped dies that can never be routed. They are kept parked like any other.
+    barred: BTreeMap<DieIndex, Hindrance>,
+    residents: Vec<Seat>,
+    resident_error: Option<ResidentError>,
     pub(crate) tree: Tree,
     neighbours: Vec<(PciAddress, Range)>,
     /// The bridges directly below each bridge, or on the root buses.
@@ -74,6 +96,10 @@ pub struct Layout {
 impl Layout {
     /// Lays out whatever can be. [`Layout::check_usable`] tells whether that is anything.
     pub fn new(machine: Machine, config: &Config) -> Self {
+        Self::by_rules(machine, config, Rules::LATEST)
+    }
+
+    pub fn by_rules(machine: Machine, config: &Config, rules: Rules) -> Self {
         let inventory = Inventory::of(&machine, &config.board_table());
         let by_kernel = config.backend == Backend::Rescan;
         let undeclared = config.allow_undeclared_space && !by_kernel;
@@ -130,6 +156,9 @@ impl Layout {
             inventory,
             slots,
             dies,
+            barred: BTreeMap::new(),
+            residents: Vec::new(),
+            resident_error: None,
             tree,
             neighbours,
             bridges_below,
@@ -137,7 +166,8 @@ impl Layout {
             config: config.clone(),
         };
         if !by_kernel {
-            layout.place_companions(config);
+            layout.pack_low_space(rules);
+            layout.resident_error = layout.seat_residents().err();
         }
         let managed = layout.managed();
         layout.neighbours = layout.machine.neighbours(|device| managed.contains(&device)).collect();
@@ -145,15 +175,46 @@ impl Layout {
     }
 
     /// # Errors
-    /// If no die at all can be leased.
+    /// If no die at all can be leased, or the resident ones do not fit.
     pub fn check_usable(&self) -> Result<(), LayoutError> {
-        match self.dies.iter().map(Result::as_ref).find_map(Result::err) {
-            None if self.dies.is_empty() => Err(LayoutError::NoDies),
-            Some(first) if self.dies.iter().all(Result::is_err) => {
-                Err(LayoutError::NoSlots(self.inventory.dies[0].address, first.clone()))
-            }
-            _ => Ok(()),
+        let dies = &self.inventory.dies;
+        let hindrances: Option<Vec<_>> = dies.iter().map(|die| self.hindrance(die.index)).collect();
+        match (hindrances.as_deref(), &self.resident_error) {
+            (Some([]), _) => Err(LayoutError::NoDies),
+            (Some([first, ..]), _) => Err(LayoutError::NoSlots(dies[0].address, (*first).clone())),
+            (None, Some(error)) => Err(error.clone().into()),
+            (None, None) => Ok(()),
         }
+    }
+
+    /// They are routed for as long as barswap has the hardware, leased or not.
+    pub fn residents(&self) -> &[Seat] {
+        &self.residents
+    }
+
+    pub fn is_resident(&self, die: DieIndex) -> bool {
+        self.residents.iter().any(|seat| seat.die == die)
+    }
+
+    /// Whether a lease is what routes this die and binds its driver.
+    pub fn is_routed_by_lease(&self, die: DieIndex) -> bool {
+        self.is_swapped(die) && !self.is_resident(die)
+    }
+
+    /// Whether the resident dies would notice no change from this layout to `other`.
+    pub fn has_the_residents_of(&self, other: &Self) -> bool {
+        let drivers = |layout: &Self| -> Vec<_> {
+            layout.residents.iter().map(|it| layout.driver_for(it.die).map(str::to_owned)).collect()
+        };
+        (&self.residents, &self.low, self.managed(), drivers(self))
+            == (&other.residents, &other.low, other.managed(), drivers(other))
+    }
+
+    /// Whether a slot lies outside every root window that firmware declares.
+    pub fn uses_undeclared_space(&self) -> bool {
+        let windows = &self.machine.root_windows;
+        let mut seats = self.swapped_dies().flat_map(|die| self.seats(die.index));
+        seats.any(|seat| !windows.iter().any(|window| window.range.covers(seat.slots)))
     }
 
     pub fn machine(&self) -> &Machine {
@@ -180,7 +241,7 @@ impl Layout {
 
     /// Why a die cannot be leased.
     pub fn hindrance(&self, die: DieIndex) -> Option<&Hindrance> {
-        self.dies.get(die.0)?.as_ref().err()
+        self.dies.get(die.0)?.as_ref().err().or(self.barred.get(&die))
     }
 
     pub(crate) fn usable(&self, die: DieIndex) -> Option<&Usable> {
@@ -226,6 +287,8 @@ impl Layout {
         let needs_companions = match mode.access {
             Access::Raw => false,
             Access::Driver => self.driver_for(die).is_some(),
+            // It keeps its driver.
+            Access::Vfio if self.is_resident(die) => return &[],
             Access::Vfio => true,
         };
         match self.usable(die).and_then(|die| die.flanked.as_deref()) {
@@ -297,8 +360,16 @@ impl Layout {
         Some((die.big_bar, Range::sized(seat.slots.start(), die.big_bar_size)?))
     }
 
-    /// Whether `seat` can be routed beside `taken`, which already go together.
+    /// Whether `seat` can be routed beside the resident dies and `taken`, which already go together.
     pub fn fits(&self, taken: &[Seat], seat: &Seat) -> bool {
+        if self.residents.is_empty() {
+            return self.fits_among(taken, seat);
+        }
+        let others = self.residents.iter().filter(|resident| resident.die != seat.die);
+        self.fits_among(&taken.iter().chain(others).copied().collect::<Vec<_>>(), seat)
+    }
+
+    fn fits_among(&self, taken: &[Seat], seat: &Seat) -> bool {
         if taken.iter().any(|other| other.die == seat.die || other.span().overlaps(seat.span())) {
             return false;
         }

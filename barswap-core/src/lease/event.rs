@@ -32,6 +32,8 @@ pub enum Event {
     JobChanged(LeaseId),
     /// A job that was asleep has work.
     Woken(LeaseId),
+    /// Something other than barswap may have written registers, as the kernel does in a rescan.
+    Disturbed,
     /// The outcome of the task that is out.
     Done(Result<Outcome, Failure>),
     // These follow a task whose outcome was `Underway`.

@@ -142,6 +142,7 @@ impl Engine {
             }
             Event::Wake(caller, id) => self.on_wake(&caller, id),
             Event::Woken(id) => self.on_woken(id),
+            Event::Disturbed => self.on_disturbed(),
             Event::Disconnected(client) => self.on_disconnected(client),
             Event::Unclaimed(id) => self.end(id),
             Event::JobChanged(id) => self.check_job(id),
@@ -204,7 +205,7 @@ impl Engine {
     /// Their BARs and where each must answer, for the checker.
     pub fn promised(&self) -> Vec<(BarId, Range)> {
         let layout = self.layout();
-        let seats = self.routed().flat_map(|lease| &lease.seats);
+        let seats = self.routed().flat_map(|lease| &lease.seats).chain(layout.residents());
         let windows = |seat| layout.window(seat).into_iter().chain(layout.companion_windows(seat));
         seats.filter(|seat| layout.is_swapped(seat.die)).flat_map(windows).collect()
     }

@@ -16,8 +16,9 @@ impl Engine {
     pub(super) fn route(&mut self, id: LeaseId, then: impl Then) {
         let seats = self.lease(id).seats.clone();
         self.displaced.append(&mut self.scheduler.take_displaced());
-        let is_swap =
-            |seat: &Seat| self.layout().is_swapped(seat.die) && !self.displaced.contains(seat);
+        let is_swap = |seat: &Seat| {
+            self.layout().is_routed_by_lease(seat.die) && !self.displaced.contains(seat)
+        };
         let swaps = u64::from(seats.iter().any(is_swap));
         self.change(seats, move |engine, changed| {
             engine.swaps += if changed.is_ok() { swaps } else { 0 };
@@ -53,6 +54,16 @@ impl Engine {
             engine.needs_repair = repaired.is_err();
             engine.change_only(seats, then);
         });
+    }
+
+    pub(super) fn on_disturbed(&mut self) {
+        self.needs_repair = true;
+        // As in `change`.
+        if self.stranded.is_empty() {
+            self.perform(Task::Repair, |engine, repaired| {
+                engine.needs_repair = repaired.inspect_err(|it| error!("{it}")).is_err();
+            });
+        }
     }
 
     /// The same plan parks the idle dies that have been displaced.

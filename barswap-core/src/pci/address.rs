@@ -45,6 +45,9 @@ pub struct PciId {
 }
 
 impl PciId {
+    pub const NVIDIA: u16 = 0x10de;
+    pub const AMD: u16 = 0x1002;
+
     /// The product's name in the PCI ID Repository: "Tesla K80" out of "GK210GL [Tesla K80]".
     pub fn name(self) -> String {
         let Some(device) = pci_ids::Device::from_vid_pid(self.vendor, self.device) else {

@@ -6,6 +6,7 @@ mod acquire;
 mod description;
 mod fault;
 pub mod status;
+mod straps;
 
 use std::path::PathBuf;
 
@@ -13,6 +14,7 @@ pub use acquire::Acquire;
 pub use description::Description;
 pub use fault::{Fault, FaultDetails, FaultKind};
 use serde::{Deserialize, Serialize};
+pub use straps::Straps;
 
 use crate::layout::{Layout, Seat};
 use crate::pci::PciAddress;
@@ -104,7 +106,7 @@ impl Window {
     }
 }
 
-/// The parameters of `OpenWindow` and `OpenDevice`.
+/// The parameters of `OpenWindow`, `OpenDevice` and `ReadStraps`.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct LeasedDie {

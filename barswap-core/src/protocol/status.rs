@@ -62,6 +62,9 @@ pub struct DieStatus {
     pub slots: Vec<SlotIndex>,
     /// The driver that a lease binds.
     pub driver: Option<String>,
+    /// Whether it is routed and bound even with no lease.
+    #[serde(default)]
+    pub resident: bool,
     /// Why it cannot be leased.
     pub unavailable: Option<String>,
 }
@@ -193,7 +196,11 @@ impl Status {
             index,
             address: layout.inventory().die(index).address,
             slot: seat(index).map(|seat| layout.slot_of(seat)),
-            slots: layout.seats(index).iter().map(|seat| layout.slot_of(seat)).collect(),
+            slots: (layout.seats(index).iter())
+                .filter(|seat| layout.residents().is_empty() || layout.fits(&[], seat))
+                .map(|seat| layout.slot_of(seat))
+                .collect(),
+            resident: layout.is_resident(index),
             driver: layout.driver_for(index).map(str::to_owned),
             unavailable: layout.hindrance(index).map(ToString::to_string),
         };

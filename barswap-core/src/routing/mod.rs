@@ -16,8 +16,8 @@ pub use cache::PlanCache;
 
 use crate::layout::{Layout, Role, Seat};
 use crate::machine::Machine;
-use crate::pci::{Header, PciAddress, Registers, reg};
-use crate::routing::bus::Bus;
+use crate::pci::{BarId, Header, PciAddress, Registers, reg};
+use crate::routing::bus::{Bus, BusError};
 use crate::routing::plan::{Plan, PlanError, Steps};
 use crate::seating::Seating;
 use crate::{DieIndex, Range};
@@ -27,8 +27,30 @@ use crate::{DieIndex, Range};
 /// # Errors
 /// If the registers cannot be read, or no safe plan exists.
 pub fn plan_all(bus: &mut dyn Bus, layout: &Layout, seating: &Seating) -> Result<Plan, PlanError> {
+    plan_whole(bus, layout, seating, seating.live().collect())
+}
+
+/// As [`plan_all`], from the kernel's own placing. A resident die may be where the kernel had it,
+/// but nothing uses it yet, so its windows may close on the way.
+///
+/// # Errors
+/// The same.
+pub fn plan_start(
+    bus: &mut dyn Bus,
+    layout: &Layout,
+    seating: &Seating,
+) -> Result<Plan, PlanError> {
+    plan_whole(bus, layout, seating, seating.routed().iter().collect())
+}
+
+fn plan_whole(
+    bus: &mut dyn Bus,
+    layout: &Layout,
+    seating: &Seating,
+    in_use: Vec<&Seat>,
+) -> Result<Plan, PlanError> {
     let dies = layout.swapped_dies().map(|die| die.index).collect();
-    plan(bus, layout, seating, &dies, (0..layout.tree.nodes.len()).collect(), &[])
+    plan(bus, layout, seating, &dies, (0..layout.tree.nodes.len()).collect(), &[], in_use)
 }
 
 /// The writes that route or park the dies of `seats`, whichever `seating` says.
@@ -72,13 +94,14 @@ pub fn plan_change(
             dies.insert(seat.die);
         }
     }
-    plan(bus, layout, seating, &dies, nodes, &needed)
+    plan(bus, layout, seating, &dies, nodes, &needed, seating.live().collect())
 }
 
 /// Whether the hardware hides every die of `seats`. In doubt, it does not.
 pub fn are_parked(bus: &mut dyn Bus, layout: &Layout, seats: &[Seat]) -> bool {
     seats.iter().all(|seat| {
-        let Some(gate) = layout.gate(seat.die) else { return true };
+        let gate = layout.gate(seat.die);
+        let Some(gate) = gate.filter(|_| !layout.is_resident(seat.die)) else { return true };
         let path = layout.path(seat.die).iter().map(|&i| layout.tree.nodes[i].address);
         let headers = read_present(bus, layout.machine(), path).unwrap_or_default();
         let Some(gate) = headers.get(&gate.address) else { return false };
@@ -90,6 +113,28 @@ pub fn are_parked(bus: &mut dyn Bus, layout: &Layout, seats: &[Seat]) -> bool {
         hides(gate)
             || gate.prefetch_window().range().is_some_and(is_between) && headers.values().any(hides)
     })
+}
+
+/// The first BAR of a routed die that is not where its seat has it, and where it is instead.
+///
+/// # Errors
+/// If the registers cannot be read.
+pub fn misplaced_bar(
+    bus: &mut dyn Bus,
+    layout: &Layout,
+    seating: &Seating,
+    die: DieIndex,
+) -> Result<Option<(BarId, u64)>, BusError> {
+    for &device in &layout.inventory().die(die).functions {
+        let found = bus.header(device)?;
+        let mut wanted = found;
+        target::set_function(layout, seating, die, device, &mut wanted);
+        let differs = |&index: &u8| found.bar_address(index) != wanted.bar_address(index);
+        if let Some(index) = found.memory_bars().find(differs) {
+            return Ok(Some((BarId { device, index }, found.bar_address(index))));
+        }
+    }
+    Ok(None)
 }
 
 /// The writes that put back the BARs, windows and decoding of `original`.
@@ -125,6 +170,7 @@ fn plan(
     dies: &BTreeSet<DieIndex>,
     nodes: BTreeSet<usize>,
     needed: &[PciAddress],
+    in_use: Vec<&Seat>,
 ) -> Result<Plan, PlanError> {
     let machine = layout.machine();
     let nodes = nodes.iter().map(|&i| &layout.tree.nodes[i]);
@@ -169,7 +215,7 @@ fn plan(
     }
 
     let address = |seat: &Seat| layout.inventory().die(seat.die).address;
-    let routed = seating.live().map(|seat| (address(seat), seat.span()));
+    let routed = in_use.into_iter().map(|seat| (address(seat), seat.span()));
     let reachable: Vec<_> = routed.chain(layout.neighbours().iter().copied()).collect();
     Plan::search(machine, &from, &to, &reachable, Steps::Within).or_else(|_| {
         let bridges = to.iter().filter(|(_, header)| header.is_bridge());

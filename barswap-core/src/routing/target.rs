@@ -1,6 +1,6 @@
 //! The register values that a seating calls for.
 
-use crate::layout::{Layout, Node, Role, Seat};
+use crate::layout::{Hindrance, Layout, Node, Role, Seat};
 use crate::pci::{BarId, Header, MemoryWindow, PciAddress, PrefetchWindow};
 use crate::seating::Seating;
 use crate::{DieIndex, Range};
@@ -55,7 +55,8 @@ pub(crate) fn set_function(
         }
     }
     set_low_bars(layout, function, header);
-    header.set_decodes(true);
+    // A BAR with no place would answer at whatever its register holds.
+    header.set_decodes(!matches!(layout.hindrance(die), Some(Hindrance::NoLowSpace(_))));
 }
 
 /// Puts back the window that was found. A reset leaves it at address 0, over RAM.

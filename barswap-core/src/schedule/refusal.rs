@@ -95,6 +95,11 @@ pub(crate) fn check_possible(scheduler: &Scheduler, need: &Need) -> Result<(), R
          slots. Ask for fewer dies or for raw access, or enlarge the space below 4 GiB (TOLUD) in \
          the firmware's settings"
             .to_owned()
+    } else if !layout.residents().is_empty() {
+        let residents = crate::text::named("die", layout.residents().iter().map(|seat| seat.die));
+        format!(
+            "`resident` keeps {residents} in the {slots}, and the rest do not hold them. Ask for fewer dies"
+        )
     } else if layout.is_by_kernel() && count > most {
         "the rescan backend maps one card at a time. Ask for fewer dies".to_owned()
     } else if count > most {
@@ -117,6 +122,8 @@ fn check_mode(layout: &Layout, Need { want, mode, slot }: &Need) -> Result<(), R
     };
     let reason = if slot.is_some() && layout.is_by_kernel() {
         "under the rescan backend the kernel chooses the slots".to_owned()
+    } else if mode.access == Access::Vfio && named.iter().any(|&die| layout.is_resident(die)) {
+        "a resident die keeps its driver, so VFIO cannot have it".to_owned()
     } else if mode.shared && mode.access == Access::Vfio {
         "a VFIO lease cannot be shared: its client cannot be cut off".to_owned()
     } else if mode.shared

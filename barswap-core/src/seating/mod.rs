@@ -48,6 +48,7 @@ pub struct Seating {
     /// Counts the times that a home has changed.
     pub(crate) moves: u64,
     routed: Vec<Seat>,
+    residents: Vec<Seat>,
     /// Routed for no lease, with how soon each is wanted, soonest first.
     idle: Vec<(Seat, u64)>,
     /// No longer idle, though the hardware may still have them so.
@@ -61,7 +62,7 @@ pub struct Seating {
 }
 
 impl Seating {
-    /// Every die parked, with homes spread over the slots card by card.
+    /// Every die parked but the resident ones, with homes spread over the slots card by card.
     pub fn new(layout: &Layout) -> Self {
         let mut homes = BTreeMap::new();
         let mut card_shapes = BTreeSet::new();
@@ -91,6 +92,7 @@ impl Seating {
             homes,
             moves: 0,
             routed: Vec::new(),
+            residents: layout.residents().to_vec(),
             idle: Vec::new(),
             displaced: Vec::new(),
             suspects: BTreeSet::new(),
@@ -111,7 +113,8 @@ impl Seating {
 
     /// All that a CPU access reaches.
     pub fn live(&self) -> impl Iterator<Item = &Seat> {
-        self.routed.iter().chain(self.idle())
+        let unleased = self.residents.iter().filter(|seat| !self.routed.contains(seat));
+        self.routed.iter().chain(self.idle()).chain(unleased)
     }
 
     /// Where a die is routed, for a lease or not.
@@ -155,7 +158,7 @@ impl Seating {
     /// Takes seats from their lease, and leaves them routed.
     pub(crate) fn leave_idle(&mut self, layout: &Layout, seats: &[Seat]) {
         self.park(seats);
-        let swapped = seats.iter().filter(|seat| layout.is_swapped(seat.die));
+        let swapped = seats.iter().filter(|seat| layout.is_routed_by_lease(seat.die));
         self.idle.splice(..0, swapped.map(|&seat| (seat, 0)));
         let surplus = self.idle.drain(MAX_IDLE.min(self.idle.len())..);
         self.displaced.extend(surplus.map(|(seat, _)| seat));
@@ -252,8 +255,10 @@ impl Seating {
             });
             let _ = budget.spend(choices.len());
             choices.sort_by_cached_key(|seats| {
-                let room =
-                    Reverse(self.room_after(layout, taken.iter().chain(shared).chain(seats)));
+                let room = Reverse(self.room_after(
+                    layout,
+                    taken.iter().chain(shared).chain(seats).chain(&self.residents),
+                ));
                 let misses = seats.iter().filter(|&seat| !self.idle().any(|idle| idle == seat));
                 let victim = self.soonest_displaced(layout, seats).unwrap_or(u64::MAX);
                 (

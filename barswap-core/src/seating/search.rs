@@ -62,7 +62,8 @@ pub(crate) fn each_seating(
     if count == 0 || taken.len() + count > layout.slots().len() {
         return ControlFlow::Continue(());
     }
-    let is_usable = |die: &DieIndex| layout.usable(*die).is_some();
+    let is_usable =
+        |die: &DieIndex| layout.usable(*die).is_some() && layout.hindrance(*die).is_none();
     let inventory = layout.inventory();
     let mut cards: Vec<_> = match named {
         [] => inventory.cards.iter().collect(),
@@ -125,6 +126,7 @@ pub(crate) fn max_routed(layout: &Layout, mode: Mode) -> usize {
     let mut singles = Vec::new();
     let mut seats: Vec<_> =
         layout.inventory().dies.iter().flat_map(|die| layout.seats_for(die.index, mode)).collect();
+    seats.retain(|seat| layout.hindrance(seat.die).is_none());
     seats.sort_by_key(|seat| (seat.span().last(), seat.span().start()));
     for seat in seats {
         if layout.fits(&singles, seat) {
@@ -192,7 +194,7 @@ impl Search<'_> {
         let layout = self.layout;
         let is_swapped = layout.is_swapped(die);
         let follows = |seat: &&Seat| match previous {
-            Some(previous) if is_swapped => {
+            Some(previous) if is_swapped && !layout.is_resident(die) => {
                 (seat.span().start().checked_sub(previous.span().end()))
                     .is_some_and(|gap| gap < seat.slots.size())
             }

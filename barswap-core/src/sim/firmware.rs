@@ -11,6 +11,7 @@ const ROOT_PORT: PciId = PciId { vendor: 0x8086, device: 0x1e10 };
 const RISER: PciId = PciId { vendor: 0x1b21, device: 0x1184 };
 const CARD_SWITCH: PciId = PciId { vendor: 0x10b5, device: 0x8747 };
 const NETWORK_CARD: PciId = PciId { vendor: 0x8086, device: 0x10fb };
+const COMPANION: u8 = 3;
 const FULL_LINK: Link = Link { generation: 3, width: 16 };
 
 /// Why no firmware could set up a rig.
@@ -40,10 +41,13 @@ pub(super) enum BootError {
 }
 
 /// A function and what is below it, before it has an address.
+#[derive(Clone)]
 struct Part {
     device: Device,
     /// Its prefetchable BARs go above 4 GiB, or below, or nowhere.
     prefetch_pool: Option<Pool>,
+    /// Whether a die's companion goes below 4 GiB even if its big BAR goes nowhere.
+    has_low_companion: bool,
     /// The CPU socket of a die.
     socket: Option<u32>,
     below: Vec<Part>,
@@ -57,19 +61,21 @@ enum Pool {
 }
 
 pub(super) fn boot(rig: &Rig) -> Result<Report, BootError> {
-    match boot_with(rig, rig.low_window.0) {
+    match boot_with(rig, rig.low_window.0, true) {
         Err(BootError::LowWindowFull) => {}
         outcome => return outcome,
     }
     // Alignment depends on where the window starts, so only a trial shows that a size works.
     let sizes: Vec<_> = (1..=MAX_LOW_WINDOW / MIB).map(|count| count * MIB).collect();
-    let is_too_small = |&size: &u64| matches!(boot_with(rig, size), Err(BootError::LowWindowFull));
+    let is_too_small =
+        |&size: &u64| matches!(boot_with(rig, size, false), Err(BootError::LowWindowFull));
     let least = *sizes.get(sizes.partition_point(is_too_small)).ok_or(BootError::LowWindowFull)?;
-    boot_with(rig, least)?;
+    boot_with(rig, least, false)?;
     Err(BootError::LowWindowTooSmall { least })
 }
 
-fn boot_with(rig: &Rig, low_window: u64) -> Result<Report, BootError> {
+/// With `may_leave_out`, a root port of cards that finds no room below 4 GiB goes without.
+fn boot_with(rig: &Rig, low_window: u64, may_leave_out: bool) -> Result<Report, BootError> {
     let mut ports = root_ports(rig);
     let bridges = count_bridges(&ports);
     if bridges > u8::MAX.into() {
@@ -90,10 +96,17 @@ fn boot_with(rig: &Rig, low_window: u64) -> Result<Report, BootError> {
     };
 
     let mut next = hole;
-    assign(&mut ports, Pool::Low, &mut next)?;
-    assign(&mut ports, Pool::LowPrefetch, &mut next)?;
-    if next > FIXED_RANGES {
-        return Err(BootError::LowWindowFull);
+    for pool in [Pool::Low, Pool::LowPrefetch] {
+        for (position, port) in ports.iter_mut().enumerate() {
+            let (mut tried, mut end) = (port.clone(), next);
+            assign_part(&mut tried, position, pool, &mut end)?;
+            let is_first = pool == Pool::Low && position == 0;
+            if end <= FIXED_RANGES {
+                (*port, next) = (tried, end);
+            } else if !may_leave_out || is_first || needs_its_bars(port) {
+                return Err(BootError::LowWindowFull);
+            }
+        }
     }
     let mut next = machine.ram_top().max(4 * GIB);
     if assign(&mut ports, Pool::High, &mut next)?.is_some()
@@ -138,13 +151,14 @@ fn root_ports(rig: &Rig) -> Vec<Part> {
 fn card(spec: &CardSpec) -> Part {
     let die = |link| {
         let big = spec.big_bar.map_or(0, |size| size.0);
-        let bars = vec![bar(0, 16 * MIB, false), bar(1, big, true), bar(3, 32 * MIB, true)];
+        let bars = vec![bar(0, 16 * MIB, false), bar(1, big, true), bar(COMPANION, 32 * MIB, true)];
         let mut die = part(spec.id, 0x03_0200, link, bars);
         die.device.driver.clone_from(&spec.driver);
         die.device.boot_display = spec.boot_display;
         // Firmware leaves a device switched off if it could not place all its BARs.
         die.device.decodes = spec.placed;
         die.prefetch_pool = spec.placed.then_some(Pool::High);
+        die.has_low_companion = spec.low_companions && !spec.placed;
         die.socket = Some(spec.socket);
         die
     };
@@ -179,7 +193,7 @@ fn bridge(id: PciId, link: Option<Link>, below: Vec<Part>) -> Part {
 fn part(id: PciId, class: u32, link: Option<Link>, bars: Vec<Bar>) -> Part {
     let address = PciAddress { domain: 0, bus: 0, device: 0, function: 0 };
     let device = Device { link, bars, ..Device::new(address, id, class) };
-    Part { device, prefetch_pool: None, socket: None, below: Vec::new() }
+    Part { device, prefetch_pool: None, has_low_companion: false, socket: None, below: Vec::new() }
 }
 
 fn bar(index: u8, size: u64, prefetchable: bool) -> Bar {
@@ -190,35 +204,55 @@ fn bar(index: u8, size: u64, prefetchable: bool) -> Bar {
 fn assign(parts: &mut [Part], pool: Pool, next: &mut u64) -> Result<Option<Range>, BootError> {
     let mut used = Vec::new();
     for (position, part) in parts.iter_mut().enumerate() {
-        // Every other switch has its small BAR first, so that two share one gap between dies.
-        let own_first = position % 2 == 1;
-        if own_first {
-            used.extend(assign_bars(part, pool, next));
-        }
-        if let Some(bridge) = &mut part.device.bridge {
-            *next = next.next_multiple_of(MIB);
-            let window = assign(&mut part.below, pool, next)?.map(|range| range.rounded_out(MIB));
-            *next = next.next_multiple_of(MIB);
-            match pool {
-                Pool::Low => bridge.memory = window,
-                _ if window.is_none() => {}
-                Pool::High if !bridge.wide_prefetch || bridge.prefetch.is_some() => {
-                    return Err(BootError::Unreachable);
-                }
-                Pool::High | Pool::LowPrefetch => bridge.prefetch = window,
-            }
-            used.extend(window);
-        }
-        if !own_first {
-            used.extend(assign_bars(part, pool, next));
-        }
+        used.extend(assign_part(part, position, pool, next)?);
     }
     Ok(Range::hull(used))
 }
 
+fn assign_part(
+    part: &mut Part,
+    position: usize,
+    pool: Pool,
+    next: &mut u64,
+) -> Result<Option<Range>, BootError> {
+    let mut used = Vec::new();
+    // Every other switch has its small BAR first, so that two share one gap between dies.
+    let own_first = position % 2 == 1;
+    if own_first {
+        used.extend(assign_bars(part, pool, next));
+    }
+    if let Some(bridge) = &mut part.device.bridge {
+        *next = next.next_multiple_of(MIB);
+        let window = assign(&mut part.below, pool, next)?.map(|range| range.rounded_out(MIB));
+        *next = next.next_multiple_of(MIB);
+        match pool {
+            Pool::Low => bridge.memory = window,
+            _ if window.is_none() => {}
+            Pool::High if !bridge.wide_prefetch || bridge.prefetch.is_some() => {
+                return Err(BootError::Unreachable);
+            }
+            Pool::High | Pool::LowPrefetch => bridge.prefetch = window,
+        }
+        used.extend(window);
+    }
+    if !own_first {
+        used.extend(assign_bars(part, pool, next));
+    }
+    Ok(Range::hull(used))
+}
+
+/// Whether the rig file says that something here works.
+fn needs_its_bars(part: &Part) -> bool {
+    part.prefetch_pool.is_some() || part.below.iter().any(needs_its_bars)
+}
+
 fn assign_bars(part: &mut Part, pool: Pool, next: &mut u64) -> Option<Range> {
-    let prefetch_pool = part.prefetch_pool;
-    let pool_of = |bar: &Bar| if bar.prefetchable { prefetch_pool } else { Some(Pool::Low) };
+    let Part { prefetch_pool, has_low_companion, .. } = *part;
+    let pool_of = |bar: &Bar| match bar.index {
+        _ if !bar.prefetchable => Some(Pool::Low),
+        COMPANION if has_low_companion => Some(Pool::LowPrefetch),
+        _ => prefetch_pool,
+    };
     for bar in part.device.bars.iter_mut().filter(|bar| pool_of(bar) == Some(pool)) {
         let size = bar.size.unwrap_or(1);
         (bar.address, bar.assigned) = (next.next_multiple_of(size), true);

@@ -118,6 +118,9 @@ pub(super) struct CardSpec {
     /// Whether the kernel found room for its prefetchable BARs.
     #[serde(default)]
     pub placed: bool,
+    /// Whether firmware put its companions in a prefetchable window below 4 GiB.
+    #[serde(default)]
+    pub low_companions: bool,
     pub driver: Option<String>,
     #[serde(default)]
     pub boot_display: bool,

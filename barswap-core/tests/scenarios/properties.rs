@@ -42,6 +42,8 @@ fn play_seed(seed: u32, tally: &RefCell<Tally>) {
             u32::from(swapped > layout.slots().len());
         let is_repacked = layout.managed().into_iter().any(|bridge| layout.has_repacked(bridge));
         *tally.entry("machines with low companions").or_default() += u32::from(is_repacked);
+        *tally.entry("machines with resident dies").or_default() +=
+            u32::from(!layout.residents().is_empty());
         *tally.entry("steps").or_default() += u32::try_from(steps.len()).unwrap();
         play(layout, &at_boot, &steps, &at_stop, &mut tally);
         Ok(())
@@ -64,6 +66,7 @@ fn every_rule_holds_through_any_events_and_kills_on_any_machine() {
         ("machines that swap", 60),
         ("machines short of slots", 20),
         ("machines with low companions", 30),
+        ("machines with resident dies", 5),
         ("leases with flanks", 20),
         ("turns", 100),
         ("jobs secured", 10),
@@ -99,7 +102,7 @@ fn slots_are_aligned_apart_and_clear_of_what_others_own() {
         let owned: Vec<_> = others.flat_map(|device| device.assigned_ranges()).collect();
         for die in &layout.inventory().dies {
             let seats = layout.seats(die.index);
-            prop_assert_eq!(seats.is_empty(), layout.hindrance(die.index).is_some());
+            prop_assert!(!seats.is_empty() || layout.hindrance(die.index).is_some());
             if !layout.is_swapped(die.index) {
                 continue;
             }

@@ -43,7 +43,7 @@ fn each_mistake_is_named() {
             "same socket",
         ),
         (k80(&format!("{NIC}ports = 0")), "ports must be"),
-        (k80(&NIC.replace("roce", "wifi")), "neither \"roce\" nor"),
+        (k80(&NIC.replace("roce", "wifi")), "is not \"ethernet\", \"roce\" or"),
         (k80(&NIC.repeat(33)), "at most 32 NICs"),
         (k80("[[nvlink]]\npairs = [[0, 2]]"), "two of the host's 2 dies"),
         (k80("[[nvlink]]\npairs = [[1, 1]]"), "two of the host's 2 dies"),

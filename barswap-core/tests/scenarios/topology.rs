@@ -57,9 +57,10 @@ pub fn any_topology() -> impl Strategy<Value = Topology> {
 
 fn config() -> impl Strategy<Value = String> {
     let mostly = || prop::bool::weighted(0.7);
-    (mostly(), mostly(), mostly()).prop_map(|(undeclared, shared, has_driver)| {
+    let resident = prop_oneof![12 => Just("false"), 1 => Just("true"), 3 => select(&["[0]", "[1]", "[0, 1]"][..])];
+    (mostly(), mostly(), mostly(), resident).prop_map(|(undeclared, shared, has_driver, resident)| {
         let driver = if has_driver { DRIVER } else { "" };
-        format!("allow_undeclared_space = {undeclared}\nallow_shared = {shared}\n{driver}")
+        format!("allow_undeclared_space = {undeclared}\nallow_shared = {shared}\nresident = {resident}\n{driver}")
     })
 }
 
@@ -68,6 +69,7 @@ fn card() -> impl Strategy<Value = String> {
     let oddity = prop_oneof![
         16 => Just(""),
         3 => Just("placed = true\n"),
+        3 => Just("low_companions = true\n"),
         1 => Just("driver = 'nouveau'\n"),
         1 => Just("placed = true\ndriver = 'nvidia'\n"),
         1 => Just("placed = true\nboot_display = true\n"),

@@ -7,6 +7,7 @@ mod remedies;
 
 use barswap_core::Range;
 use barswap_core::config::Config;
+use barswap_core::machine::live::ASSUMED_BIG_BAR;
 use barswap_core::machine::report::{Missing, Report};
 use barswap_core::size::GIB;
 use serde::Serialize;
@@ -69,6 +70,8 @@ struct Case<'a> {
     lacking: Vec<&'a Gpu>,
     /// `None` if no GPU lacks a BAR, or the report is too thin to lay out.
     potential: Option<Potential>,
+    /// The same with the usual size for each big BAR whose own is unknown. It proves no cause.
+    assumed: Option<Potential>,
 }
 
 impl Case<'_> {
@@ -112,7 +115,15 @@ pub fn diagnose(report: &Report, config: &Config) -> Result<Diagnosis, TooManyGp
     let is_lacking = |gpu: &&Gpu| gpu.lacks_a_bar() && !report.facts.lost.contains(&gpu.address);
     let lacking: Vec<_> = gpus.iter().filter(is_lacking).collect();
     let potential = if lacking.is_empty() { None } else { Potential::of(report, config, &gpus) };
-    let case = Case { report, gpus: &gpus, lacking, potential };
+    let assume = || {
+        let mut sized = gpus.clone();
+        sized.iter_mut().for_each(|gpu| {
+            gpu.big_bar = gpu.big_bar.or(Some(ASSUMED_BIG_BAR).filter(|_| gpu.lacks_a_bar()))
+        });
+        Potential::of(report, config, &sized)
+    };
+    let assumed = (potential.is_none() && !lacking.is_empty()).then(assume).flatten();
+    let case = Case { report, gpus: &gpus, lacking, potential, assumed };
 
     let is_all_known = report.knows(Missing::Devices) && gpus.iter().all(|g| g.assigned.is_some());
     let max_live_dies = match &case.potential {

@@ -1,11 +1,11 @@
 //! What to do, least risky first. The commands hold only numbers and ids, never a report's text.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeSet;
 
-use barswap_core::config::DEFAULT_CONFIG;
+use barswap_core::machine::live::ASSUMED_BIG_BAR;
 use barswap_core::pci::PciId;
 use barswap_core::size::{MIB, Size};
-use barswap_core::text::{counted, joined};
+use barswap_core::text::counted;
 use serde::Serialize;
 
 use super::causes::bar_that_ram_shuts_out;
@@ -64,7 +64,7 @@ pub(super) fn suggest(case: &Case, causes: &[Cause], is_all_known: bool) -> Vec<
         let text = "Move the card to a socket or riser whose bridges have 64-bit windows, such as the CPU's x16 socket.";
         remedies.push(remedy("move-card", text, Vec::new()));
     }
-    remedies.extend(barswap(case, is_cramped && !is_set("nocrs")));
+    remedies.extend(barswap(case));
     if has(Cause::LowWindowFull) {
         let text = "Make room below 4 GiB: in the firmware's settings lower Max TOLUD, or turn off \
                     the integrated graphics and other devices that you do not use.";
@@ -111,48 +111,17 @@ fn shrink(case: &Case) -> Option<Remedy> {
     (!commands.is_empty()).then(|| remedy("resize", text, commands))
 }
 
-fn barswap(case: &Case, needs_nocrs: bool) -> Option<Remedy> {
-    let potential = case.potential.as_ref().filter(|potential| potential.undeclared.live > 0)?;
+fn barswap(case: &Case) -> Option<Remedy> {
+    let live = case.potential.as_ref().or(case.assumed.as_ref())?.undeclared.live;
     let is_locked_down = case.report.facts.lockdown.as_ref().is_some_and(|mode| mode != "none");
-    let live = counted(potential.undeclared.live, "die");
-    let mut lines = Vec::new();
     let text = if is_locked_down {
-        lines.push("backend = \"rescan\"".to_owned());
-        format!(
-            "Use barswap with the rescan backend, one card at a time{}. With Secure Boot off, the \
-             direct backend could have {live} live at once.",
-            if needs_nocrs { ", and boot with pci=nocrs" } else { "" }
-        )
+        "Use barswap with the rescan backend, one card at a time.".to_owned()
+    } else if case.potential.is_none() {
+        format!("Use barswap, which would work for a BAR of the usual {}.", Size(ASSUMED_BIG_BAR))
     } else {
-        lines.push("backend = \"direct\"".to_owned());
-        if potential.declared.live < potential.undeclared.live {
-            lines.push("allow_undeclared_space = true".to_owned());
-        }
-        format!("Use barswap and its kernel module, for {live} at a time, with no BIOS flash.")
+        format!("Use barswap, for {} at a time, with no BIOS flash.", counted(live, "die"))
     };
-    let big = case.gpus.iter().filter(|gpu| is_big(gpu) && gpu.id.vendor != 0);
-    for (id, in_table) in big.map(|gpu| (gpu.id, gpu.in_board_table)).collect::<BTreeMap<_, _>>() {
-        let driver = match id.vendor {
-            0x10de => Some("nvidia"),
-            0x1002 => Some("amdgpu"),
-            _ => None,
-        };
-        if driver.is_some() || !in_table {
-            lines.extend(["[[board]]".to_owned(), format!("id = \"{id}\"")]);
-            lines.extend(driver.map(|driver| format!("driver = \"{driver}\"")));
-        }
-    }
-    let quoted = joined(lines.iter().map(|line| format!("'{line}'")), " ");
-    let commands = vec![
-        "sudo mkdir -p /etc/barswap".to_owned(),
-        format!("printf '%s\\n' {quoted} | sudo tee {DEFAULT_CONFIG}"),
-        "sudo barswapd --dry-run".to_owned(),
-    ];
-    Some(remedy(
-        "barswap",
-        format!("{text} These lines replace any config that you have."),
-        commands,
-    ))
+    (live > 0).then(|| remedy("barswap", text, vec!["sudo barswap setup".to_owned()]))
 }
 
 fn less_ram(case: &Case, has_too_many_dies: bool) -> Option<Remedy> {

@@ -1,6 +1,7 @@
 //! Which drivers a lease's dies get, and what would stop that.
 
 use anyhow::{Result, bail, ensure};
+use barswap_core::DieIndex;
 use barswap_core::layout::{Access, Layout};
 use barswap_core::schedule::Lease;
 use barswap_core::text::named;
@@ -11,7 +12,7 @@ use crate::linux::drivers::{self, Attach, Binding, Detach, VFIO_DRIVER};
 
 pub fn check(host: &dyn Host, layout: &Layout, lease: &Lease) -> Result<()> {
     let functions = |die| layout.inventory().die(die).functions.iter().copied();
-    for function in lease.dies().filter(|&die| layout.is_swapped(die)).flat_map(functions) {
+    for function in lease.dies().filter(|&die| layout.is_routed_by_lease(die)).flat_map(functions) {
         if let Some(driver) = host.driver(function) {
             bail!("the {driver} driver has been bound to {function}; unbind it");
         }
@@ -36,8 +37,9 @@ pub fn detach(
     remove: Option<Card>,
 ) -> Option<Detach> {
     let mut dies = bindings(host, layout, lease);
-    dies.retain(|die| !die.functions.is_empty());
-    let nodes = lease.nodes.iter().filter(|node| layout.is_swapped(node.die)).cloned().collect();
+    dies.retain(|die| layout.is_routed_by_lease(die.index));
+    let nodes =
+        lease.nodes.iter().filter(|node| layout.is_routed_by_lease(node.die)).cloned().collect();
     (remove.is_some() || !dies.is_empty()).then(|| Detach {
         dies,
         nodes,
@@ -46,24 +48,46 @@ pub fn detach(
     })
 }
 
-/// For the dies that have, or are to have, a driver.
-fn bindings(host: &dyn Host, layout: &Layout, lease: &Lease) -> Vec<Binding> {
-    let binding = |index| {
-        let die = layout.inventory().die(index);
-        let board = layout.inventory().card_of(index).board.id;
-        let (driver, functions) = match lease.mode.access {
-            // A die that barswap does not swap may have a driver, but not from barswap.
-            _ if !layout.is_swapped(index) => (host.driver(die.address)?, vec![]),
-            Access::Raw => return None,
-            Access::Vfio => (VFIO_DRIVER.to_owned(), vec![die.address]),
-            Access::Driver => {
-                let offered = die.devices(layout.machine()).filter(|device| device.id == board);
-                (layout.driver_for(index)?.to_owned(), offered.map(|it| it.address).collect())
-            }
-        };
-        Some(Binding { index, address: die.address, functions, driver })
+/// For those that have, or are to have, a driver.
+pub fn of_residents(host: &dyn Host, layout: &Layout) -> Vec<Binding> {
+    layout
+        .residents()
+        .iter()
+        .filter_map(|seat| binding(host, layout, seat.die, Access::Driver))
+        .collect()
+}
+
+/// For those that have a driver, with all their functions.
+pub fn bound_residents(host: &dyn Host, layout: &Layout) -> Vec<Binding> {
+    let bound = of_residents(host, layout).into_iter().filter(|die| die.functions.is_empty());
+    let whole = |die: Binding| Binding {
+        functions: layout.inventory().die(die.index).functions.clone(),
+        ..die
     };
-    lease.dies().filter_map(binding).collect()
+    bound.map(whole).collect()
+}
+
+fn bindings(host: &dyn Host, layout: &Layout, lease: &Lease) -> Vec<Binding> {
+    lease.dies().filter_map(|die| binding(host, layout, die, lease.mode.access)).collect()
+}
+
+/// `None` unless the die has, or is to have, a driver.
+fn binding(host: &dyn Host, layout: &Layout, index: DieIndex, access: Access) -> Option<Binding> {
+    let die = layout.inventory().die(index);
+    let board = layout.inventory().card_of(index).board.id;
+    let is_resident = layout.is_resident(index);
+    let (driver, functions) = match access {
+        _ if is_resident && let Some(driver) = host.driver(die.address) => (driver, vec![]),
+        // A die that barswap does not swap may have a driver, but not from barswap.
+        _ if !layout.is_swapped(index) => (host.driver(die.address)?, vec![]),
+        Access::Raw => return None,
+        Access::Vfio => (VFIO_DRIVER.to_owned(), vec![die.address]),
+        Access::Driver => {
+            let offered = die.devices(layout.machine()).filter(|device| device.id == board);
+            (layout.driver_for(index)?.to_owned(), offered.map(|it| it.address).collect())
+        }
+    };
+    Some(Binding { index, address: die.address, functions, driver, is_resident })
 }
 
 /// A device can reach the others of its IOMMU group, so VFIO takes the group's dies or none.

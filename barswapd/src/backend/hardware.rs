@@ -18,6 +18,7 @@ use crate::backend::drift::Drift;
 use crate::backend::host::{ConfigSpace, Host};
 use crate::backend::settings::hold_again;
 use crate::journal::Found;
+use crate::linux::notices::Notices;
 use crate::options::Trials;
 
 /// The exit status when `--check-writes` finds a rule broken: EX_SOFTWARE.
@@ -25,6 +26,8 @@ const BROKEN_RULE: i32 = 70;
 
 pub struct Hardware {
     pub host: Rc<dyn Host>,
+    /// `None` on the simulator, and until the hardware has been taken over.
+    pub notices: Option<Notices>,
     space: ConfigSpace,
     checker: Option<Checked<ConfigSpace>>,
     trials: Trials,
@@ -39,6 +42,7 @@ impl Hardware {
         Self {
             space: ConfigSpace(host.clone()),
             host,
+            notices: None,
             checker: None,
             trials,
             writes: 0,
@@ -81,18 +85,33 @@ impl Hardware {
         seating: &Seating,
         seats: &[Seat],
     ) -> Result<(), PlanError> {
+        // A function that has fallen asleep would take the writes, and undo them when it wakes.
+        if self.notices.as_mut().is_some_and(Notices::has_written_attribute) {
+            self.hold_again(layout);
+        }
         let mut plans = std::mem::take(&mut self.plans);
         let plan = plans.plan_change(self, layout, seating, seats);
         self.plans = plans;
         if !self.drift.take_news() {
             return self.carry_out(|_| plan);
         }
-        self.repairs += 1;
-        hold_again(&*self.host, layout).unwrap_or_else(|error| error!("{error:#}"));
-        let repaired = self.carry_out(|bus| routing::plan_all(bus, layout, seating));
-        self.drift.take_news();
+        let counted = self.repairs + 1;
+        let repaired = self.repair(layout, seating);
+        self.repairs = counted;
         repaired?;
         self.carry_out(|bus| routing::plan_change(bus, layout, seating, seats))
+    }
+
+    /// Wakes every managed function, and makes its registers follow `seating`.
+    pub fn repair(&mut self, layout: &Layout, seating: &Seating) -> Result<(), PlanError> {
+        self.hold_again(layout);
+        let repaired = self.carry_out(|bus| routing::plan_all(bus, layout, seating));
+        self.repairs += u64::from(self.drift.take_news());
+        repaired
+    }
+
+    fn hold_again(&self, layout: &Layout) {
+        hold_again(&*self.host, layout).unwrap_or_else(|error| error!("{error:#}"));
     }
 
     /// Makes a plan from the registers as they are, and carries it out.

@@ -42,7 +42,11 @@ pub trait Backend {
     /// Routes what the scheduler has routed, and nothing else.
     fn route_all(&self, session: &mut Session, scheduler: &Scheduler) -> Result<()> {
         let (layout, seating) = (scheduler.layout(), scheduler.seating());
-        Ok(session.hardware.carry_out(|bus| routing::plan_all(bus, layout, seating))?)
+        if layout.residents().is_empty() || session.found.is_complete {
+            Ok(session.hardware.repair(layout, seating)?)
+        } else {
+            Ok(session.hardware.carry_out(|bus| routing::plan_start(bus, layout, seating))?)
+        }
     }
 
     /// Routes or parks `seats`, as the scheduler has them.
@@ -58,6 +62,21 @@ pub trait Backend {
     /// Makes ready for the helper that binds a routed lease's drivers, if it needs one.
     fn attach(&self, _: &mut Hardware, _: &Scheduler, _: &Lease) -> Result<Option<Attach>> {
         Ok(None)
+    }
+
+    /// Fails unless a lease's dies are where their drivers were told.
+    fn confirm(&self, _: &mut Hardware, _: &Scheduler, _: &Lease) -> Result<()> {
+        Ok(())
+    }
+
+    /// Gives their driver to the resident dies that lack it, and waits for that.
+    fn bind_residents(&self, _: &mut Session, _: &Scheduler) -> Result<()> {
+        Ok(())
+    }
+
+    /// Fails, and leaves them as they are, if one is in use.
+    fn unbind_residents(&self, _: &Session) -> Result<()> {
+        Ok(())
     }
 
     /// What a helper must undo for a lease, if anything.

@@ -2,18 +2,18 @@
 
 use std::time::Duration;
 
-use anyhow::{Result, bail};
+use anyhow::Result;
 use barswap_core::layout::{Layout, Seat};
 use barswap_core::machine::live::System;
 use barswap_core::schedule::{Lease, Scheduler};
 
 use super::host::Host;
-use super::{Backend, Hardware, Session, StartAgain, binding};
+use super::{Backend, Hardware, Session, binding};
 use crate::linux::drivers::rescan::{Card, check_neighbours};
 use crate::linux::drivers::{Attach, Detach};
-use crate::linux::helper::{self, Report, Task};
+use crate::linux::helper::Task;
 
-/// How long the kernel may take to remove the cards, or to find them. systemd allows 90 s.
+/// How long the kernel may take to remove the cards, or to find them.
 const RESCAN_LIMIT: Duration = Duration::from_secs(60);
 
 pub struct Rescan;
@@ -80,15 +80,7 @@ fn card_of(layout: &Layout, lease: &Lease) -> Option<Card> {
     lease.dies().find_map(|die| Card::of(layout, die))
 }
 
-/// Harmless while no client is being served.
 fn wait_for(session: &Session, task: Detach) -> Result<()> {
-    let helper = helper::start(session.state_file("rescan.lock"), Task::Detach(task), Vec::new())?;
-    match helper.receive(Some(RESCAN_LIMIT))? {
-        Some((Report::Failed(problem) | Report::Blocked(problem), _)) => bail!(problem),
-        Some(_) => Ok(()),
-        None => bail!(StartAgain(format!(
-            "the kernel has not removed or found the cards after {} s; `dmesg` may say why",
-            RESCAN_LIMIT.as_secs()
-        ))),
-    }
+    let late = "the kernel has not removed or found the cards";
+    session.wait_for(Task::Detach(task), RESCAN_LIMIT, late)
 }

@@ -3,21 +3,24 @@
 use std::collections::BTreeSet;
 use std::path::PathBuf;
 use std::rc::Rc;
+use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
 use barswap_core::config::Config;
-use barswap_core::layout::Layout;
+use barswap_core::layout::{Layout, Rules};
 use barswap_core::lease::outlives_the_daemon;
 use barswap_core::machine::Machine;
 use barswap_core::machine::inventory::Inventory;
 use barswap_core::machine::live::System;
-use barswap_core::pci::{PciAddress, Registers};
+use barswap_core::pci::PciAddress;
 use barswap_core::routing::bus::{measure_bars, read_headers};
 use barswap_core::{LeaseId, routing};
 
 use super::host::{Host, Live, Simulated};
 use super::{Backend, Hardware};
 use crate::journal::{Found, Journal};
+use crate::linux::helper::{self, Report, Task};
+use crate::linux::notices::Notices;
 use crate::linux::setting::{Attribute, NO_DRIVER, Setting};
 use crate::options::Options;
 
@@ -67,6 +70,15 @@ impl Session {
         Ok((Self { hardware, journal, found, state_dir }, was_left))
     }
 
+    /// Begins to notice what others do to the devices that barswap holds.
+    pub fn listen(&mut self) -> Result<()> {
+        if !self.found.simulated {
+            self.hardware.notices =
+                Some(Notices::of(self.found.registers.keys().copied().collect())?);
+        }
+        Ok(())
+    }
+
     /// After [`Session::restore`].
     pub fn begin_afresh(&mut self, config: &Config) -> Result<()> {
         self.found = untouched(self.host(), self.found.simulated, config)?;
@@ -82,10 +94,43 @@ impl Session {
     }
 
     pub fn layout(&self) -> Layout {
-        Layout::new(self.found.machine.clone(), &self.found.config)
+        self.found.layout()
     }
 
-    pub fn state_file(&self, name: &str) -> PathBuf {
+    pub fn has_residents(&self) -> bool {
+        self.found.is_complete
+            && self.found.config.has_residents()
+            && !self.layout().residents().is_empty()
+    }
+
+    /// Goes on with another config, if the resident dies would notice no change.
+    pub fn adopt(&mut self, config: &Config) -> Result<bool> {
+        let changed = Found { config: config.clone(), ..self.found.clone() };
+        if config.backend != self.found.config.backend
+            || !self.layout().has_the_residents_of(&changed.layout())
+        {
+            return Ok(false);
+        }
+        self.journal.save_found(&changed)?;
+        self.found = changed;
+        Ok(true)
+    }
+
+    /// Has a helper do a task, and waits for it. Harmless while no client is being served.
+    pub(super) fn wait_for(&self, task: Task, limit: Duration, what: &str) -> Result<()> {
+        // The first release's helpers have this lock too.
+        let helper = helper::start(self.state_file("rescan.lock"), task, Vec::new())?;
+        match helper.receive(Some(limit))? {
+            Some((Report::Failed(problem) | Report::Blocked(problem), _)) => bail!(problem),
+            Some(_) => Ok(()),
+            None => bail!(StartAgain(format!(
+                "{what} after {} s; `dmesg` may say why",
+                limit.as_secs()
+            ))),
+        }
+    }
+
+    fn state_file(&self, name: &str) -> PathBuf {
         self.state_dir.join(name)
     }
 
@@ -104,8 +149,19 @@ impl Session {
         Ok(layout)
     }
 
+    /// After the first routing. From here on a restart leaves the resident dies as they are.
+    pub fn complete(&mut self) -> Result<()> {
+        self.found.is_complete = true;
+        self.journal.save_found(&self.found)
+    }
+
     /// Puts everything back as it was found.
     pub fn restore(&mut self) -> Result<()> {
+        if self.has_residents() {
+            // Whatever cuts this short, the next start must finish it.
+            self.found.is_complete = false;
+            self.journal.save_found(&self.found)?;
+        }
         let Found { machine, registers, .. } = &self.found;
         (self.hardware.carry_out(|bus| routing::plan_restore(bus, machine, registers)))
             .context("cannot put the registers back as they were found; a reboot will")?;
@@ -182,5 +238,14 @@ impl Session {
 
 fn untouched(host: &dyn Host, simulated: bool, config: &Config) -> Result<Found> {
     let (config, machine) = (config.clone(), host.machine()?);
-    Ok(Found { simulated, config, machine, registers: Registers::new(), settings: Vec::new() })
+    let (registers, settings) = Default::default();
+    Ok(Found {
+        simulated,
+        config,
+        machine,
+        registers,
+        settings,
+        rules: Rules::LATEST,
+        is_complete: false,
+    })
 }

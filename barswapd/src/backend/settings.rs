@@ -1,4 +1,4 @@
-//! A function that is removed and rescanned comes back without the settings that barswap gave it.
+//! The settings that barswap gave a function are lost in a rescan, and udev's rules may change them.
 
 use anyhow::Result;
 use barswap_core::layout::Layout;

@@ -4,9 +4,9 @@ use std::os::fd::OwnedFd;
 
 use anyhow::{Context, Result};
 use barswap_core::lease::{Caller, Event};
-use barswap_core::pci::BarId;
+use barswap_core::pci::{BarId, PciId};
 use barswap_core::protocol::{
-    Fault, FaultKind, Grant, LeasedDie, OpenedWindow, Pair, Route, Transfer,
+    Fault, FaultKind, Grant, LeasedDie, OpenedWindow, Pair, Route, Straps, Transfer,
 };
 use barswap_core::routing::bus::Bus;
 use barswap_core::schedule::check_dies;
@@ -51,6 +51,20 @@ impl Service {
         let is_shared = self.engine.lease(place.lease).mode.shared;
         let opened = self.executor.session.host().open_window(bar.device, window, is_shared);
         opened.map_err(|error| failed(&error))?.ok_or_else(Fault::for_want_of_the_module)
+    }
+
+    pub fn read_straps(&mut self, caller: &Caller, place: LeasedDie) -> Result<Straps, Fault> {
+        let (BarId { device, .. }, window) = self.raw_window(caller, place)?;
+        let machine = self.engine.layout().machine();
+        let size = machine.bar(BarId { device, index: 0 }).and_then(|bar| bar.size);
+        let is_nvidia = machine.device(device).is_some_and(|it| it.id.vendor == PciId::NVIDIA);
+        if !is_nvidia || size.is_none_or(|size| size <= Straps::OFFSETS[1]) {
+            let message = format!("die {} is no GPU of NVIDIA's, so it has no straps", place.die);
+            return Err(FaultKind::InvalidRequest.saying(message));
+        }
+        let session = &mut self.executor.session;
+        let header = session.hardware.header(device).map_err(|error| failed(&error.into()))?;
+        session.host().straps(header.bar_address(0), window).map_err(|error| failed(&error))
     }
 
     pub fn route_between(
@@ -102,9 +116,12 @@ impl Service {
         // A driver puts the big BAR behind the GPU's page tables, and keeps its own state there.
         let ours = if lease.mode.access == Access::Driver { layout.driver_for(die) } else { None };
         if let Some(driver) = self.executor.session.host().driver(bar.device).as_deref().or(ours) {
-            return Err(refused(format!(
-                "belongs to the {driver} driver; lease it with --raw instead"
-            )));
+            let cure = if layout.is_resident(die) {
+                "it is resident"
+            } else {
+                "lease it with --raw instead"
+            };
+            return Err(refused(format!("belongs to the {driver} driver; {cure}")));
         }
         if layout.inventory().die(die).is_boot_display(layout.machine()) {
             return Err(refused("is the boot display, which barswap never touches".to_owned()));

@@ -21,6 +21,7 @@ use log::{info, warn};
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 
 pub use self::holdings::Work;
+pub use self::recovery::give_back;
 pub use self::tasks::Answer;
 use self::tasks::SystemExecutor;
 use crate::linux::clock::now;
@@ -88,6 +89,9 @@ impl Service {
     /// Does what is due, with one search at most.
     pub fn tick(&mut self) {
         let now = now();
+        if self.executor.is_disturbed(&self.engine, now) {
+            self.handle(Event::Disturbed);
+        }
         self.executor.poll(now).into_iter().for_each(|event| self.handle(event));
         if self.engine.deadline().is_some_and(|time| time <= now) {
             self.handle(Event::Tick);
@@ -119,7 +123,7 @@ impl Service {
         Description::of(layout.machine(), layout.config()).map_err(|error| failed(&error.into()))
     }
 
-    /// Gives the hardware back, unless leases still need it.
+    /// Gives the hardware back, unless leases or resident dies still need it.
     pub fn stop(mut self) -> Result<()> {
         let limit = now() + STOP_LIMIT;
         self.tick();
@@ -136,6 +140,10 @@ impl Service {
             .journal
             .save_leases(self.engine.scheduler().next_lease(), self.engine.journalled())?;
         match self.engine.journalled().count() {
+            0 if session.has_residents() => {
+                info!("leaving the resident dies as they are");
+                Ok(())
+            }
             0 => session.restore().inspect(|()| info!("the registers are back as found")),
             held => {
                 info!("leaving {} as they are for the next barswapd", counted(held, "lease"));

@@ -2,17 +2,17 @@
 
 use std::time::Duration;
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, bail, ensure};
 use barswap_core::config::Config;
 use barswap_core::lease::{Engine, Outcome, outlives_the_daemon};
 use barswap_core::machine::Machine;
 use barswap_core::schedule::{Holder, Lease, Tenure};
 use barswap_core::text::counted;
-use log::{info, warn};
+use log::{error, info, warn};
 use nix::unistd::{Pid, Uid};
 
 use crate::backend::{Session, StartAgain};
-use crate::journal::Leases;
+use crate::journal::{Leases, attempt};
 use crate::linux::clock::now;
 use crate::linux::keeper::{self, Order, Secured};
 use crate::options::Options;
@@ -26,6 +26,58 @@ pub fn start(
     rig: Option<Machine>,
     config: &Config,
 ) -> Result<(Session, Engine)> {
+    let is_live = rig.is_none();
+    if is_live {
+        attempt::begin()?;
+    }
+    let mut has_hung = false;
+    let started = route(options, rig, config).map(|(mut session, engine)| {
+        if let Err(error) = session.backend().bind_residents(&mut session, engine.scheduler()) {
+            error!("the resident dies have no driver: {error:#}");
+            has_hung = error.is::<StartAgain>();
+        }
+        (session, engine)
+    });
+    if is_live && !has_hung {
+        attempt::finish()?;
+    }
+    started
+}
+
+/// Puts the hardware back as it was found, resident dies too.
+pub fn give_back(options: &Options, rig: Option<Machine>, config: &Config) -> Result<()> {
+    let (mut session, was_left) = Session::open(options, rig, config)?;
+    if !was_left {
+        return Ok(());
+    }
+    ensure!(
+        !session.journal.leases()?.leases.iter().any(outlives_the_daemon),
+        "leases are held; start barswapd, and end those that `barswap status` lists"
+    );
+    revoke_lost_windows(&session, &[])?;
+    if session.has_residents() {
+        session.backend().unbind_residents(&session).context("a resident die is in use")?;
+    }
+    session.restore()
+}
+
+/// Whether the resident dies stay as they are. They go only for a config that moves them, when idle.
+fn keeps_residents(session: &mut Session, config: &Config) -> Result<bool> {
+    if !session.has_residents() {
+        return Ok(false);
+    }
+    if *config == session.found.config || session.adopt(config)? {
+        return Ok(true);
+    }
+    match session.backend().unbind_residents(session) {
+        Err(error) if error.is::<StartAgain>() => Err(error),
+        unbound => {
+            Ok(unbound.inspect_err(|error| warn!("a resident die is in use: {error:#}")).is_err())
+        }
+    }
+}
+
+fn route(options: &Options, rig: Option<Machine>, config: &Config) -> Result<(Session, Engine)> {
     let (mut session, was_left) = Session::open(options, rig, config)?;
     let Leases { next_lease, mut leases } = session.journal.leases()?;
     leases.retain(outlives_the_daemon);
@@ -39,27 +91,31 @@ pub fn start(
 
     if was_left {
         revoke_lost_windows(&session, &leases)?;
+        let is_in_use = !leases.is_empty() || keeps_residents(&mut session, config)?;
         let is_unchanged = *config == session.found.config;
-        if !leases.is_empty() || is_unchanged && session.backend().resumes_when_idle() {
+        if is_in_use || is_unchanged && session.backend().resumes_when_idle() {
             info!("picking up {} from the journal", counted(leases.len(), "lease"));
             if !is_unchanged {
-                warn!("the config has changed; it takes effect at a restart with no leases held");
+                warn!("the config has changed; it takes effect at a restart with no die in use");
             }
             let mut engine = Engine::new(session.layout(), next_lease, own);
             let with_job = |lease| job_of(&session, &lease).map(|job| (lease, job));
             engine.take_up(leases.into_iter().map(with_job).collect::<Result<_>>()?, now())?;
+            session.listen()?;
             (session.backend().route_all(&mut session, engine.scheduler()))
                 .context("cannot route the journal's leases")?;
             return Ok((session, engine));
         }
-        info!("the last barswapd did not stop cleanly; putting its registers back first");
+        info!("putting back the registers that the last barswapd left");
         session.restore()?;
         session.begin_afresh(config)?;
     }
     session.journal.save_leases(next_lease, [].iter())?;
     let taken = session.take_over().and_then(|layout| {
         let engine = Engine::new(layout, next_lease, own);
-        session.backend().route_all(&mut session, engine.scheduler()).map(|()| engine)
+        session.listen()?;
+        session.backend().route_all(&mut session, engine.scheduler())?;
+        session.complete().map(|()| engine)
     });
     match taken {
         Ok(engine) => Ok((session, engine)),

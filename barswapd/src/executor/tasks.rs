@@ -10,10 +10,10 @@ use std::time::Duration;
 use anyhow::{Context, Result, bail, ensure};
 use barswap_core::lease::{self, Denial, Engine, Event, Executor, Failure, Kind, Outcome, Task};
 use barswap_core::protocol::{Fault, Grant};
-use barswap_core::schedule::{Holder, Lease, Tenure};
+use barswap_core::schedule::{Holder, Lease, Stage, Tenure};
 use barswap_core::{ClientId, LeaseId, routing};
 use barswap_memory::KeepFlag;
-use log::{Level, debug, log_enabled};
+use log::{Level, debug, log_enabled, warn};
 use nix::sys::epoll::{Epoll, EpollCreateFlags, EpollEvent, EpollFlags, EpollTimeout};
 
 use super::holdings::{Helper, Holdings, Source, failure};
@@ -22,6 +22,7 @@ use crate::linux::channel::Channel;
 use crate::linux::clock::now;
 use crate::linux::drivers::nodes;
 use crate::linux::keeper;
+use crate::linux::notices::Notices;
 use crate::linux::sleep::Sleeper;
 use crate::linux::{helper, memfd, processes};
 
@@ -29,6 +30,10 @@ use crate::linux::{helper, memfd, processes};
 const JOB_POLL: Duration = Duration::from_millis(100);
 /// How often a job that is parked in its sleep is checked for signals. That takes no swap.
 const SIGNAL_POLL: Duration = Duration::from_millis(250);
+/// How soon after a function has come or gone the kernel is taken to have placed what it found.
+const RESCAN_SETTLING: Duration = Duration::from_millis(200);
+/// Epoll's token for [`crate::linux::notices`].
+const NOTICES: u64 = u64::MAX;
 const SOURCES: u64 = Source::ALL.len() as u64;
 
 pub enum Answer {
@@ -45,6 +50,9 @@ pub struct SystemExecutor {
     /// When to look at the jobs that it cannot watch.
     poll_at: Option<Duration>,
     signals_at: Option<Duration>,
+    /// When to repair once more.
+    settled_at: Option<Duration>,
+    has_notices: bool,
     holdings: BTreeMap<LeaseId, Holdings>,
 }
 
@@ -79,9 +87,20 @@ impl SystemExecutor {
     /// For the leases that `engine` has taken up from an earlier daemon.
     pub fn new(session: Session, engine: &Engine) -> Result<Self> {
         let epoll = Epoll::new(EpollCreateFlags::EPOLL_CLOEXEC)?;
-        let (answers, holdings) = Default::default();
-        let mut executor =
-            Self { session, answers, epoll, poll_at: None, signals_at: None, holdings };
+        for descriptor in session.hardware.notices.iter().flat_map(Notices::descriptors) {
+            epoll.add(descriptor, EpollEvent::new(EpollFlags::EPOLLIN, NOTICES))?;
+        }
+        let (answers, holdings, poll_at, signals_at, settled_at, has_notices) = Default::default();
+        let mut executor = Self {
+            session,
+            answers,
+            epoll,
+            poll_at,
+            signals_at,
+            settled_at,
+            has_notices,
+            holdings,
+        };
         for lease in engine.scheduler().leases() {
             let holdings = executor.of(lease.id);
             (holdings.has_windows, holdings.has_lock) = (true, true);
@@ -98,12 +117,14 @@ impl SystemExecutor {
         self.holdings.entry(id).or_default()
     }
 
-    pub fn ready(&self) -> Result<Vec<(LeaseId, Source)>> {
+    pub fn ready(&mut self) -> Result<Vec<(LeaseId, Source)>> {
         let mut events = [EpollEvent::empty(); 64];
         let count = self.epoll.wait(&mut events, EpollTimeout::ZERO)?;
         let decode =
             |token: u64| (LeaseId(token / SOURCES), Source::ALL[(token % SOURCES) as usize]);
-        Ok(events[..count].iter().map(|event| decode(event.data())).collect())
+        let tokens = events[..count].iter().map(EpollEvent::data);
+        self.has_notices |= tokens.clone().any(|token| token == NOTICES);
+        Ok(tokens.filter(|&token| token != NOTICES).map(decode).collect())
     }
 
     pub fn news(&mut self, id: LeaseId, source: Source) -> Option<Event> {
@@ -117,7 +138,35 @@ impl SystemExecutor {
     }
 
     pub fn deadline(&self) -> Option<Duration> {
-        self.poll_at.into_iter().chain(self.signals_at).min()
+        let now = self.has_notices().then_some(Duration::ZERO);
+        [now, self.poll_at, self.signals_at, self.settled_at].into_iter().flatten().min()
+    }
+
+    fn has_notices(&self) -> bool {
+        self.has_notices || self.session.hardware.notices.as_ref().is_some_and(Notices::has_news)
+    }
+
+    /// Gives lessees their nodes back, and says whether the registers need a repair.
+    pub fn is_disturbed(&mut self, engine: &Engine, now: Duration) -> bool {
+        let has_settled = self.settled_at.take_if(|time| *time <= now).is_some();
+        if !has_settled && !self.has_notices() {
+            return false;
+        }
+        self.has_notices = false;
+        let Some(notices) = &mut self.session.hardware.notices else { return false };
+        let news = notices.take();
+        if has_settled {
+            notices.watch_attributes();
+        }
+        if news.is_unfinished {
+            self.settled_at = Some(now + RESCAN_SETTLING);
+        }
+        for lease in
+            engine.scheduler().leases().filter(|it| news.of_nodes && it.stage == Stage::Active)
+        {
+            give_nodes(engine, lease).unwrap_or_else(|error| warn!("{error:#}"));
+        }
+        news.of_bus || has_settled
     }
 
     /// The news that no descriptor brings.
@@ -246,11 +295,11 @@ impl SystemExecutor {
     }
 
     fn hand_over(&mut self, engine: &Engine, lease: &Lease) -> Result<()> {
+        self.session.backend().confirm(&mut self.session.hardware, engine.scheduler(), lease)?;
         if !lease.nodes.is_empty() {
             // Other jobs are shut out of the new nodes before those can be opened.
             self.confine_jobs(engine)?;
-            let mut ours = lease.nodes.iter().filter(|node| engine.layout().is_swapped(node.die));
-            ours.try_for_each(|node| nodes::hand_over(node, lease.holder.uid))?;
+            give_nodes(engine, lease)?;
         }
         if Kind::of(lease) == Kind::Kept {
             let file = memfd::sealed("barswap-keep", KeepFlag::BYTES)?;
@@ -338,4 +387,9 @@ impl SystemExecutor {
             _ => removed,
         }
     }
+}
+
+fn give_nodes(engine: &Engine, lease: &Lease) -> Result<()> {
+    let mut ours = lease.nodes.iter().filter(|node| engine.layout().is_routed_by_lease(node.die));
+    ours.try_for_each(|node| nodes::hand_over(node, lease.holder.uid))
 }

@@ -44,10 +44,13 @@ pub fn print(rig: Option<Machine>, config: &Config) -> Result<()> {
         write!(out, "\n{title}: {}\n{plan}", counted(plan.writes.len(), "config write"))?;
         Ok(plan.apply(fabric)?)
     };
-    show("Start-up".to_owned(), routing::plan_all(&mut fabric, &layout, &seating)?, &mut fabric)?;
+    show("Start-up".to_owned(), routing::plan_start(&mut fabric, &layout, &seating)?, &mut fabric)?;
 
     let mut previous = None;
     for card in &layout.inventory().cards {
+        if card.dies.iter().all(|&die| layout.is_resident(die)) {
+            continue;
+        }
         let mut next = seating.clone();
         next.park(seating.routed());
         let chosen = next.choose(&layout, &Want::Card(card.index).into(), |_| true);
@@ -70,9 +73,9 @@ fn copy_of_this_machine(config: &Config) -> Result<Fabric> {
     }
     let mut machine = live.machine()?;
     live.system.recall_bar_sizes(&mut machine, &config.board_table());
-    // A small BAR whose size is still unknown is only ever parked, which any size allows.
-    let layout = Layout::new(machine.clone(), config);
-    let managed = layout.managed();
+    machine.assume_bar_sizes(&config.board_table()).inspect(|warning| warn!("{warning}"));
+    // A switch's own BAR whose size is unknown stays as it is, which any size allows.
+    let managed = Layout::new(machine.clone(), config).managed();
     let devices = machine.devices.iter_mut().filter(|device| managed.contains(&device.address));
     devices.flat_map(|device| &mut device.bars).for_each(|bar| bar.size = bar.size.or(Some(4096)));
 
@@ -93,6 +96,9 @@ fn print_layout(out: &mut impl Write, layout: &Layout, seating: &Seating) -> io:
         for &die in &card.dies {
             let place = match (layout.hindrance(die), seating.home(die)) {
                 (Some(hindrance), _) => format!("cannot be leased: {hindrance}"),
+                (None, Some(home)) if layout.is_resident(die) => {
+                    format!("resident in slot {}", layout.slot_of(home))
+                }
                 (None, Some(home)) => format!("home slot {}", layout.slot_of(home)),
                 (None, None) => "stays where the kernel put it".to_owned(),
             };

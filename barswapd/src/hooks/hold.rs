@@ -11,6 +11,7 @@ use barswap_core::layout::Layout;
 use barswap_core::pci::PciAddress;
 
 use crate::backend::host::{Host, Live};
+use crate::journal::attempt;
 use crate::linux::setting::{Attribute, NO_DRIVER, Setting};
 
 /// Prints a udev property if `event` is for a die.
@@ -28,7 +29,7 @@ pub fn hold_drivers(config: &Config, event: Option<PciAddress>) -> Result<()> {
     };
 
     // Most events of a burst find the work done, and need not read the whole machine.
-    if functions.iter().any(is_open) {
+    if !attempt::is_switched_off() && functions.iter().any(is_open) {
         let mut machine = live.machine()?;
         live.system.recall_bar_sizes(&mut machine, &boards);
         let layout = Layout::new(machine, config);

@@ -3,4 +3,5 @@
 pub mod dry_run;
 pub mod hold;
 pub mod manuals;
+pub mod mute;
 pub mod sleep;

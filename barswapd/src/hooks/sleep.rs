@@ -15,14 +15,10 @@ use crate::journal::{Found, Journal};
 pub fn check(state_dir: &Path) -> Result<()> {
     let found = Journal::new(state_dir, System::default().boot_id()?).found()?;
     ensure!(
-        !found.as_ref().is_some_and(holds_hardware),
+        !found.as_ref().is_some_and(Found::holds_hardware),
         "the system must not sleep while GPUs share addresses; release every lease that \
-         `barswap status` lists (start barswapd if it is down), then `systemctl stop barswapd`"
+         `barswap status` lists (start barswapd if it is down), then `systemctl stop barswapd`, and \
+         for resident dies `barswapd --give-back`"
     );
     Ok(())
-}
-
-/// Where every die has its BARs, the daemon runs without holding any device.
-fn holds_hardware(found: &Found) -> bool {
-    !(found.simulated || found.registers.is_empty() && found.settings.is_empty())
 }

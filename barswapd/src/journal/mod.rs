@@ -3,6 +3,8 @@
 //! Each file is replaced whole by a rename, so a kill leaves the old one or the new one. Nothing is
 //! synced to the disk: only a reboot could lose it, and a reboot makes the records void anyway.
 
+pub mod attempt;
+
 use std::fs::{self, OpenOptions};
 use std::io::{ErrorKind, Write};
 use std::os::unix::fs::OpenOptionsExt;
@@ -11,6 +13,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, bail};
 use barswap_core::LeaseId;
 use barswap_core::config::Config;
+use barswap_core::layout::{Layout, Rules};
 use barswap_core::machine::Machine;
 use barswap_core::pci::Registers;
 use barswap_core::schedule::Lease;
@@ -37,6 +40,22 @@ pub struct Found {
     /// Every function that may have been written.
     pub registers: Registers,
     pub settings: Vec<Setting>,
+    #[serde(default)]
+    pub rules: Rules,
+    /// Whether the resident dies have been routed, and so may be in use.
+    #[serde(default)]
+    pub is_complete: bool,
+}
+
+impl Found {
+    pub fn layout(&self) -> Layout {
+        Layout::by_rules(self.machine.clone(), &self.config, self.rules)
+    }
+
+    /// Where every die has its BARs, the daemon runs without holding any device.
+    pub fn holds_hardware(&self) -> bool {
+        !(self.simulated || self.registers.is_empty() && self.settings.is_empty())
+    }
 }
 
 /// This outlives a clean stop, so that no lease number is used twice.

@@ -9,6 +9,7 @@ pub mod keeper;
 pub mod lock;
 pub mod memfd;
 pub mod module;
+pub mod notices;
 pub mod processes;
 pub mod setting;
 pub mod sleep;

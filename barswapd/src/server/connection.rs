@@ -164,6 +164,9 @@ impl Connection {
             Method::OpenDevice(die) => {
                 return Ok(Some(service.open_device(&self.caller, die)?.into()));
             }
+            Method::ReadStraps(die) => {
+                return Ok(Some(Reply::of(&service.read_straps(&self.caller, die)?)));
+            }
             Method::OpenBuffer => return self.open_buffer().map(Some).map_err(|e| failed(&e)),
         };
         self.phase = Phase::Waiting { with_windows, may_queue };

@@ -30,7 +30,7 @@ use sd_notify::NotifyState;
 use self::admission::Admission;
 use self::connection::{Connection, STALL_LIMIT};
 use self::listener::Listener;
-use crate::executor::{Answer, Service};
+use crate::executor::{Answer, Service, give_back};
 use crate::linux::clock::now;
 use crate::linux::{lock, syscalls};
 use crate::options::{Options, RUN_DIR};
@@ -54,6 +54,9 @@ pub fn serve(options: &Options, rig: Option<Machine>, config: &Config) -> Result
     let hardware_lock = || lock::take(RUN_DIR.as_ref(), "hardware.lock");
     let _hardware_lock = options.sim.is_none().then(hardware_lock).transpose()?;
     let _state_lock = lock::take(&options.state_dir, "state.lock")?;
+    if options.give_back {
+        return give_back(options, rig, config);
+    }
 
     // From here a request to stop waits for the loop, and so never cuts a plan short.
     let handled =

@@ -9,12 +9,13 @@ use std::sync::{Mutex, PoisonError};
 use super::Kernel;
 use crate::host::{cache, installed_in_full, repository_file, stdout_of, tool};
 
-/// Each of our kernel modules, and its folder.
-const MODULES: [(&str, &str); 2] = [("barswap", "kmod"), ("testgpu", "tests/driver")];
+/// How the names of our kernel modules begin, and their folders.
+const MODULES: [(&str, &str); 3] =
+    [("barswap", "kmod"), ("testgpu", "tests/driver"), ("nvidia", "tests/driver")];
 
 /// The file of one of our modules, or `None` for any other name. A warning fails the build.
 pub(super) fn module(name: &str, kernel: Kernel) -> Option<PathBuf> {
-    let (_, folder) = MODULES.iter().find(|(ours, _)| *ours == name)?;
+    let (_, folder) = MODULES.iter().find(|(ours, _)| name.starts_with(ours))?;
     let files = fs::read_dir(repository_file(folder)).expect("the folder is in the repository");
     let mut sources: Vec<_> = files.map(|file| file.expect("it is readable").path()).collect();
     sources.retain(|path| is_module_source(path));
@@ -92,7 +93,12 @@ fn cached(product: &str, target: &str, sources: &[PathBuf], build: impl FnOnce(&
             fs::copy(source, copy).expect("the cache has room");
         }
         build(dir.path());
-        fs::rename(dir.path().join(product), &place).expect("the build made it");
+        // One build makes all the modules of a folder.
+        let made =
+            fs::read_dir(dir.path()).expect("it is readable").flatten().map(|it| it.file_name());
+        for name in made.filter(|name| name == product || name.to_string_lossy().ends_with(".ko")) {
+            fs::rename(dir.path().join(&name), home.join(name)).expect("the build made it");
+        }
     }
     place
 }

@@ -14,15 +14,19 @@ pub(super) struct Initramfs {
 }
 
 impl Initramfs {
-    /// What every guest has.
-    pub fn create(root: PathBuf) -> Self {
+    pub fn empty(root: PathBuf) -> Self {
         let files = Self { root };
-        for dir in "dev proc run sys tmp usr/bin usr/lib usr/lib64 usr/sbin".split(' ') {
-            fs::create_dir_all(files.root.join(dir)).expect("the temporary folder is writable");
-        }
         for dir in ["bin", "lib", "lib64", "sbin"] {
+            files.folder(&format!("/usr/{dir}"));
             files.link(dir, &format!("usr/{dir}"));
         }
+        files
+    }
+
+    /// What every guest without a disk has.
+    pub fn create(root: PathBuf) -> Self {
+        let files = Self::empty(root);
+        ["/dev", "/proc", "/run", "/sys", "/tmp"].into_iter().for_each(|dir| files.folder(dir));
         for name in ["busybox", "lspci", "setpci"] {
             files.program(&format!("/usr/bin/{name}"), &tool(name));
         }

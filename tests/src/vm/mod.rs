@@ -18,12 +18,14 @@ mod client;
 mod compile;
 mod debian;
 mod die;
+mod disk;
 mod early;
 mod engine;
 mod initramfs;
 mod keeper;
 mod kernel;
 mod llama;
+mod nvidia;
 mod qemu;
 mod rig;
 mod servers;
@@ -63,7 +65,9 @@ pub struct Vm {
     qemu: qemu::Qemu,
     shell: Mutex<shell::Shell>,
     dies: Vec<DieMemory>,
-    _files: TempDir,
+    /// What QEMU was started with, and where.
+    args: Vec<String>,
+    files: TempDir,
 }
 
 impl Vm {
@@ -136,7 +140,9 @@ impl Vm {
     /// Asserts that no `engine` and no clean-up of `testgpu` missed its die.
     #[track_caller]
     pub fn assert_each_die_was_used_only_as_itself(&self) {
-        let misses = self.sh("cd /sys/module/testgpu/parameters; cat stray_cleanups lost_cleanups");
+        let misses = self.sh(
+            "cat /sys/module/*/parameters/stray_cleanups /sys/module/*/parameters/lost_cleanups",
+        );
         assert_eq!(misses, "0\n0", "clean-ups reached another die, or none");
         for (index, die) in self.dies.iter().enumerate() {
             let users = [die.written_by_engines_of(), die.cleaned_up_as().into_iter().collect()];

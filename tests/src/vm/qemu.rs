@@ -42,6 +42,16 @@ impl Qemu {
         (Self { process, dir: dir.to_owned() }, ours)
     }
 
+    /// As a power cut would, unless it has ended already.
+    pub fn stop(&mut self) {
+        let _ = self.process.kill();
+        let _ = self.process.wait();
+    }
+
+    pub fn has_ended(&mut self) -> bool {
+        self.process.try_wait().is_ok_and(|status| status.is_some())
+    }
+
     pub fn trace(&self) -> PathBuf {
         self.dir.join("trace")
     }
@@ -58,9 +68,7 @@ impl Qemu {
 
 impl Drop for Qemu {
     fn drop(&mut self) {
-        // These fail only if it has ended already.
-        let _ = self.process.kill();
-        let _ = self.process.wait();
+        self.stop();
         if std::thread::panicking() {
             let console = self.console();
             let lines: Vec<_> = console.lines().collect();

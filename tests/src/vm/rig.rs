@@ -10,7 +10,7 @@ use super::early::EarlyBoot;
 use super::initramfs::Initramfs;
 use super::qemu::Qemu;
 use super::shell::Shell;
-use super::{Card, GIB, Kernel, Vm, debian, systemd};
+use super::{Card, GIB, Kernel, Vm, debian, disk, repository_file, systemd};
 use crate::release_binary;
 
 /// Where barswapd finds its config. The guest's lists the emulated card, and nothing else.
@@ -39,6 +39,7 @@ pub struct Rig {
     modules: Vec<String>,
     systemd: bool,
     dpkg: bool,
+    disk: bool,
     early: Option<EarlyBoot>,
     additions: Vec<Addition>,
 }
@@ -72,6 +73,7 @@ impl Rig {
             modules: Vec::new(),
             systemd: false,
             dpkg: false,
+            disk: false,
             early: None,
             additions: Vec::new(),
         }
@@ -157,6 +159,25 @@ impl Rig {
         Self { dpkg: true, ..self.systemd() }
     }
 
+    /// Boots a real Debian 12 from its disk, through GRUB, with the package in /barswap.deb. Its
+    /// kernel and command line are the disk's own. For the full tier.
+    pub fn debian(self) -> Self {
+        Self { disk: true, ..self.cpus(2) }
+    }
+
+    /// Adds barswap's rules and units, as a user would by hand.
+    pub fn boot_files(self) -> Self {
+        let files =
+            fs::read_dir(repository_file("udev")).expect("it is in the repository").flatten();
+        let rig = files.fold(self.systemd(), |rig, file| {
+            let name = file.file_name().display().to_string();
+            let folder = if name.ends_with(".rules") { "udev/rules.d" } else { "systemd/system" };
+            rig.copy(&format!("/lib/{folder}/{name}"), file.path())
+        });
+        rig.enable("barswap-hold.service", "sysinit.target")
+            .enable("barswap-resident.service", "basic.target")
+    }
+
     /// Boots through an image that mkinitramfs has made.
     pub fn early_boot(self, early: EarlyBoot) -> Self {
         Self { early: Some(early), ..self.kernel_arg(EarlyBoot::KERNEL_ARGS) }
@@ -192,36 +213,49 @@ impl Rig {
     pub fn boot(&self) -> Vm {
         let files = tempfile::tempdir().expect("there is a temporary folder");
         let dir = files.path();
-        self.initramfs(dir.join("root")).pack(&dir.join("initramfs"));
+        if self.disk {
+            let extras = disk::stage(dir.join("root"));
+            self.add_files(&extras);
+            disk::prepare(dir, self.kernel);
+        } else {
+            self.initramfs(dir.join("root")).pack(&dir.join("initramfs"));
+        }
         if let Some(early) = &self.early {
             early.wrap(&dir.join("initramfs"), &dir.join("root"), self.kernel);
         }
         let Fabric { args: cards, dies, .. } = Fabric::build(&self.ports, dir);
         let args = [self.board_args(dir), cards, self.qemu_args.clone()].concat();
-        let (qemu, line) = Qemu::start(&args, dir);
-        let shell = Shell::connect(line, BOOT_DEADLINE);
-        let shell = shell.unwrap_or_else(|error| panic!("the guest did not boot: {error}"));
-        Vm { qemu, shell: Mutex::new(shell), dies, _files: files }
+        let (qemu, shell) = start(&args, dir);
+        let vm = Vm { qemu, shell, dies, args, files };
+        if self.disk {
+            vm.sh(disk::UNPACK);
+        }
+        vm
     }
 
     fn initramfs(&self, root: PathBuf) -> Initramfs {
         let files = Initramfs::create(root);
-        files.write(CONFIG, self.config().as_bytes());
         if self.systemd {
             systemd::install(&files);
         }
         if self.dpkg {
             debian::install(&files);
         }
+        self.add_files(&files);
+        files
+    }
+
+    fn add_files(&self, files: &Initramfs) {
+        files.write(CONFIG, self.config().as_bytes());
         for addition in &self.additions {
             match addition {
                 Addition::File { path, contents } => files.write(path, contents),
+                Addition::Copy { path, source } if self.disk => files.copy(path, source),
                 Addition::Copy { path, source } => files.program(path, source),
-                Addition::Enable { unit, wanted_by } => systemd::enable(&files, unit, wanted_by),
+                Addition::Enable { unit, wanted_by } => systemd::enable(files, unit, wanted_by),
             }
         }
         files.modules(self.kernel, &self.modules);
-        files
     }
 
     fn config(&self) -> String {
@@ -239,8 +273,6 @@ impl Rig {
         // After a cmpxchg16b, QEMU 7.2 now and then leaves Linux 6.12 with wrong flags.
         let cpu = format!("IvyBridge,phys-bits={},-x2apic,-tsc-deadline,-cx16", self.address_bits);
         let mut options = vec![
-            ("-kernel", self.kernel.image().display().to_string()),
-            ("-initrd", dir.join("initramfs").display().to_string()),
             ("-cpu", cpu),
             ("-smp", self.cpus.to_string()),
             // Unreserved, so that a host with less RAM than the guest can run it.
@@ -259,7 +291,21 @@ impl Rig {
                 .expect("the temporary folder is writable");
             options.push(("-fw_cfg", format!("etc/reserved-memory-end,file={}", end.display())));
         }
-        options.push(("-append", format!("{command_line} {}", self.kernel_args.join(" "))));
+        if self.disk {
+            options.extend(disk::DRIVES.map(|(option, value)| (option, value.to_owned())));
+        } else {
+            options.extend([
+                ("-kernel", self.kernel.image().display().to_string()),
+                ("-initrd", dir.join("initramfs").display().to_string()),
+                ("-append", format!("{command_line} {}", self.kernel_args.join(" "))),
+            ]);
+        }
         options.into_iter().flat_map(|(option, value)| [option.to_owned(), value]).collect()
     }
+}
+
+pub(super) fn start(args: &[String], dir: &Path) -> (Qemu, Mutex<Shell>) {
+    let (qemu, line) = Qemu::start(args, dir);
+    let shell = Shell::connect(line, BOOT_DEADLINE);
+    (qemu, Mutex::new(shell.unwrap_or_else(|error| panic!("the guest did not boot: {error}"))))
 }

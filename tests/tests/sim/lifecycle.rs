@@ -198,3 +198,28 @@ fn a_busy_daemon_uses_no_lease_number_twice_after_a_kill_and_skips_none_after_a_
     let _daemon = sandbox.start();
     assert!(take_many()[0] > 100);
 }
+
+#[test]
+fn a_resident_die_outlasts_a_stop_and_a_kill_at_any_write_until_it_is_given_back() {
+    let sandbox =
+        Sandbox::with_cards("[[card]]\nid = '10de:102d'\ncount = 2").configured("resident = [1]");
+    for writes in 1.. {
+        let mut daemon =
+            sandbox.spawn(sandbox.barswapd().arg(format!("--kill-after-writes={writes}")));
+        let has_started = daemon.is_ready();
+        daemon.terminate();
+        let daemon = sandbox.start();
+        let status = sandbox.status();
+        assert_eq!(status.slots[0].die.map(|die| die.0), Some(1));
+        assert!(!has_started || status.counters.config_writes == 0);
+        sandbox.assert_status_is_true();
+        daemon.stop();
+        assert!(!sandbox.registers_are_as_at_boot());
+        assert!(sandbox.barswapd().arg("--give-back").status().unwrap().success());
+        assert!(sandbox.registers_are_as_at_boot());
+        if has_started {
+            assert!(writes > 10);
+            break;
+        }
+    }
+}

@@ -91,6 +91,16 @@ fn by_default_it_routes_every_die_through_every_slot_and_writes_to_none() {
 }
 
 #[test]
+fn the_report_has_the_straps_of_each_nvidia_die() {
+    let sandbox = Sandbox::with_cards(
+        "[[card]]\nid = '1002:66a1'\nbig_bar = '16G'\n[[card]]\nid = '10de:13f2'",
+    );
+    let _daemon = sandbox.start();
+    let straps = |die| serde_json::json!({ "die": die, "first": 0xc000, "second": 0x40_0000, "bar1_size": 8u64 << 30 });
+    assert_eq!(run(&sandbox, "", 0).1["straps"], serde_json::json!([straps(1), straps(2)]));
+}
+
+#[test]
 fn write_proves_each_die_in_each_slot_and_puts_the_old_bytes_back() {
     let sandbox = k80s(2, "");
     let _daemon = sandbox.start();

@@ -13,7 +13,12 @@ options pci-stub ids=1af4:1110,1234:1111
 alias pci:v00001AF4d00001110* pci-stub
 alias pci:v00001234d00001111* pci-stub
 ";
-const UNITS: [&str; 3] = ["barswapd.service", "barswap-hold.service", "barswap-sleep.service"];
+const UNITS: [&str; 4] = [
+    "barswapd.service",
+    "barswap-hold.service",
+    "barswap-resident.service",
+    "barswap-sleep.service",
+];
 
 fn rig_with_units(cards: usize) -> Rig {
     let rig = (Rig::new().systemd().cards(cards, Card::K80))

@@ -52,9 +52,27 @@ pub trait Guest {
     fn snapshot(&self) -> Vec<String>;
 
     fn assert_as_found(&self, found: &[String]);
+
+    /// Runs an engine on a card of two dies under `barswap run`, and waits for its lease to end.
+    fn assert_card_works(&self, user: &str, card: usize);
+
+    fn wait_for_no_leases(&self);
 }
 
 impl Guest for Vm {
+    #[track_caller]
+    fn assert_card_works(&self, user: &str, card: usize) {
+        let engine = format!("lease-engine {} --steps 1 --wait none", 2 * card);
+        let report = self.run_as(user, &format!("barswap run --card {card} -- {engine}")).json();
+        assert!(report["steps"] == 1 && report["wrong_reads"] == 0, "{report}");
+        self.wait_for_no_leases();
+    }
+
+    #[track_caller]
+    fn wait_for_no_leases(&self) {
+        self.wait_until("barswap status --json | grep -F '\"leases\": []'");
+    }
+
     #[track_caller]
     fn status(&self) -> Status {
         serde_json::from_value(self.json("barswap status --json")).expect("status prints a status")

@@ -1,20 +1,11 @@
 //! `barswap run`, with real cgroups and device nodes.
 
-use barswap_tests::vm::{Card, Kernel, Rig, Vm, repository_file};
+use barswap_tests::vm::{Card, Kernel, Rig, Vm};
 
 use crate::guest::{ALLOW_UNDECLARED, BUSY, Guest};
 
-const NO_LEASES: &str = "barswap status --json | tr -d ' \\n' | grep -F '\"leases\":[]'";
-
 fn rig(kernel: Kernel) -> Rig {
     Rig::new().kernel(kernel).cards(2, Card::K80).setting(ALLOW_UNDECLARED)
-}
-
-fn runs_an_engine(vm: &Vm, user: &str, card: usize) {
-    let engine = format!("lease-engine {} --steps 1 --wait none", 2 * card);
-    let report = vm.run_as(user, &format!("barswap run --card {card} -- {engine}")).json();
-    assert!(report["steps"] == 1 && report["wrong_reads"] == 0, "{report}");
-    vm.wait_until(NO_LEASES);
 }
 
 fn names_its_dies(vm: &Vm) {
@@ -27,7 +18,7 @@ fn names_its_dies(vm: &Vm) {
     let lines: Vec<_> = output.lines().collect();
     assert_eq!(lines[..3], [&lines[3..].join(","), "/dev/testgpu0 /dev/testgpu1", "member"]);
     assert!(lines.len() == 5 && lines[3].starts_with("GPU-"), "{output}");
-    vm.wait_until(NO_LEASES);
+    vm.wait_for_no_leases();
 }
 
 /// As root, whom no file mode stops.
@@ -45,7 +36,7 @@ fn opens_only_its_own_nodes(vm: &Vm) {
     assert_eq!(vm.sh("cat /tmp/opened"), "/dev/testgpu1\n/dev/null");
     vm.release(&earlier);
     vm.release(&later);
-    vm.wait_until(NO_LEASES);
+    vm.wait_for_no_leases();
 }
 
 fn passes_on_signals_and_status(vm: &Vm) {
@@ -56,7 +47,7 @@ fn passes_on_signals_and_status(vm: &Vm) {
     let job = r#"trap "exit 7" TERM; touch /tmp/trapping; while :; do usleep 50000; done"#;
     let script = format!("{run} sh -c '{job}' & client await /tmp/trapping; kill $!; wait $!");
     vm.run(&script).assert_exit(7, "");
-    vm.wait_until(NO_LEASES);
+    vm.wait_for_no_leases();
 }
 
 /// The last process has left its parent and its session, and holds no handle meanwhile.
@@ -72,7 +63,7 @@ fn lasts_as_long_as_its_last_process(vm: &Vm, restart_daemon: &str) {
     vm.sh(restart_daemon);
     vm.run("barswap reserve --card 1 --wait=1s").assert_exit(BUSY, "");
     vm.sh("touch /tmp/finish");
-    runs_an_engine(vm, "member", 1);
+    vm.assert_card_works("member", 1);
     let report = vm.json("cat /tmp/report");
     assert!(report["steps"] == 1 && report["wrong_reads"] == 0, "{report}");
 }
@@ -87,7 +78,7 @@ fn leaves_nothing_behind(vm: &Vm) {
 fn a_job_has_its_own_dies_for_as_long_as_it_lives() {
     let vm = rig(Kernel::V6_12).test_driver().boot();
     vm.sh("daemon start");
-    runs_an_engine(&vm, "root", 0);
+    vm.assert_card_works("root", 0);
     vm.run_as("outsider", "barswap run --card 0 -- true").assert_exit(1, "barswap");
     names_its_dies(&vm);
     opens_only_its_own_nodes(&vm);
@@ -105,14 +96,9 @@ fn a_job_has_its_own_dies_for_as_long_as_it_lives() {
 
 #[test]
 fn jobs_work_inside_the_systemd_units_sandbox() {
-    let unit = repository_file("udev/barswapd.service");
-    let rules = repository_file("udev/70-barswap.rules");
-    let vm = (rig(Kernel::V6_1).test_driver().systemd())
-        .copy("/lib/systemd/system/barswapd.service", unit)
-        .copy("/lib/udev/rules.d/70-barswap.rules", rules)
-        .boot();
+    let vm = rig(Kernel::V6_1).test_driver().boot_files().boot();
     vm.sh("udevadm settle; systemctl start barswapd");
-    runs_an_engine(&vm, "member", 0);
+    vm.assert_card_works("member", 0);
     opens_only_its_own_nodes(&vm);
     lasts_as_long_as_its_last_process(&vm, "systemctl restart barswapd");
     leaves_nothing_behind(&vm);

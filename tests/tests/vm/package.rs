@@ -88,7 +88,7 @@ fn shares_inside_the_sandbox(vm: &Vm) {
     for card in 0..2 {
         assert_eq!(vm.json(&format!("cat /tmp/report{card}"))["wrong_reads"], 0);
     }
-    vm.wait_until("barswap status --json | grep -F '\"leases\": []'");
+    vm.wait_for_no_leases();
     vm.assert_each_die_was_used_only_as_itself();
 }
 

@@ -28,7 +28,7 @@ fn wait_for_swaps(vm: &Vm, count: u64) {
 }
 
 fn assert_all_is_well(vm: &Vm) {
-    vm.wait_until("barswap status --json | grep -F '\"leases\": []'");
+    vm.wait_for_no_leases();
     vm.assert_each_die_was_used_only_as_itself();
     vm.assert_kernel_is_sound();
     assert_eq!(

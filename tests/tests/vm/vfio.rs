@@ -33,7 +33,7 @@ fn map_die(vm: &Vm, steps: Steps, grant: &Grant, die: usize) -> Steps {
         .reads(vm.dies()[die.index.0].signature())
 }
 
-fn each_card_is_mapped_by_its_client(vm: &Vm) {
+pub fn each_card_is_mapped_by_its_client(vm: &Vm) {
     for card in 0..2 {
         let grant = reserve(vm, card);
         let steps = Steps::new().asks("OpenDevice", grant.lease.0, 2 - 2 * card, "error");

@@ -6,6 +6,7 @@ mod devices;
 mod kernel_log;
 mod memory_map;
 mod report;
+mod sizes;
 #[cfg(test)]
 mod tests;
 mod watchers;
@@ -13,9 +14,9 @@ mod watchers;
 use std::path::{Path, PathBuf};
 use std::{fs, io};
 
+pub use sizes::ASSUMED_BIG_BAR;
+
 use crate::machine::Machine;
-use crate::machine::boards::Boards;
-use crate::machine::inventory::Inventory;
 use crate::machine::lines::cpu;
 use crate::pci::PciAddress;
 
@@ -68,25 +69,6 @@ impl System {
         Ok(machine)
     }
 
-    /// Fills in the sizes of BARs that the kernel could not place without asking the hardware,
-    /// which takes writes: from the kernel's log, and failing that from the board table.
-    pub fn recall_bar_sizes(&self, machine: &mut Machine, boards: &Boards) {
-        let logged = self.logged_bar_sizes();
-        for device in &mut machine.devices {
-            for bar in device.bars.iter_mut().filter(|bar| bar.size.is_none()) {
-                bar.size = logged.get(&(device.address, bar.index)).copied();
-            }
-        }
-        let inventory = Inventory::of(machine, boards);
-        for die in &inventory.dies {
-            let Some((big_bar, _)) = die.big_bar(machine) else { continue };
-            let device = machine.devices.iter_mut().filter(|d| d.address == big_bar.device);
-            for bar in device.flat_map(|d| &mut d.bars).filter(|bar| bar.index == big_bar.index) {
-                bar.size = bar.size.or(inventory.card_of(die.index).board.big_bar.map(|s| s.0));
-            }
-        }
-    }
-
     /// The kernel's lockdown mode, unless it is off.
     pub fn lockdown(&self) -> Option<String> {
         let modes = read(&self.root.join("sys/kernel/security/lockdown")).ok()?;
@@ -98,6 +80,18 @@ impl System {
     /// If the kernel does not say.
     pub fn boot_id(&self) -> Result<String, LiveError> {
         read(&self.root.join("proc/sys/kernel/random/boot_id"))
+    }
+
+    /// Whether the kernel's command line has this word.
+    pub fn was_booted_with(&self, word: &str) -> bool {
+        let command_line = read(&self.root.join("proc/cmdline")).unwrap_or_default();
+        command_line.split_whitespace().any(|own| own.eq_ignore_ascii_case(word))
+    }
+
+    /// Whether an IOMMU gives a function's DMA other addresses than those of RAM.
+    pub fn translates_dma(&self, device: PciAddress) -> bool {
+        let kind = read(&self.device_dir(device).join("iommu_group/type"));
+        kind.is_ok_and(|kind| kind.starts_with("DMA"))
     }
 
     /// What follows `pci=` on the kernel's command line.

@@ -51,7 +51,7 @@ impl System {
     }
 
     fn add_devices(&self, report: &mut Report, addresses: &[PciAddress]) -> Result<(), LiveError> {
-        let logged = self.logged_bar_sizes();
+        let logged = self.bars_in_ring();
         let mut ports_unread = BTreeSet::new();
         for &address in addresses {
             let header = if self.is_asleep(address) { None } else { self.config(address, 0).ok() };

@@ -86,10 +86,12 @@ impl Host {
         };
         self.engine = Engine::new(world.layout.clone(), next_lease, Holder::default());
         self.engine.take_up(leases.into_iter().map(with_job).collect(), world.now).unwrap();
-        let plan =
-            routing::plan_all(&mut world.wire, &world.layout, self.engine.scheduler().seating());
+        let make_plan = if world.has_residents { routing::plan_all } else { routing::plan_start };
+        let plan = make_plan(&mut world.wire, &world.layout, self.engine.scheduler().seating());
         let has_started = world.apply(&plan.unwrap(), world.upset.clone());
         world.is_killed |= !has_started;
+        world.has_residents |= has_started;
+        world.promise();
         let ids: Vec<_> = self.scheduler().leases().map(|lease| lease.id).collect();
         ids.into_iter().for_each(|id| self.run(Event::JobChanged(id)));
     }
@@ -99,6 +101,8 @@ impl Host {
         assert_eq!(self.scheduler().leases().count(), 0, "with leases the registers stay");
         let world = &mut self.world;
         world.journal = (self.engine.scheduler().next_lease(), Vec::new());
+        world.has_residents = false;
+        world.promise();
         let plan = routing::plan_restore(&mut world.wire, world.layout.machine(), &world.original);
         if !world.apply(&plan.unwrap(), []) {
             return world.is_killed = true;

@@ -22,6 +22,11 @@ impl World {
             };
             leased.extend(user.bars.iter().filter(is_promised));
         }
+        let residents = self.layout.residents().iter().filter(|_| self.has_residents);
+        for seat in residents.filter(|seat| !self.upset.contains(&seat.die)) {
+            leased.extend(self.layout.window(seat));
+            leased.extend(self.layout.companion_windows(seat));
+        }
         self.wire.checked.promise(leased).unwrap_or_else(|broken| panic!("{broken}"));
     }
 

@@ -38,6 +38,8 @@ pub struct World {
     pub users: BTreeMap<LeaseId, User>,
     /// Dies that were removed, and that no plan has set up since. Nothing is promised of them.
     pub(super) upset: BTreeSet<DieIndex>,
+    /// From the end of the first start until a stop begins.
+    pub(super) has_residents: bool,
     pub(super) plans: routing::PlanCache,
     pub(super) original: Registers,
     pub(super) memory: SparseMemory,
@@ -96,6 +98,7 @@ impl World {
             done: Vec::new(),
             users: BTreeMap::new(),
             upset: BTreeSet::new(),
+            has_residents: false,
             plans: Default::default(),
             original,
             memory: SparseMemory::default(),

@@ -12,7 +12,7 @@ use anyhow::{Context, Result, bail};
 use barswap_core::machine::Machine;
 use barswap_core::machine::live::System;
 use barswap_core::pci::{BarId, PciAddress, reg};
-use barswap_core::protocol::OpenedWindow;
+use barswap_core::protocol::{OpenedWindow, Straps};
 use barswap_core::{LeaseId, Range};
 use barswap_memory::{Mapping, MemoryType};
 
@@ -123,6 +123,14 @@ impl Host for Live {
 
     fn job(&self, lease: LeaseId) -> Result<Box<dyn Job>> {
         Ok(Box::new(Cgroup::open(lease)?))
+    }
+
+    fn straps(&self, registers: u64, _: Range) -> Result<Straps> {
+        let [first, second] = Straps::OFFSETS.map(|offset| -> Result<u32> {
+            let register = Range::sized(registers + offset, 4).context("BAR0 has no address")?;
+            Ok(self.map(register)?.read_register(0)?)
+        });
+        Ok(Straps::new([first?, second?]))
     }
 
     fn open_window(

@@ -12,7 +12,7 @@ use std::rc::Rc;
 use anyhow::Result;
 use barswap_core::machine::Machine;
 use barswap_core::pci::{BarId, Header, PciAddress, PrefetchWindow, reg};
-use barswap_core::protocol::OpenedWindow;
+use barswap_core::protocol::{OpenedWindow, Straps};
 use barswap_core::routing::bus::{Bus, BusError};
 use barswap_core::{LeaseId, Range};
 use barswap_memory::Mapping;
@@ -49,6 +49,9 @@ pub trait Host {
 
     /// Maps whatever answers at these CPU addresses.
     fn map(&self, addresses: Range) -> Result<Mapping>;
+
+    /// Reads the straps of an NVIDIA die whose register BAR is at `registers`.
+    fn straps(&self, registers: u64, big_bar: Range) -> Result<Straps>;
 
     /// A descriptor with which a client can map a die there. `None` for want of the module.
     fn open_window(

@@ -11,7 +11,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, ensure};
 use barswap_core::machine::Machine;
 use barswap_core::pci::{BarId, Header, PciAddress};
-use barswap_core::protocol::OpenedWindow;
+use barswap_core::protocol::{OpenedWindow, Straps};
 use barswap_core::routing::bus::Bus;
 use barswap_core::sim::Fabric;
 use barswap_core::{LeaseId, Range};
@@ -152,6 +152,10 @@ impl Host for Simulated {
         let (memory, offset) = self.memory_at(addresses)?;
         let file = memory.open(offset + addresses.size())?;
         Ok(Mapping::new(&file, offset, addresses.size(), MemoryType::Cached)?)
+    }
+
+    fn straps(&self, _: u64, big_bar: Range) -> Result<Straps> {
+        Ok(Straps::for_size(big_bar.size()))
     }
 
     fn open_window(

@@ -1,6 +1,7 @@
 //! Binding and unbinding. This runs in helper processes, since each step here can block.
 
 pub mod nodes;
+mod nvidia;
 pub mod rescan;
 mod vfio;
 
@@ -10,7 +11,7 @@ use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 use std::time::Duration;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use barswap_core::DieIndex;
 use barswap_core::lease::Attachment;
 use barswap_core::machine::live::System;
@@ -36,6 +37,8 @@ pub struct Binding {
     /// The functions that it is offered. Empty to leave the die as it is, and only find its nodes.
     pub functions: Vec<PciAddress>,
     pub driver: String,
+    /// Whether its nodes are everyone's, as on any machine.
+    pub is_resident: bool,
 }
 
 /// Makes routed dies ready for their lease.
@@ -57,6 +60,8 @@ pub struct Detach {
     pub remove: Vec<Card>,
     /// Cards to give back to the kernel, with no driver.
     pub bring_back: Vec<Card>,
+    /// Whether to fail rather than wait, if a die is in use.
+    pub only_if_idle: bool,
 }
 
 impl Attach {
@@ -79,12 +84,29 @@ impl Attach {
         for die in self.dies.iter().filter(|die| !die.functions.is_empty()) {
             bind(die)?;
         }
+        if self.dies.iter().any(|die| die.driver == nvidia::DRIVER) {
+            nvidia::prepare_for_cuda()?;
+        }
         // udev resets the owner of a new node, so it must be done before the lessee is given it.
         if Path::new("/run/udev/control").exists() {
             system_tool("udevadm").args(["settle", "--timeout=5"]).status()?;
         }
         for die in &self.dies {
-            attached.nodes.extend(nodes::find(die)?);
+            let nodes = nodes::find(die)?;
+            ensure!(
+                System::default().driver(die.address).as_ref() == Some(&die.driver)
+                    && (die.driver != nvidia::DRIVER || !nodes.is_empty()),
+                "the {} driver took {} and lost it again. If a udev rule unloads it, install \
+                 99-zz-barswap.rules",
+                die.driver,
+                die.address
+            );
+            if die.is_resident {
+                nodes
+                    .iter()
+                    .try_for_each(|node| nvidia::publish(&node.path, node.major, node.minor))?;
+            }
+            attached.nodes.extend(nodes);
         }
         let for_vfio = self.dies.iter().filter(|die| die.driver == VFIO_DRIVER);
         let devices = vfio::open_devices(&for_vfio.map(|die| die.address).collect::<Vec<_>>())?;
@@ -102,23 +124,40 @@ pub fn detach(task: &Detach, mut blocked: impl FnMut(String) -> Result<()>) -> R
         nodes.retain(|node| node.die != die.index || !taken.contains(&(node.major, node.minor)));
         nodes.extend(nodes::find(die)?.into_iter().filter(|node| !task.nodes.contains(node)));
     }
+    if task.only_if_idle
+        && let Some(reason) = obstacle(&task.dies, &nodes)
+    {
+        bail!(reason);
+    }
     nodes.iter().try_for_each(nodes::withdraw)?;
 
-    // With a handle open, NVIDIA's unbind would hang and say nothing of why.
-    let mut known = Vec::new();
-    loop {
-        let users = nodes::users(&nodes);
-        let Some((_, node)) = users.first() else { break };
-        let pids: Vec<_> = users.iter().map(|&(pid, _)| pid).collect();
-        if pids != known {
-            blocked(format!("{} is open in {}", node.path.display(), processes::names(&pids)))?;
-            known = pids;
+    let mut known = String::new();
+    while let Some(reason) = obstacle(&task.dies, &nodes) {
+        if reason != known {
+            blocked(reason.clone())?;
+            known = reason;
         }
         std::thread::sleep(HANDLE_POLL);
     }
     task.dies.iter().flat_map(|die| &die.functions).try_for_each(|&function| unbind(function))?;
     task.remove.iter().try_for_each(Card::remove)?;
     rescan::bring_back(&task.bring_back)
+}
+
+/// What would make NVIDIA's unbind hang, which says nothing of why.
+fn obstacle(dies: &[Binding], nodes: &[DeviceNode]) -> Option<String> {
+    let users = nodes::users(nodes);
+    let Some((_, node)) = users.first() else {
+        return dies.iter().find_map(|die| nvidia::held_by_drm(die.address));
+    };
+    let pids: Vec<_> = users.iter().map(|&(pid, _)| pid).collect();
+    let cure = pids.iter().find_map(|&pid| nvidia::cure_for(&processes::command(pid)));
+    Some(format!(
+        "{} is open in {}{}",
+        node.path.display(),
+        processes::names(&pids),
+        cure.unwrap_or_default()
+    ))
 }
 
 fn bind(die: &Binding) -> Result<()> {

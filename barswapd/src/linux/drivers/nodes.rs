@@ -6,6 +6,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 use barswap_core::schedule::DeviceNode;
+use nix::errno::Errno;
 use nix::sys::stat::{Mode, SFlag, makedev, mknod};
 
 use super::{Binding, VFIO_DRIVER, sysfs};
@@ -44,17 +45,22 @@ pub fn of_other_devices(die: &Binding) -> Vec<(u32, u32)> {
 fn listed_node(die: &Binding, information: &str, majors: &str) -> Option<DeviceNode> {
     let field = |name| information.lines().find_map(|line| line.strip_prefix(name)).map(str::trim);
     let minor = field("Device Minor:")?.parse().ok()?;
-    let character_devices = majors.lines().take_while(|line| !line.starts_with("Block"));
-    let (major, _) = (character_devices.filter_map(|line| line.trim().split_once(' ')))
-        .find(|(_, name)| name.strip_suffix("-frontend").unwrap_or(name) == die.driver)?;
     Some(DeviceNode {
         die: die.index,
         path: format!("/dev/{}{minor}", die.driver).into(),
-        major: major.parse().ok()?,
+        major: major_of(&die.driver, majors)?,
         minor,
         // It shows question marks until it has read the UUID.
         uuid: field("GPU UUID:").filter(|uuid| !uuid.contains('?')).map(str::to_owned),
     })
+}
+
+/// `majors` is the text of /proc/devices.
+pub(super) fn major_of(driver: &str, majors: &str) -> Option<u32> {
+    let character_devices = majors.lines().take_while(|line| !line.starts_with("Block"));
+    let (major, _) = (character_devices.filter_map(|line| line.trim().split_once(' ')))
+        .find(|(_, name)| name.strip_suffix("-frontend").unwrap_or(name) == driver)?;
+    major.parse().ok()
 }
 
 /// Other drivers have class devices, in CLASS/NAME below the function.
@@ -78,18 +84,41 @@ fn class_nodes(die: &Binding) -> Vec<DeviceNode> {
 
 /// Makes a node the user's alone, and creates it if the driver has not.
 pub fn hand_over(node: &DeviceNode, uid: u32) -> Result<()> {
-    let path = &node.path;
-    let hand_over = || -> Result<()> {
-        if !is_there(node) {
-            if path.symlink_metadata().is_ok() {
-                fs::remove_file(path)?;
+    create(&node.path, node.major, node.minor)?;
+    set_access(&node.path, uid, 0, 0o600)
+}
+
+/// False if it was there. A new one is closed to all but root.
+pub(super) fn create(path: &Path, major: u32, minor: u32) -> Result<bool> {
+    let number = makedev(major.into(), minor.into());
+    let create = || -> Result<bool> {
+        match path.symlink_metadata() {
+            Ok(file) if file.file_type().is_char_device() && file.rdev() == number => {
+                return Ok(false);
             }
-            mknod(path, SFlag::S_IFCHR, Mode::empty(), number(node))?;
+            Ok(_) => fs::remove_file(path)?,
+            Err(_) => {}
         }
-        fs::set_permissions(path, Permissions::from_mode(0o600))?;
-        Ok(chown(path, Some(uid), Some(0))?)
+        match mknod(path, SFlag::S_IFCHR, Mode::empty(), number) {
+            // Another helper was first.
+            Err(Errno::EEXIST) => Ok(false),
+            made => Ok(made.map(|()| true)?),
+        }
     };
-    hand_over().with_context(|| format!("cannot set up {}", path.display()))
+    create().with_context(|| format!("cannot make {}", path.display()))
+}
+
+/// It changes nothing that is right, since the daemon hears of each change.
+pub(super) fn set_access(path: &Path, uid: u32, gid: u32, mode: u32) -> Result<()> {
+    let set = || {
+        let file = path.metadata()?;
+        if (file.uid(), file.gid(), file.mode() & 0o777) == (uid, gid, mode) {
+            return Ok(());
+        }
+        fs::set_permissions(path, Permissions::from_mode(mode))?;
+        chown(path, Some(uid), Some(gid))
+    };
+    set().with_context(|| format!("cannot set the owner of {}", path.display()))
 }
 
 /// Stops a node from being opened. Its minor may go to another die, and another user, next.
@@ -118,11 +147,8 @@ fn is_there(node: &DeviceNode) -> bool {
 }
 
 fn is_same(node: &DeviceNode, file: &fs::Metadata) -> bool {
-    file.file_type().is_char_device() && file.rdev() == number(node)
-}
-
-fn number(node: &DeviceNode) -> u64 {
-    makedev(node.major.into(), node.minor.into())
+    file.file_type().is_char_device()
+        && file.rdev() == makedev(node.major.into(), node.minor.into())
 }
 
 #[cfg(test)]
@@ -134,8 +160,13 @@ mod tests {
     #[test]
     fn a_listing_gives_the_node_and_only_a_known_uuid() {
         let address = "0000:0f:00.0".parse().unwrap();
-        let die =
-            Binding { index: DieIndex(6), address, functions: vec![], driver: "nvidia".into() };
+        let die = Binding {
+            index: DieIndex(6),
+            address,
+            functions: vec![],
+            driver: "nvidia".into(),
+            is_resident: false,
+        };
         let majors = "Character devices:\n  1 mem\n234 nvidia-uvm\n195 nvidia-frontend\n";
         for (listed, uuid) in [("GPU-1f2e", Some("GPU-1f2e")), ("GPU-????", None)] {
             let information =

@@ -1,0 +1,63 @@
+//! The files of setup's own, and what each should hold on a machine.
+
+use anyhow::Result;
+use barswap_core::machine::live::System;
+
+use super::choice::Choice;
+use super::tools;
+
+pub const GRUB: &str = "/etc/default/grub.d/barswap.cfg";
+/// modprobe reads files in order, and the last value of an option counts.
+pub const MODPROBE: &str = "/etc/modprobe.d/zz-barswap.conf";
+/// These open every GPU, and so would touch parked dies and keep drivers from unbinding.
+const UNITS: [&str; 2] = [
+    "/etc/systemd/system/nvidia-persistenced.service.d/barswap.conf",
+    "/etc/systemd/system/nvidia-cdi-refresh.service.d/barswap.conf",
+];
+const HEADING: &str = "# Written by `barswap setup`, whose --undo removes it.\n";
+
+const DRIVER_OPTIONS: &str = "\
+# A leased die's node is its lessee's alone, and must not be opened to all.
+options nvidia NVreg_ModifyDeviceFiles=0
+# With 1, a die could never be unbound.
+options nvidia-drm modeset=0
+";
+const SKIP_UNIT: &str = "\
+# It would touch dies that are parked, or another's.
+[Unit]
+ConditionKernelCommandLine=barswap=off
+";
+
+/// `None` for a file that setup should leave as it first found it.
+pub fn wanted(
+    choice: &Choice,
+    notes: &mut Vec<String>,
+) -> Result<Vec<(&'static str, Option<String>)>> {
+    let leases_nvidia = choice.has_leased_dies() && choice.boards_of_nvidia().next().is_some();
+    let has_options = leases_nvidia && !choice.has_other_nvidia_gpu();
+    if leases_nvidia && !has_options {
+        notes.push("NVIDIA's driver has another GPU here, so its options stay as they are. Load nvidia-drm only while no die is leased".to_owned());
+    }
+    let text = |is_wanted: bool, text: &str| is_wanted.then(|| format!("{HEADING}{text}"));
+    let mut files = vec![(MODPROBE, text(has_options, DRIVER_OPTIONS))];
+    files.extend(UNITS.map(|unit| (unit, text(leases_nvidia, SKIP_UNIT))));
+
+    // Once an argument is in effect, the need for it no longer shows.
+    let written = tools::read(GRUB)?.unwrap_or_default();
+    let is_wanted = |argument: &&str| {
+        let is_missing = choice.kernel_arguments.contains(argument)
+            && !System::default().was_booted_with(argument);
+        is_missing || written.contains(argument)
+    };
+    let arguments =
+        ["iommu=pt", "pci=nocrs"].into_iter().filter(is_wanted).collect::<Vec<_>>().join(" ");
+    let has_grub = tools::exists("update-grub");
+    if !has_grub && !arguments.is_empty() {
+        notes.push(format!(
+            "there is no update-grub here, so add {arguments} to the kernel's command line yourself"
+        ));
+    }
+    let line = format!("GRUB_CMDLINE_LINUX=\"$GRUB_CMDLINE_LINUX {arguments}\"\n");
+    files.push((GRUB, text(has_grub && !arguments.is_empty(), &line)));
+    Ok(files)
+}

@@ -1,0 +1,132 @@
+//! `setup`: from doctor's verdict to a machine that works after the next boot.
+//!
+//! ```text
+//! survey -> choice -> files -> changes, shown -> consent -> record -> changes, made
+//! ```
+
+mod changes;
+mod choice;
+mod config_text;
+mod files;
+mod packages;
+mod record;
+mod survey;
+mod tools;
+
+use std::io::{self, Write};
+use std::path::Path;
+
+use anyhow::{Result, bail, ensure};
+use barswap_core::config::DEFAULT_CONFIG;
+use barswap_core::text::joined;
+use nix::unistd::Uid;
+use serde::Serialize;
+
+use self::changes::Change;
+use self::record::Record;
+use self::survey::Survey;
+use crate::output::Output;
+
+#[derive(Debug, clap::Args)]
+pub struct Args {
+    /// Show the changes, and make none
+    #[arg(long)]
+    dry_run: bool,
+
+    /// Make the changes without asking
+    #[arg(long, short)]
+    yes: bool,
+
+    /// Take back what earlier runs changed
+    #[arg(long)]
+    undo: bool,
+
+    /// Keep every die routed and bound, as ordinary GPUs [default: if they all fit]
+    #[arg(long, conflicts_with_all = ["undo", "leased"])]
+    resident: bool,
+
+    /// Give dies only to the programs that ask barswap for them [default: if they do not all fit]
+    #[arg(long, conflicts_with = "undo")]
+    leased: bool,
+}
+
+#[derive(Default, Serialize)]
+struct Proposal {
+    summary: String,
+    changes: Vec<Change>,
+    /// What is left for the owner to do.
+    notes: Vec<String>,
+    applied: bool,
+}
+
+pub fn run(socket: &Path, args: &Args, output: Output) -> Result<()> {
+    ensure!(Uid::effective().is_root(), "setup takes root, even to look; run `sudo barswap setup`");
+    let mut record = Record::load()?;
+    let mut proposal = if args.undo {
+        let summary = "Taking back what setup changed.".to_owned();
+        Proposal { summary, changes: changes::to_undo(&record)?, ..Proposal::default() }
+    } else {
+        propose(socket, args, &record)?
+    };
+    if !output.json {
+        output.print(&proposal, || render(&proposal))?;
+    }
+    if !args.dry_run {
+        if !proposal.changes.is_empty() {
+            if !args.yes {
+                ask()?;
+            }
+            changes::make(&proposal.changes, &mut record)?;
+            proposal.applied = true;
+        }
+        if args.undo {
+            Record::forget()?;
+        }
+    }
+    output.print(&proposal, || closing(&proposal))
+}
+
+fn propose(socket: &Path, args: &Args, record: &Record) -> Result<Proposal> {
+    let survey = Survey::take(socket)?;
+    let resident = (args.resident || args.leased).then_some(args.resident);
+    let Some(choice) = choice::choose(&survey.rig, &survey.config_text, resident)? else {
+        let summary = "Every GPU here has its BARs, so barswap has nothing to set up.".to_owned();
+        return Ok(Proposal { summary, ..Proposal::default() });
+    };
+    survey::check_installed()?;
+    let mut notes = survey.notes.clone();
+    notes.extend(choice.notes.iter().cloned());
+    notes.extend(survey.driver_advice(&choice));
+    let wanted = files::wanted(&choice, &mut notes)?;
+    let wanted = [(DEFAULT_CONFIG, Some(choice.config_text.clone()))].into_iter().chain(wanted);
+    let changes = changes::to_set_up(wanted, &choice, record)?;
+    Ok(Proposal { summary: choice.summary(), changes, notes, applied: false })
+}
+
+fn render(proposal: &Proposal) -> String {
+    let changes = (1..)
+        .zip(&proposal.changes)
+        .map(|(number, change): (usize, _)| format!("{number}. {change}"));
+    let changes = Some(joined(changes, "\n")).filter(|text| !text.is_empty());
+    let notes = proposal.notes.iter().map(|note| format!("Note: {note}."));
+    joined([proposal.summary.clone()].into_iter().chain(changes).chain(notes), "\n\n")
+}
+
+fn closing(proposal: &Proposal) -> String {
+    match proposal {
+        Proposal { applied: true, .. } => "\nDone. Reboot to finish.",
+        Proposal { changes, .. } if changes.is_empty() => "\nThere is nothing to change.",
+        _ => "\nThis was a dry run: nothing has changed.",
+    }
+    .to_owned()
+}
+
+fn ask() -> Result<()> {
+    write!(io::stderr(), "\nMake these changes? [y/N] ")?;
+    let mut answer = String::new();
+    io::stdin().read_line(&mut answer)?;
+    if !["y", "yes"].contains(&answer.trim().to_lowercase().as_str()) {
+        bail!("nothing has changed; answer y, or give --yes");
+    }
+    Ok(())
+}

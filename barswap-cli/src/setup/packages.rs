@@ -1,0 +1,140 @@
+//! Which of a distribution's packages has NVIDIA's driver for a card.
+
+use barswap_core::pci::PciId;
+
+pub struct Host<'a> {
+    /// The text of /etc/os-release.
+    pub os_release: &'a str,
+    pub kernel: &'a str,
+    /// The version of the driver that is installed.
+    pub driver: Option<String>,
+}
+
+/// GPUs by the last branch of the driver that has them.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+enum Family {
+    Kepler = 470,
+    MaxwellToVolta = 580,
+    Later = 9999,
+}
+
+/// A distribution, its versions, the package for Kepler, and the one for the rest.
+const PACKAGES: [(&str, &[&str], Option<&str>, &str); 3] = [
+    (
+        "ubuntu",
+        &["20.04", "22.04", "24.04"],
+        Some("nvidia-driver-470-server"),
+        "nvidia-driver-580-server",
+    ),
+    ("debian", &["11", "12"], Some("nvidia-tesla-470-driver"), "nvidia-driver"),
+    ("debian", &["13"], None, "nvidia-driver"),
+];
+/// The first kernel for which branch 470 does not build as it is packaged.
+const TOO_NEW_FOR_470: [u32; 2] = [6, 10];
+
+fn family(id: &PciId) -> Family {
+    match id.device {
+        0x0fc0..=0x103f | 0x1180..=0x11ff | 0x1280..=0x12bf => Family::Kepler,
+        ..0x1e00 => Family::MaxwellToVolta,
+        _ => Family::Later,
+    }
+}
+
+/// `None` if the driver that is installed suits all of `boards`.
+pub fn advice(boards: &[PciId], host: &Host) -> Option<String> {
+    let numbers = |text: &str| -> Vec<u32> {
+        text.split(['.', '-']).map_while(|it| it.parse().ok()).collect()
+    };
+    let oldest = boards.iter().map(family).min().unwrap_or(Family::Later);
+    let problem = match &host.driver {
+        Some(version) if numbers(version).first().is_some_and(|&branch| branch > oldest as u32) => {
+            format!(
+                "NVIDIA's driver {version} is too new for these cards, whose last branch is {}",
+                oldest as u32
+            )
+        }
+        Some(_) => return None,
+        None => "NVIDIA's driver is not installed".to_owned(),
+    };
+    let field = |name: &str| {
+        let value = host.os_release.lines().find_map(|line| line.strip_prefix(name));
+        value.unwrap_or_default().trim().trim_matches(['"', '\''])
+    };
+    let (system, version) = (field("ID="), field("VERSION_ID="));
+    let known =
+        PACKAGES.iter().find(|(id, versions, ..)| *id == system && versions.contains(&version));
+    let source = if system == "debian" { ", with non-free in apt's sources" } else { "" };
+    let package = known
+        .map(|&(_, _, kepler, rest)| if oldest == Family::Kepler { kepler } else { Some(rest) });
+    let mut cure = match (package, oldest) {
+        (Some(Some(package)), _) => format!("Run `sudo apt-get install {package}`{source}"),
+        (Some(None), _) => {
+            "This distribution has no package for these cards; Debian 12 and Ubuntu 24.04 have"
+                .to_owned()
+        }
+        (None, Family::Later) => "Install your distribution's package".to_owned(),
+        (None, _) => {
+            format!("No package is known for this distribution; look for branch {}", oldest as u32)
+        }
+    };
+    if oldest == Family::Kepler && numbers(host.kernel)[..] >= TOO_NEW_FOR_470[..] {
+        cure += ". Branch 470 does not build for Linux 6.10 or later without patches, so boot an older kernel";
+    }
+    Some(format!("{problem}. {cure}"))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn each_card_gets_its_package_or_hears_that_there_is_none() {
+        let (k80, m40, a100) = ("10de:102d", "10de:17fd", "10de:20b5");
+        for (boards, system, kernel, driver, words) in [
+            (
+                &[k80][..],
+                "ubuntu 24.04",
+                "6.8.0-45-generic",
+                None,
+                Some("install nvidia-driver-470-server`"),
+            ),
+            (&[k80], "ubuntu 24.04", "6.14.0-2", None, Some("boot an older kernel")),
+            (&[m40], "ubuntu 22.04", "6.14.0-2", None, Some("install nvidia-driver-580-server`")),
+            (
+                &[m40, k80],
+                "debian 12",
+                "6.1.0-9",
+                Some("535.2"),
+                Some("nvidia-tesla-470-driver`, with non-free in apt's sources"),
+            ),
+            (
+                &[m40],
+                "debian 13",
+                "6.12.1",
+                None,
+                Some("install nvidia-driver`, with non-free in apt's sources"),
+            ),
+            (
+                &[k80],
+                "debian 13",
+                "6.1.0",
+                None,
+                Some("no package for these cards; Debian 12 and Ubuntu 24.04 have"),
+            ),
+            (&[m40], "fedora 42", "6.14.0", Some("590.1"), Some("look for branch 580")),
+            (&[k80], "debian 12", "6.1.0", Some("470.256.02"), None),
+            (&[a100], "debian 13", "6.12.1", Some("590.1"), None),
+        ] {
+            let (id, version) = system.split_once(' ').unwrap();
+            let os_release = &format!("VERSION_ID=\"{version}\"\r\nID={id}\nID_LIKE=debian\n");
+            let boards: Vec<_> = boards.iter().map(|id| id.parse().unwrap()).collect();
+            let advice =
+                advice(&boards, &Host { os_release, kernel, driver: driver.map(str::to_owned) });
+            assert_eq!(advice.is_some(), words.is_some(), "{advice:?}");
+            assert!(
+                advice.as_ref().zip(words).is_none_or(|(it, words)| it.ends_with(words)),
+                "{advice:?}"
+            );
+        }
+    }
+}

@@ -1,0 +1,65 @@
+//! What setup reads of this machine.
+
+use std::fs;
+use std::path::Path;
+
+use anyhow::{Context, Result, ensure};
+use barswap_client::Client;
+use barswap_core::config::{Config, DEFAULT_CONFIG};
+use barswap_core::machine::live::System;
+use barswap_core::machine::snapshot;
+use barswap_core::pci::PciId;
+
+use super::choice::{Choice, Rig};
+use super::{packages, tools};
+
+pub struct Survey {
+    pub rig: Rig,
+    pub config_text: String,
+    pub notes: Vec<String>,
+}
+
+impl Survey {
+    pub fn take(socket: &Path) -> Result<Self> {
+        // Its errors name the line.
+        let boards = Config::load(None)?.board_table();
+        let config_text = tools::read(DEFAULT_CONFIG)?.unwrap_or_default();
+        let system = System::default();
+        let mut report = system.report(&boards)?;
+        // What a running daemon has moved would look as if it needed nothing.
+        if let Ok(mut client) = Client::connect(socket) {
+            ensure!(
+                !client.status()?.simulated,
+                "{} is a simulator's socket; leave it out",
+                socket.display()
+            );
+            report.machine = snapshot::parse(&client.describe()?.snapshot)?.machine;
+        }
+        let notes = Vec::from_iter(report.machine.assume_bar_sizes(&boards));
+        let has_iommu = report.facts.iommu == Some(true);
+        Ok(Self {
+            rig: Rig { report, is_locked_down: system.lockdown().is_some(), has_iommu },
+            config_text,
+            notes,
+        })
+    }
+
+    /// Which package gives the cards their driver, unless one that suits them is installed.
+    pub fn driver_advice(&self, choice: &Choice) -> Option<String> {
+        let ids: Vec<_> =
+            choice.boards_of_nvidia().filter(|id| id.vendor == PciId::NVIDIA).collect();
+        let read = |path| fs::read_to_string(path).unwrap_or_default();
+        let host = packages::Host {
+            os_release: &read("/etc/os-release"),
+            kernel: &read("/proc/sys/kernel/osrelease"),
+            driver: tools::nvidia_version(),
+        };
+        choice.boards_of_nvidia().next().and_then(|_| packages::advice(&ids, &host))
+    }
+}
+
+pub fn check_installed() -> Result<()> {
+    let folders = ["/usr/lib", "/lib", "/etc"].map(|top| Path::new(top).join("udev/rules.d"));
+    (folders.iter().any(|folder| folder.join("70-barswap.rules").exists()).then_some(()))
+        .context("nothing would start barswap at boot; install its package first, as docs/installing.md says")
+}

@@ -1,0 +1,101 @@
+//! Seats for the dies that are never parked.
+
+use super::{Hindrance, Layout, Mode, Seat};
+use crate::DieIndex;
+use crate::config::Resident;
+use crate::text::{counted, joined};
+
+/// The seats that one search tries at most.
+const MAX_STEPS: usize = 20_000;
+
+/// Why the config's `resident` cannot be followed.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[non_exhaustive]
+pub enum ResidentError {
+    #[error("`resident` names die {0}, but this machine has {dies}", dies = counted(*.1, "die"))]
+    NoSuchDie(DieIndex, usize),
+    #[error("die {0} cannot be resident: {1}")]
+    Hindered(DieIndex, Hindrance),
+    #[error(
+        "the dies that `resident` asks for do not all fit at once. `resident = [{}]` would, or \
+         leave it out and lease the dies",
+        joined(.0, ", ")
+    )]
+    TooMany(Vec<DieIndex>),
+}
+
+impl Layout {
+    /// Leaves each resident die its one seat, and bars the dies that then have none.
+    pub(super) fn seat_residents(&mut self) -> Result<(), ResidentError> {
+        let count = self.dies.len();
+        if let Some(Resident::Dies(dies)) = &self.config.resident
+            && let Some(&die) = dies.iter().find(|die| die.0 >= count)
+        {
+            return Err(ResidentError::NoSuchDie(die, count));
+        }
+        // One that has its BARs and a driver already is as good as resident.
+        let mut wanted: Vec<_> = (0..count).map(DieIndex).collect();
+        wanted.retain(|&die| {
+            self.config.wants_resident(die)
+                && self.hindrance(die).map_or(self.is_swapped(die), |it| !it.is_ownership())
+        });
+        let Some(seats) = self.seat_together(&wanted) else { return Err(self.misfit(&wanted)) };
+        for seat in &seats {
+            if let Ok(usable) = &mut self.dies[seat.die.0] {
+                (usable.seats, usable.flanked) = (vec![*seat], None);
+            }
+        }
+        self.residents = seats;
+        for die in (0..count).map(DieIndex) {
+            if self.hindrance(die).is_none() && !self.seats(die).iter().any(|it| self.fits(&[], it))
+            {
+                self.barred.insert(die, Hindrance::ResidentsInTheWay);
+            }
+        }
+        Ok(())
+    }
+
+    fn misfit(&self, wanted: &[DieIndex]) -> ResidentError {
+        let mut fitting = Vec::new();
+        for &die in wanted {
+            fitting.push(die);
+            if self.seat_together(&fitting).is_none() {
+                fitting.pop();
+            }
+        }
+        match (&fitting[..], wanted) {
+            ([], &[die, ..]) => {
+                let hindrance = self.hindrance(die).cloned();
+                ResidentError::Hindered(die, hindrance.unwrap_or(Hindrance::NoCompanionSpace))
+            }
+            _ => ResidentError::TooMany(fitting),
+        }
+    }
+
+    fn seat_together(&self, dies: &[DieIndex]) -> Option<Vec<Seat>> {
+        let (mut seats, mut steps) = (Vec::new(), 0..MAX_STEPS);
+        let is_possible =
+            dies.len() <= self.slots.len() && dies.iter().all(|&it| self.hindrance(it).is_none());
+        (is_possible && self.seat_each(dies, &mut seats, &mut steps)).then_some(seats)
+    }
+
+    /// Lowest seats first, which leaves the other slots side by side.
+    fn seat_each(
+        &self,
+        dies: &[DieIndex],
+        seats: &mut Vec<Seat>,
+        steps: &mut std::ops::Range<usize>,
+    ) -> bool {
+        let Some((&die, rest)) = dies.split_first() else { return true };
+        for seat in self.seats_for(die, Mode::default()) {
+            if steps.next().is_some() && self.fits(seats, seat) {
+                seats.push(*seat);
+                if self.seat_each(rest, seats, steps) {
+                    return true;
+                }
+                seats.pop();
+            }
+        }
+        false
+    }
+}

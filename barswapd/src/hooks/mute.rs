@@ -1,0 +1,42 @@
+//! The udev hook for the events of NVIDIA's driver.
+//!
+//! Ubuntu's rule loads three more modules when the driver comes, and unloads them when it goes. With
+//! every die held back the driver comes and goes at once, so the rule feeds itself, and its late
+//! events unload the driver from under a lease.
+
+use std::io::{self, Write};
+use std::path::Path;
+
+use anyhow::Result;
+use barswap_core::machine::live::System;
+
+use crate::backend::host::{Host, Live};
+use crate::journal::{Found, Journal};
+use crate::linux::setting::{Attribute, NO_DRIVER};
+
+/// Prints a udev property if the other rules must do nothing.
+pub fn answer(action: &str, state_dir: &Path) -> Result<()> {
+    let live = Live::default();
+    let found = Journal::new(state_dir, System::default().boot_id()?)
+        .found()?
+        .filter(Found::holds_hardware);
+    let mut functions = live.system.addresses()?;
+    let is_held = |&function: &_| {
+        live.get(function, Attribute::DriverOverride).is_ok_and(|it| it == NO_DRIVER)
+    };
+    if found.is_none() && !functions.iter().any(is_held) {
+        return Ok(());
+    }
+    // A display or a resident die keeps the driver loaded, and gets what it would on any machine.
+    functions.retain(|&function| live.driver(function).is_some_and(|name| name == "nvidia"));
+    let has_leased_die = || {
+        found.map(|found| found.layout()).is_some_and(|layout| {
+            let mut bound = layout.swapped_dies().filter(|die| functions.contains(&die.address));
+            bound.any(|die| !layout.is_resident(die.index))
+        })
+    };
+    if action != "add" || functions.is_empty() || has_leased_die() {
+        writeln!(io::stdout(), "BARSWAP_MUTE=1")?;
+    }
+    Ok(())
+}

@@ -1,0 +1,61 @@
+//! What NVIDIA's driver leaves to a distribution's scripts, which run only when it loads.
+
+use std::fs;
+use std::path::Path;
+
+use anyhow::Result;
+use barswap_core::pci::PciAddress;
+
+use super::{load_module, nodes, sysfs};
+
+pub const DRIVER: &str = "nvidia";
+const UVM: &str = "nvidia-uvm";
+/// Each node that CUDA opens beside a GPU's own, with its driver and its minor.
+const CONTROL_NODES: [(&str, &str, u32); 3] = [
+    ("/dev/nvidiactl", DRIVER, 255),
+    ("/dev/nvidia-uvm", UVM, 0),
+    ("/dev/nvidia-uvm-tools", UVM, 1),
+];
+
+pub fn prepare_for_cuda() -> Result<()> {
+    // Tools such as nvidia-smi work without it.
+    if !Path::new("/sys/module/nvidia_uvm").exists()
+        && let Err(error) = load_module(UVM)
+    {
+        eprintln!("barswapd: CUDA will not work: {error:#}");
+    }
+    let majors = fs::read_to_string("/proc/devices")?;
+    for (path, driver, minor) in CONTROL_NODES {
+        if let Some(major) = nodes::major_of(driver, &majors) {
+            publish(path.as_ref(), major, minor)?;
+        }
+    }
+    Ok(())
+}
+
+/// Makes a node that is missing, with the owner and mode that the driver's options ask for.
+pub fn publish(path: &Path, major: u32, minor: u32) -> Result<()> {
+    let options = fs::read_to_string("/proc/driver/nvidia/params").unwrap_or_default();
+    let option =
+        |name| options.lines().find_map(|line| line.strip_prefix(name)?.trim().parse().ok());
+    if nodes::create(path, major, minor)? {
+        let [uid, gid] = ["DeviceFileUID:", "DeviceFileGID:"].map(|name| option(name).unwrap_or(0));
+        nodes::set_access(path, uid, gid, option("DeviceFileMode:").unwrap_or(0o666))?;
+    }
+    Ok(())
+}
+
+/// It takes the GPUs that are bound when it loads, and no process shows for that.
+pub fn held_by_drm(die: PciAddress) -> Option<String> {
+    let modeset = fs::read_to_string("/sys/module/nvidia_drm/parameters/modeset").ok()?;
+    (modeset.trim() == "Y" && sysfs(die, "drm").exists()).then(|| {
+        format!(
+            "nvidia-drm holds {die}, as it was loaded with modeset=1 (run `sudo rmmod nvidia_drm`)"
+        )
+    })
+}
+
+/// For a program of NVIDIA's that never lets go by itself. The kernel keeps 15 bytes of a name.
+pub fn cure_for(command: &str) -> Option<&'static str> {
+    (command == "nvidia-persiste").then_some(" (run `sudo systemctl stop nvidia-persistenced`)")
+}

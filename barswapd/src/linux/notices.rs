@@ -1,0 +1,130 @@
+//! Hearing of what others do behind the daemon's back.
+//!
+//! The kernel sends a uevent when a function comes or goes. A rescan that finds nothing new sends
+//! none, though it may rewrite windows, and nor does a write to `power/control`. So those files are
+//! watched, and so is /dev, where NVIDIA's tools reset the owners of nodes.
+
+use std::fs;
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
+use std::path::PathBuf;
+
+use anyhow::{Context, Result};
+use barswap_core::machine::live::System;
+use barswap_core::pci::PciAddress;
+use log::warn;
+use nix::errno::Errno;
+use nix::sys::inotify::{AddWatchFlags, InitFlags, Inotify, WatchDescriptor};
+use nix::sys::socket::{
+    self, AddressFamily, MsgFlags, NetlinkAddr, SockFlag, SockProtocol, SockType,
+};
+
+/// The kernel's own events, as opposed to udev's, which come later.
+const KERNEL_GROUP: u32 = 1;
+
+pub struct Notices {
+    managed: Vec<PciAddress>,
+    uevents: Option<OwnedFd>,
+    files: Inotify,
+    nodes: WatchDescriptor,
+    news: News,
+}
+
+#[derive(Clone, Copy, Default)]
+pub struct News {
+    /// Registers may have been written.
+    pub of_bus: bool,
+    /// The kernel may be in the middle of that.
+    pub is_unfinished: bool,
+    pub of_nodes: bool,
+}
+
+impl Notices {
+    pub fn of(managed: Vec<PciAddress>) -> Result<Self> {
+        let files = Inotify::init(InitFlags::IN_CLOEXEC | InitFlags::IN_NONBLOCK)
+            .context("cannot watch sysfs; raise fs.inotify.max_user_instances")?;
+        let nodes = files.add_watch("/dev", AddWatchFlags::IN_ATTRIB | AddWatchFlags::IN_CREATE)?;
+        // A unit file of the first release, installed by hand, forbids the socket.
+        let uevents = (!managed.is_empty()).then(uevent_socket).and_then(|socket| {
+            let advice = "cannot listen for uevents; allow AF_NETLINK in barswapd.service";
+            socket.inspect_err(|error| warn!("{advice}: {error}")).ok()
+        });
+        let notices = Self { managed, uevents, files, nodes, news: News::default() };
+        notices.watch_attributes();
+        Ok(notices)
+    }
+
+    pub fn descriptors(&self) -> impl Iterator<Item = BorrowedFd<'_>> {
+        self.uevents.iter().map(AsFd::as_fd).chain([self.files.as_fd()])
+    }
+
+    /// Whether someone has written one of the watched attributes. The news stays for [`Self::take`].
+    pub fn has_written_attribute(&mut self) -> bool {
+        while let Ok(events) = self.files.read_events() {
+            for event in events {
+                let is_lost = event.mask.contains(AddWatchFlags::IN_Q_OVERFLOW);
+                self.news.of_nodes |= event.wd == self.nodes || is_lost;
+                self.news.of_bus |= event.wd != self.nodes;
+            }
+        }
+        self.news.of_bus
+    }
+
+    /// Whether there is news that no descriptor will tell of again.
+    pub fn has_news(&self) -> bool {
+        self.news.of_bus || self.news.of_nodes
+    }
+
+    pub fn take(&mut self) -> News {
+        self.has_written_attribute();
+        if self.uevents.as_ref().is_some_and(has_function_come_or_gone) {
+            (self.news.of_bus, self.news.is_unfinished) = (true, true);
+        }
+        if self.news.of_bus {
+            self.watch_attributes();
+        }
+        std::mem::take(&mut self.news)
+    }
+
+    /// A function that comes back has new files. Watching one twice changes nothing.
+    pub fn watch_attributes(&self) {
+        if self.managed.is_empty() {
+            return;
+        }
+        let folders = ["/sys/bus/pci/devices", "/sys/class/pci_bus"].map(fs::read_dir);
+        let rescans =
+            folders.into_iter().flatten().flatten().flatten().map(|it| it.path().join("rescan"));
+        let own = self.managed.iter().flat_map(|&device| {
+            ["power/control", "reset"].map(|name| System::default().device_dir(device).join(name))
+        });
+        for file in rescans.chain(own).chain([PathBuf::from("/sys/bus/pci/rescan")]) {
+            match self.files.add_watch(&file, AddWatchFlags::IN_MODIFY) {
+                Ok(_) | Err(Errno::ENOENT) => {}
+                Err(error) => return warn!("cannot watch {}: {error}", file.display()),
+            }
+        }
+    }
+}
+
+fn uevent_socket() -> nix::Result<OwnedFd> {
+    let flags = SockFlag::SOCK_CLOEXEC | SockFlag::SOCK_NONBLOCK;
+    let protocol = SockProtocol::NetlinkKObjectUEvent;
+    let socket = socket::socket(AddressFamily::Netlink, SockType::Datagram, flags, protocol)?;
+    socket::bind(socket.as_raw_fd(), &NetlinkAddr::new(0, KERNEL_GROUP))?;
+    Ok(socket)
+}
+
+fn has_function_come_or_gone(uevents: &OwnedFd) -> bool {
+    let (mut bytes, mut has) = ([0; 4096], false);
+    loop {
+        match socket::recv(uevents.as_raw_fd(), &mut bytes, MsgFlags::empty()) {
+            Ok(length) => {
+                let says =
+                    |line: &[u8]| bytes[..length].split(|&byte| byte == 0).any(|it| it == line);
+                has |= says(b"SUBSYSTEM=pci") && (says(b"ACTION=add") || says(b"ACTION=remove"));
+            }
+            // Some were dropped.
+            Err(Errno::ENOBUFS) => has = true,
+            Err(_) => return has,
+        }
+    }
+}
