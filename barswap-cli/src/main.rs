@@ -29,6 +29,7 @@ use anyhow::Result;
 use barswap_client::{Client, Error};
 use barswap_core::protocol::FaultKind;
 use clap::Parser;
+use nix::sys::prctl;
 
 use crate::args::{Args, Command, Copy, Reserve, Status};
 use crate::output::Output;
@@ -38,7 +39,9 @@ const BUSY: u8 = 75;
 
 fn main() -> ExitCode {
     // Started as /proc/self/exe, it would be called "exe" in `status`. The name is only a label.
-    let _ = nix::sys::prctl::set_name(c"barswap");
+    if prctl::get_name().is_ok_and(|name| name == c"exe") {
+        let _ = prctl::set_name(c"barswap");
+    }
     let args = Args::parse();
     let output = Output { json: args.json };
     let may_wait = matches!(
