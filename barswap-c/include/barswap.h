@@ -41,6 +41,9 @@
 // They do not stay routed, whatever the default.
 #define BARSWAP_NO_LINGER 8
 
+// Take turns on the slots with other shared jobs. Only for barswap_join().
+#define BARSWAP_SHARE 16
+
 // As `wait_ms`.
 #define BARSWAP_FOREVER -1
 
@@ -124,7 +127,7 @@ typedef struct barswap_request {
   size_t struct_size;
   // One of BARSWAP_WANT_*.
   uint32_t want;
-  // Any of BARSWAP_RAW, BARSWAP_KEEP, and BARSWAP_LINGER or BARSWAP_NO_LINGER.
+  // Any of BARSWAP_RAW, BARSWAP_KEEP, BARSWAP_SHARE, and BARSWAP_LINGER or BARSWAP_NO_LINGER.
   uint32_t flags;
   size_t card;
   const size_t *dies;
@@ -135,6 +138,11 @@ typedef struct barswap_request {
   // How long to queue. A session that is using a lease never waits.
   int64_t wait_ms;
 } barswap_request;
+
+typedef struct barswap_node {
+  // Such as "/dev/nvidia0".
+  char path[256];
+} barswap_node;
 
 typedef struct barswap_die {
   // The number that names it in other calls.
@@ -175,6 +183,13 @@ enum barswap_status barswap_copy(const struct barswap_session *session,
 enum barswap_status barswap_acquire(const struct barswap_session *session,
                                     const struct barswap_request *request,
                                     struct barswap_lease **lease);
+
+// Takes a lease and makes this process its job, as `barswap run` does with a command. The job can
+// open no other GPU, and has the dies until this process and all that it starts have ended.
+// Releasing or freeing the handle leaves the lease as it is.
+enum barswap_status barswap_join(const struct barswap_session *session,
+                                 const struct barswap_request *request,
+                                 struct barswap_lease **lease);
 
 // A lease that something else holds, such as `barswap run`, which puts its number in
 // $BARSWAP_LEASE. Releasing or freeing the handle leaves that lease as it is.
@@ -234,6 +249,17 @@ enum barswap_status barswap_prefetch(const struct barswap_session *session,
 const char *barswap_last_error(void);
 
 enum barswap_status barswap_lease_die_count(const struct barswap_lease *lease, size_t *count);
+
+// How many device nodes the driver has for the die at `position`.
+enum barswap_status barswap_lease_node_count(const struct barswap_lease *lease,
+                                             size_t position,
+                                             size_t *count);
+
+// One of those nodes, from `number` 0.
+enum barswap_status barswap_lease_node(const struct barswap_lease *lease,
+                                       size_t position,
+                                       size_t number,
+                                       struct barswap_node *node);
 
 // One of the lease's dies, which are in die order from `position` 0.
 enum barswap_status barswap_lease_die(const struct barswap_lease *lease,

@@ -73,6 +73,24 @@ pub unsafe extern "C" fn barswap_acquire(
     })
 }
 
+/// Takes a lease and makes this process its job, as `barswap run` does with a command. The job can
+/// open no other GPU, and has the dies until this process and all that it starts have ended.
+/// Releasing or freeing the handle leaves the lease as it is.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn barswap_join(
+    session: Option<&barswap_session>,
+    request: *const barswap_request,
+    lease: Option<&mut MaybeUninit<*mut barswap_lease>>,
+) -> barswap_status {
+    report(|| {
+        hand_out("lease", lease, || {
+            // SAFETY: as in `barswap_acquire`.
+            let (session, request) = (session_of(session)?, unsafe { request::read(request) }?);
+            Ok(barswap_lease::new(session, session.join(&request)?))
+        })
+    })
+}
+
 /// A lease that something else holds, such as `barswap run`, which puts its number in
 /// $BARSWAP_LEASE. Releasing or freeing the handle leaves that lease as it is.
 #[unsafe(no_mangle)]

@@ -25,6 +25,8 @@ pub const BARSWAP_KEEP: u32 = 2;
 pub const BARSWAP_LINGER: u32 = 4;
 /// They do not stay routed, whatever the default.
 pub const BARSWAP_NO_LINGER: u32 = 8;
+/// Take turns on the slots with other shared jobs. Only for barswap_join().
+pub const BARSWAP_SHARE: u32 = 16;
 
 /// As `wait_ms`.
 #[allow(dead_code, reason = "for the header; any negative wait is endless")]
@@ -38,7 +40,7 @@ pub struct barswap_request {
     pub struct_size: usize,
     /// One of BARSWAP_WANT_*.
     pub want: u32,
-    /// Any of BARSWAP_RAW, BARSWAP_KEEP, and BARSWAP_LINGER or BARSWAP_NO_LINGER.
+    /// Any of BARSWAP_RAW, BARSWAP_KEEP, BARSWAP_SHARE, and BARSWAP_LINGER or BARSWAP_NO_LINGER.
     pub flags: u32,
     pub card: usize,
     pub dies: *const usize,
@@ -69,7 +71,8 @@ pub unsafe fn read(request: *const barswap_request) -> Result<Request, Failure> 
     }
     // SAFETY: it has `size` bytes, which cover this version's fields.
     let (given, bytes) = unsafe { (&*request, array("request", request.cast::<u8>(), size)?) };
-    let known_flags = BARSWAP_RAW | BARSWAP_KEEP | BARSWAP_LINGER | BARSWAP_NO_LINGER;
+    let known_flags =
+        BARSWAP_RAW | BARSWAP_KEEP | BARSWAP_LINGER | BARSWAP_NO_LINGER | BARSWAP_SHARE;
     if bytes[known..].iter().any(|&byte| byte != 0) || given.flags & !known_flags != 0 {
         return invalid("the request has a field or flag that this libbarswap lacks; upgrade it");
     }
@@ -89,6 +92,9 @@ pub unsafe fn read(request: *const barswap_request) -> Result<Request, Failure> 
     }
     if has(BARSWAP_KEEP) {
         request = request.keep();
+    }
+    if has(BARSWAP_SHARE) {
+        request = request.share();
     }
     match (has(BARSWAP_LINGER), has(BARSWAP_NO_LINGER)) {
         (true, true) => return invalid("give BARSWAP_LINGER or BARSWAP_NO_LINGER, not both"),

@@ -9,7 +9,7 @@ use std::ptr;
 use crate::arguments::{array, bytes_mut, fixed_string, required};
 use crate::lease::{barswap_lease, lease_of};
 use crate::status::barswap_status::BARSWAP_INVALID;
-use crate::status::{barswap_status, report};
+use crate::status::{Failure, barswap_status, report};
 
 #[repr(C)]
 pub struct barswap_die {
@@ -26,6 +26,12 @@ pub struct barswap_die {
     pub reserved: [u64; 8],
 }
 
+#[repr(C)]
+pub struct barswap_node {
+    /// Such as "/dev/nvidia0".
+    pub path: [c_char; 256],
+}
+
 #[unsafe(no_mangle)]
 pub extern "C" fn barswap_lease_die_count(
     lease: Option<&barswap_lease>,
@@ -33,6 +39,43 @@ pub extern "C" fn barswap_lease_die_count(
 ) -> barswap_status {
     report(|| {
         required("count", count)?.write(lease_of(lease)?.dies().len());
+        Ok(())
+    })
+}
+
+fn at<'a, T>(name: &str, place: usize, items: &'a [T]) -> Result<&'a T, Failure> {
+    let count = items.len();
+    items.get(place).ok_or_else(|| {
+        BARSWAP_INVALID.with_message(format!("`{name}` must be below {count}, not {place}"))
+    })
+}
+
+/// How many device nodes the driver has for the die at `position`.
+#[unsafe(no_mangle)]
+pub extern "C" fn barswap_lease_node_count(
+    lease: Option<&barswap_lease>,
+    position: usize,
+    count: Option<&mut MaybeUninit<usize>>,
+) -> barswap_status {
+    report(|| {
+        required("count", count)?
+            .write(at("position", position, lease_of(lease)?.dies())?.nodes.len());
+        Ok(())
+    })
+}
+
+/// One of those nodes, from `number` 0.
+#[unsafe(no_mangle)]
+pub extern "C" fn barswap_lease_node(
+    lease: Option<&barswap_lease>,
+    position: usize,
+    number: usize,
+    node: Option<&mut MaybeUninit<barswap_node>>,
+) -> barswap_status {
+    report(|| {
+        let lease = lease_of(lease)?;
+        let path = at("number", number, &at("position", position, lease.dies())?.nodes)?;
+        required("node", node)?.write(barswap_node { path: fixed_string(&path.to_string_lossy()) });
         Ok(())
     })
 }
@@ -46,11 +89,7 @@ pub extern "C" fn barswap_lease_die(
 ) -> barswap_status {
     report(|| {
         let lease = lease_of(lease)?;
-        let found = lease.dies().get(position).ok_or_else(|| {
-            let count = lease.dies().len();
-            BARSWAP_INVALID
-                .with_message(format!("`position` must be below {count}, not {position}"))
-        })?;
+        let found = at("position", position, lease.dies())?;
         required("die", die)?.write(barswap_die {
             index: found.index.0,
             base: found.base,

@@ -1,16 +1,14 @@
 //! The command line.
 
-use std::collections::BTreeSet;
 use std::ffi::OsString;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 use barswap_client::Client;
 use barswap_core::protocol::{Acquire, DEFAULT_SOCKET};
 use barswap_core::seating::need::Access;
 use barswap_core::size::Size;
-use barswap_core::text::counted;
 use barswap_core::{CardIndex, DieIndex, LeaseId};
 use clap::{ArgGroup, Parser, Subcommand};
 use humantime::parse_duration;
@@ -72,11 +70,13 @@ pub enum Command {
     #[command(hide = true)]
     Enter {
         lease: LeaseId,
+        #[arg(long)]
+        tied: bool,
         #[arg(last = true, required = true)]
         command: Vec<OsString>,
     },
     /// End a lease
-    Release { lease: LeaseId },
+    Release(Release),
     /// Copy bytes out of a leased die's window
     Read(Read),
     /// Copy bytes into a leased die's window
@@ -162,21 +162,9 @@ impl Which {
         let mut acquire = Acquire::default();
         (acquire.dies, acquire.count) = (self.die.clone(), self.dies);
         acquire.access = raw.then_some(Access::Raw);
-        let wanted = BTreeSet::from_iter(&self.card);
-        if wanted.len() <= 1 {
-            acquire.card = self.card.first().copied();
-            return Ok(acquire);
-        }
-        // A request names one card at most.
-        let cards = Client::connect(socket)?.status()?.cards;
-        for index in wanted {
-            let card = cards.get(index.0).with_context(|| {
-                format!(
-                    "there is no card {index}: the machine has {}",
-                    counted(cards.len(), "card")
-                )
-            })?;
-            acquire.dies.get_or_insert_default().extend(card.dies.iter().map(|die| die.index));
+        match self.card[..] {
+            [] | [_] => acquire.card = self.card.first().copied(),
+            _ => acquire.dies = Some(Client::connect(socket)?.dies_of(&self.card)?),
         }
         Ok(acquire)
     }
@@ -215,7 +203,12 @@ pub struct Run {
     #[arg(long)]
     pub share: bool,
 
-    /// Give up if the dies are still busy after this long [default: never]
+    /// End the command if this process is killed, and keep it within this unit's or Slurm step's limits
+    #[arg(long)]
+    pub tied: bool,
+
+    /// Give up if the dies are still busy after this long [default: never]. With this option it
+    /// also waits, up to a minute, for barswapd to start
     #[arg(long, value_name = "TIME", value_parser = parse_duration)]
     pub wait: Option<Option<Duration>>,
 
@@ -225,6 +218,20 @@ pub struct Run {
 
     #[arg(required = true, trailing_var_arg = true)]
     pub command: Vec<OsString>,
+}
+
+#[derive(Debug, clap::Args)]
+pub struct Release {
+    #[arg(required_unless_present = "slurm_job")]
+    pub lease: Option<LeaseId>,
+
+    /// Kill its job, frozen or not
+    #[arg(long)]
+    pub force: bool,
+
+    /// For Slurm's epilog: kill and release all that this job took, and wait until it is free
+    #[arg(long, value_name = "ID", conflicts_with = "lease")]
+    pub slurm_job: Option<u64>,
 }
 
 #[derive(Debug, clap::Args)]

@@ -121,7 +121,12 @@ impl DemoRig {
 
     /// The answer, and the writes that it took.
     fn call(&mut self, call: impl FnOnce(Caller) -> Event) -> Result<(Answer, Plan)> {
-        let caller = Caller { client: ClientId(0), holder: Holder::default(), is_privileged: true };
+        let caller = Caller {
+            client: ClientId(0),
+            holder: Holder::default(),
+            is_privileged: true,
+            origin: None,
+        };
         let (before, mut plan) = (self.executor.written.writes.len(), Plan::default());
         self.executor.settle(&mut self.engine, call(caller));
         plan.writes = self.executor.written.writes[before..].to_vec();

@@ -1,22 +1,25 @@
 //! `reserve` and `release`.
 
+use std::collections::BTreeSet;
 use std::path::Path;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
-use anyhow::{Result, bail};
+use anyhow::{Context, Result, bail};
 use barswap_client::{Client, Error};
 use barswap_core::LeaseId;
+use barswap_core::protocol::status::LeaseStatus;
 use barswap_core::protocol::{FaultKind, Grant};
 use barswap_core::size::Size;
-use barswap_core::text::joined;
+use barswap_core::text::{joined, named};
 use serde_json::json;
 
-use crate::args::Reserve;
+use crate::args::{Release, Reserve};
 use crate::output::{Output, table};
 use crate::queue;
 
 /// How long a reservation that has failed waits for a daemon that can end it.
 const CLEAN_UP_LIMIT: Duration = Duration::from_secs(10);
+const EPILOG_LIMIT: Duration = Duration::from_secs(60);
 
 /// It fails only if there is no lease, or with a message that names it.
 pub fn reserve(socket: &Path, args: &Reserve, output: Output) -> Result<()> {
@@ -73,7 +76,40 @@ fn print_grant(grant: &Grant, args: &Reserve, output: Output) -> Result<()> {
     })
 }
 
-pub fn release(client: &mut Client, lease: LeaseId, output: Output) -> Result<()> {
-    client.release(lease)?;
+pub fn release(socket: &Path, args: &Release, output: Output) -> Result<()> {
+    if let Some(job) = args.slurm_job {
+        let leases = release_slurm_job(socket, job)?;
+        return output.print(&json!({ "leases": leases }), || {
+            format!("Released {}.", named("lease", &leases))
+        });
+    }
+    let (mut client, lease) = (Client::connect(socket)?, args.lease.context("name a lease")?);
+    if args.force { client.force_release(lease) } else { client.release(lease) }?;
     output.print(&json!({ "lease": lease }), || format!("Released lease {lease}."))
+}
+
+/// Fails if one of its leases still has its slots, so that Slurm drains the node.
+fn release_slurm_job(socket: &Path, job: u64) -> Result<BTreeSet<LeaseId>> {
+    let (cgroup, began, mut leases) = (format!("job_{job}"), Instant::now(), BTreeSet::new());
+    let is_its = |lease: &LeaseStatus| {
+        lease.origin.iter().flat_map(|it| it.split('/')).any(|it| it == cgroup)
+    };
+    loop {
+        let attempt = queue::persist(socket, EPILOG_LIMIT, |left| {
+            let mut client = queue::connect(socket, left)?;
+            let Some(lease) = client.status()?.leases.into_iter().find(is_its) else {
+                return Ok(false);
+            };
+            leases.insert(lease.lease);
+            client.force_release(lease.lease).map(|()| true)
+        });
+        match attempt {
+            Ok(false) => return Ok(leases),
+            Ok(true) => {}
+            Err(Error::Refused(_)) if began.elapsed() < EPILOG_LIMIT => {
+                std::thread::sleep(Duration::from_millis(200))
+            }
+            Err(error) => return Err(error.into()),
+        }
+    }
 }

@@ -71,7 +71,9 @@ fn execute(args: Args, output: Output) -> Result<ExitCode> {
     let connect = || Client::connect(&args.socket);
     match args.command {
         Command::Run(run) => return run::run(&args.socket, &run),
-        Command::Enter { lease, command } => return run::enter(connect()?, lease, &command),
+        Command::Enter { lease, tied, command } => {
+            return run::enter(connect()?, lease, tied, &command);
+        }
         Command::Selftest(test) => return selftest::run(&args.socket, &test, output),
         Command::Doctor(source) => return doctor::run(&source, output),
         Command::Setup(setup) => setup::run(&args.socket, &setup, output),
@@ -93,7 +95,7 @@ fn execute(args: Args, output: Output) -> Result<ExitCode> {
             output.print(&status, || status::render(&status))
         }
         Command::Reserve(reserve) => lease::reserve(&args.socket, &reserve, output),
-        Command::Release { lease } => lease::release(&mut connect()?, lease, output),
+        Command::Release(release) => lease::release(&args.socket, &release, output),
         Command::Read(read) => window::read(&mut connect()?, &read, output),
         Command::Copy(copy) => copy::run(&args.socket, &copy, output),
         Command::Write(write) => window::write(&mut connect()?, &write, output),

@@ -32,6 +32,17 @@ pub fn persist<T>(
     }
 }
 
+/// Waits for a daemon that has yet to listen.
+pub fn connect(socket: &Path, patience: Duration) -> Result<Client, Error> {
+    match Client::connect(socket) {
+        Err(Error::NotRunning(_)) if !patience.is_zero() => {
+            eprintln!("barswap: waiting for barswapd to start");
+            reconnect(socket, patience)
+        }
+        connected => connected,
+    }
+}
+
 pub fn reconnect(socket: &Path, patience: Duration) -> Result<Client, Error> {
     let limit = Instant::now() + patience.min(RESTART_LIMIT);
     loop {

@@ -7,15 +7,17 @@ use barswap_core::DieIndex;
 use barswap_core::config::Backend;
 use barswap_core::lease::Activity;
 use barswap_core::protocol::status::{CardStatus, DieStatus, LeaseStatus, SlotStatus, Status};
-use barswap_core::schedule::Stage;
+use barswap_core::schedule::{Holder, Stage};
 use barswap_core::seating::need::Access;
 use barswap_core::size::Size;
 use barswap_core::text::{counted, joined, printable};
+use console::truncate_str;
 
 use crate::output::table;
 
 /// The width to draw for where no terminal gives one.
 pub const COLUMNS: usize = 80;
+const SHOWN_PROCESSES: usize = 4;
 const BOX_WIDTH: usize = 18;
 
 pub const SIMULATED: &str = "Simulated machine: no hardware is involved.";
@@ -27,6 +29,7 @@ pub fn render(status: &Status) -> String {
     parts.push(slot_map(status));
     parts.push(table(&["CARD", "BOARD", "LINK", "DIES"], status.cards.iter().map(card_row)));
     parts.extend(leases(status));
+    parts.extend(jobs(status));
     parts.extend(shared_jobs(status));
     parts.extend(queue(status));
     let notes = unavailable(status).chain(quarantines(status)).chain(limits(status));
@@ -37,6 +40,25 @@ pub fn render(status: &Status) -> String {
 pub fn leases(status: &Status) -> Option<String> {
     let heading = ["LEASE", "DIES", "MODE", "HOLDER", "ENDS"];
     (!status.leases.is_empty()).then(|| table(&heading, status.leases.iter().map(lease_row)))
+}
+
+pub fn jobs(status: &Status) -> Option<String> {
+    let row = |lease: &LeaseStatus| {
+        let age = lease.age_ms.map(|ms| humantime::format_duration(Duration::from_secs(ms / 1000)));
+        let more = lease.processes.get(SHOWN_PROCESSES).map(|_| "...".to_owned());
+        let pids =
+            lease.processes.iter().take(SHOWN_PROCESSES).map(|process| process.pid.to_string());
+        vec![
+            format!("lease {}", lease.lease),
+            printable(&lease.holder.user),
+            age.map_or("unknown".to_owned(), |age| age.to_string()),
+            joined(pids.chain(more), " "),
+            truncate_str(&printable(lease.command.as_deref().unwrap_or_default()), 60, "...")
+                .into_owned(),
+        ]
+    };
+    let rows: Vec<_> = status.leases.iter().filter(|lease| lease.job).map(row).collect();
+    (!rows.is_empty()).then(|| table(&["JOB", "USER", "AGE", "PROCESSES", "COMMAND"], rows))
 }
 
 pub fn shared_jobs(status: &Status) -> Option<String> {
@@ -78,6 +100,14 @@ pub fn unavailable(status: &Status) -> impl Iterator<Item = String> {
 
 pub fn quarantines(status: &Status) -> impl Iterator<Item = String> {
     status.leases.iter().filter_map(|lease| {
+        let names =
+            lease.outsiders.iter().map(|it| format!("{} (pid {})", printable(&it.command), it.pid));
+        if !lease.outsiders.is_empty() {
+            let (id, names) = (lease.lease, joined(names, ", "));
+            return Some(format!(
+                "Lease {id} keeps its slots: its dies are open outside its job, in {names}."
+            ));
+        }
         let reason = printable(lease.quarantine.as_ref()?);
         Some(format!("Lease {} is in quarantine: {reason}.", lease.lease))
     })
@@ -189,6 +219,7 @@ fn lease_row(lease: &LeaseStatus) -> Vec<String> {
         None if lease.stage == Stage::Ending => "now".to_owned(),
         None if let Some(base) = lease.spill_of => format!("with lease {base}"),
         None if lease.kept => "when recalled".to_owned(),
+        None if lease.tied => "with its job or holder".to_owned(),
         None if lease.job => "with its job".to_owned(),
         None if lease.reserved => "on release".to_owned(),
         None => "with its connection".to_owned(),
@@ -200,6 +231,11 @@ fn lease_row(lease: &LeaseStatus) -> Vec<String> {
         Access::Vfio => "VFIO",
     };
     let turn = if lease.shared { ", shared" } else { "" };
-    let holder = printable(&lease.holder.to_string());
+    let Holder { user, command, .. } = &lease.holder;
+    let holder = printable(&if lease.holder_has_gone {
+        format!("{user} ({command})")
+    } else {
+        lease.holder.to_string()
+    });
     vec![lease.lease.to_string(), dies, format!("{access}{turn}"), holder, ends]
 }

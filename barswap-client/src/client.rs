@@ -1,5 +1,6 @@
 //! The calls of the protocol, one function each.
 
+use std::collections::BTreeSet;
 use std::fs::File;
 use std::io::{self, ErrorKind};
 use std::os::fd::OwnedFd;
@@ -9,10 +10,12 @@ use std::path::Path;
 
 use barswap_core::protocol::status::Status;
 use barswap_core::protocol::{
-    Acquire, Description, Grant, LeasedDie, NamedLease, OpenedWindow, Pair, Prefetch, Route,
-    Straps, Transfer,
+    Acquire, Description, FaultKind, Grant, Join, LeasedDie, NamedLease, OpenedWindow, Pair,
+    Prefetch, Release, Route, Straps, Transfer,
 };
-use barswap_core::{DieIndex, LeaseId};
+use barswap_core::schedule::JobTerms;
+use barswap_core::text::counted;
+use barswap_core::{CardIndex, DieIndex, LeaseId};
 use serde::de::{DeserializeOwned, IgnoredAny};
 use serde::{Deserialize, Serialize};
 use serde_json::json;
@@ -86,10 +89,33 @@ impl Client {
         self.call::<IgnoredAny>("Release", &NamedLease { lease }).map(drop)
     }
 
+    /// As [`Client::release`], but a job's processes are killed first, while its dies are routed.
+    pub fn force_release(&mut self, lease: LeaseId) -> Result<(), Error> {
+        self.call::<IgnoredAny>("Release", &Release { lease, force: Some(true) }).map(drop)
+    }
+
+    /// All the dies of some cards, since a request names one card at most.
+    pub fn dies_of(&mut self, cards: &[CardIndex]) -> Result<Vec<DieIndex>, Error> {
+        let (known, mut dies) = (self.status()?.cards, Vec::new());
+        for index in BTreeSet::from_iter(cards) {
+            let card = known.get(index.0).ok_or_else(|| {
+                let has = counted(known.len(), "card");
+                FaultKind::InvalidRequest
+                    .saying(format!("there is no card {index}: the machine has {has}"))
+            })?;
+            dies.extend(card.dies.iter().map(|die| die.index));
+        }
+        Ok(dies)
+    }
+
     /// Puts this process into the lease's job. The lease then lasts until the job's last process
     /// has gone, and the job can open no other GPU.
     pub fn join(&mut self, lease: LeaseId) -> Result<(), Error> {
-        self.call::<IgnoredAny>("Join", &NamedLease { lease }).map(drop)
+        self.join_with(lease, JobTerms::default())
+    }
+
+    pub fn join_with(&mut self, lease: LeaseId, terms: JobTerms) -> Result<(), Error> {
+        self.call::<IgnoredAny>("Join", &Join::new(lease, terms)).map(drop)
     }
 
     /// Gives a shared job that is parked in its sleep the next turn, as after sending it a signal.

@@ -44,6 +44,10 @@ enum Terms {
 impl Held {
     pub fn take(link: Arc<Link>, request: &Request) -> Result<Self, Error> {
         let mut acquire = request.0.clone();
+        if acquire.share.is_some() {
+            let message = "only a job can take turns, so join with this request rather than lease";
+            return Err(FaultKind::InvalidRequest.saying(message).into());
+        }
         // A later call for a window would wait for the prefetch that follows the grant.
         acquire.windows = acquire.next.as_ref().map(|_| true).or(acquire.release.map(|_| true));
         // To stop waiting is to close the connection. One that has a lease in use never waits.

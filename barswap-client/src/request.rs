@@ -34,6 +34,11 @@ impl Request {
         self.with(|acquire| acquire.access = Some(Access::Raw))
     }
 
+    /// Takes turns on the slots with other shared jobs, for [`Session::join`](crate::Session::join).
+    pub fn share(self) -> Self {
+        self.with(|acquire| acquire.share = Some(true))
+    }
+
     /// Queues for up to `limit`, or without end for [`Duration::MAX`]. A session that is using a
     /// lease never waits, since two such could wait for each other.
     pub fn wait(self, limit: Duration) -> Self {

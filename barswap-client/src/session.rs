@@ -9,7 +9,8 @@ use barswap_core::{DieIndex, LeaseId};
 
 use crate::lease::Held;
 use crate::link::Link;
-use crate::{Error, Lease, Request};
+use crate::wire::OnSignal;
+use crate::{Client, Error, Lease, Request};
 
 /// One connection, which clones share. Calls take turns on it, so give each thread that waits for
 /// dies a session of its own.
@@ -52,6 +53,20 @@ impl Session {
             Some(lease) => self.hint(request).map(|()| lease),
             None => Ok(Lease::new(self.clone(), Held::take(self.link()?, request)?)),
         }
+    }
+
+    /// Takes a lease and makes this process its job, as `barswap run` does with a command. The job
+    /// can open no other GPU, and has the dies until this process and all that it starts have ended.
+    /// So dropping or releasing the result leaves the lease as it is.
+    ///
+    /// # Errors
+    /// As [`Session::lease`], and if this process is in a job already.
+    pub fn join(&self, request: &Request) -> Result<Lease, Error> {
+        // A failure closes this connection, and so leaves no lease.
+        let mut client = Client::connect(&self.state().socket)?;
+        let (grant, _) = client.take(&request.0, OnSignal::Stop)?;
+        client.join(grant.lease)?;
+        self.borrow(grant.lease)
     }
 
     /// A lease that something else holds, such as `barswap reserve`, or `barswap run`, which puts

@@ -1,6 +1,6 @@
 //! The config file.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
@@ -42,6 +42,12 @@ pub struct Config {
     max_dies_per_user: Option<usize>,
     /// The kernel driver to bind for a lease, on boards that name none of their own.
     pub driver: Option<String>,
+    /// What barswap-runtime hands a container with dies to.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub oci_runtime: Option<PathBuf>,
+    /// Whether a container may ask for dies by its variables, which an image can set.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub container_variables: Option<bool>,
     #[serde(rename = "board")]
     pub boards: Vec<Board>,
 }

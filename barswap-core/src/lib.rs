@@ -20,7 +20,7 @@
 //! let mut executor = BusExecutor::start(&engine)?;
 //! executor.written.writes.clear();
 //!
-//! let caller = Caller { client: ClientId(0), holder: Default::default(), is_privileged: true };
+//! let caller = Caller { client: ClientId(0), holder: Default::default(), is_privileged: true, origin: None };
 //! let ask = Ask::new(Wish::Dies(Want::Card(CardIndex(3)), Access::Raw), Kind::Tied);
 //! executor.settle(&mut engine, Event::Acquire(caller, ask));
 //!

@@ -1,5 +1,6 @@
 //! `export`: other programs' configs.
 
+mod slurm;
 mod systemd;
 mod unit;
 
@@ -31,6 +32,8 @@ pub enum Export {
     },
     /// Write a systemd unit that runs `barswap serve` with these arguments from boot on
     Systemd(Box<systemd::Args>),
+    /// Print the lines with which Slurm counts this machine's dies
+    Slurm(slurm::Args),
 }
 
 pub fn run(socket: &Path, export: &Export, output: Output) -> Result<()> {
@@ -40,6 +43,7 @@ pub fn run(socket: &Path, export: &Export, output: Output) -> Result<()> {
             let yaml = config.to_yaml().map_err(anyhow::Error::msg)?;
             save(file.as_deref(), &config, yaml, output)
         }
+        Export::Slurm(args) => slurm::run(socket, args, output),
         Export::Systemd(args) => {
             let unit = systemd::unit(socket, args)?.text()?;
             save(args.output.as_deref(), &serde_json::json!({ "unit": unit }), unit, output)

@@ -46,10 +46,14 @@ impl Child {
         let (output, input) = io::pipe()?;
         let mut command = Command::new("/proc/self/exe");
         command.arg0("barswap").args(["prelude", &process::id().to_string()]);
-        if argv.first().is_some_and(|program| program != "barswap") {
-            command.arg("--no-dies");
-        }
-        command.arg("--").args(argv).envs(env).env_remove("NOTIFY_SOCKET");
+        match argv {
+            // So that a unit's limits and its last SIGKILL reach the engine.
+            [program, run, rest @ ..] if program == "barswap" => {
+                command.args(["--", program, run, "--tied", "--wait"]).args(rest)
+            }
+            _ => command.args(["--no-dies", "--"]).args(argv),
+        };
+        command.envs(env).env_remove("NOTIFY_SOCKET");
         // In a group of its own it misses the terminal's Ctrl-C, which would make a second signal.
         command.process_group(0).stdin(Stdio::null()).stdout(input.try_clone()?).stderr(input);
         let lines = Arc::default();

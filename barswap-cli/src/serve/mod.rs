@@ -20,9 +20,10 @@ mod order;
 pub mod prelude;
 mod signals;
 
-use std::net::{Ipv4Addr, SocketAddrV4};
+use std::net::{Ipv4Addr, SocketAddrV4, TcpListener};
 use std::path::Path;
 use std::sync::Arc;
+use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
 use barswap_client::{Client, Error};
@@ -30,6 +31,7 @@ use barswap_core::text::{counted, joined};
 use barswap_plan::plan::{Instance, Plan};
 use barswap_plan::request::variable_that_moves_memory;
 use barswap_plan::{Launch, Request};
+use listenfd::ListenFd;
 use serde_json::json;
 
 pub use self::args::Serve;
@@ -41,20 +43,45 @@ pub use self::order::Order;
 use self::order::{Endpoint, SHARED_MODE_IS_OFF};
 use crate::output::Output;
 use crate::plan::{Found, tell_notes};
+use crate::queue;
 
 pub fn run(socket: &Path, args: &Serve, output: Output) -> Result<()> {
+    // It changes the environment, so it comes before any thread.
+    let mut activated = ListenFd::from_env();
+    // Under systemd, barswapd may be starting too.
+    if std::env::var_os("NOTIFY_SOCKET").is_some() && args.remote.is_empty() {
+        queue::connect(socket, Duration::MAX)?;
+    }
     signals::listen()?;
     match &args.model {
-        Some(model) => serve(socket, args, &Order::read(args, model)?, output),
+        Some(model) => {
+            let order = Order::read(args, model)?;
+            let listen = |(number, endpoint): (usize, &Endpoint)| {
+                let given =
+                    activated.take_tcp_listener(number).context("systemd's socket is not TCP's")?;
+                given.map_or_else(
+                    || endpoint.bind(),
+                    |it| Ok(it.set_nonblocking(false).map(|()| it)?),
+                )
+            };
+            let listeners =
+                order.endpoints.iter().enumerate().map(listen).collect::<Result<_>>()?;
+            serve(socket, args, &order, listeners, output)
+        }
         None => lend(socket, args, output),
     }
 }
 
-fn serve(socket: &Path, args: &Serve, order: &Order, output: Output) -> Result<()> {
+fn serve(
+    socket: &Path,
+    args: &Serve,
+    order: &Order,
+    listeners: Vec<TcpListener>,
+    output: Output,
+) -> Result<()> {
     if let Some(name) = variable_that_moves_memory(environment()) {
         bail!("{name} would change the memory that llama-server takes; unset it");
     }
-    let listeners = order.endpoints.iter().map(Endpoint::bind).collect::<Result<Vec<_>>>()?;
     let found = survey(socket, args)?;
     let plans = order.plan(&found)?;
     let servers = plans.iter().flat_map(|plan| &plan.instances).flat_map(|it| &it.rpc_servers);

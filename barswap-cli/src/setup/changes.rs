@@ -12,6 +12,7 @@ use serde::Serialize;
 use similar::TextDiff;
 
 use super::choice::Choice;
+use super::containers::DOCKER;
 use super::files::{GRUB, MODPROBE};
 use super::record::{Edit, Record};
 use super::tools;
@@ -67,7 +68,8 @@ pub fn to_set_up(
         let before = tools::read(path)?;
         let unchanged = record.without_setup(path, before.clone())?;
         // One of setup's own files that the user has edited is theirs now.
-        let is_theirs = path != DEFAULT_CONFIG && before.is_some() && unchanged == before;
+        let is_theirs =
+            ![DEFAULT_CONFIG, DOCKER].contains(&path) && before.is_some() && unchanged == before;
         let after = wanted.filter(|_| !is_theirs).or(unchanged);
         if after != before {
             changes.push(Change::File { path: path.to_owned(), before, after });

@@ -14,7 +14,7 @@ const UNITS: [&str; 2] = [
     "/etc/systemd/system/nvidia-persistenced.service.d/barswap.conf",
     "/etc/systemd/system/nvidia-cdi-refresh.service.d/barswap.conf",
 ];
-const HEADING: &str = "# Written by `barswap setup`, whose --undo removes it.\n";
+pub const HEADING: &str = "# Written by `barswap setup`, whose --undo removes it.\n";
 
 const DRIVER_OPTIONS: &str = "\
 # A leased die's node is its lessee's alone, and must not be opened to all.

@@ -7,6 +7,7 @@
 mod changes;
 mod choice;
 mod config_text;
+mod containers;
 mod files;
 mod packages;
 mod record;
@@ -48,6 +49,10 @@ pub struct Args {
     /// Give dies only to the programs that ask barswap for them [default: if they do not all fit]
     #[arg(long, conflicts_with = "undo")]
     leased: bool,
+
+    /// Do not register barswap-runtime with Docker and podman
+    #[arg(long, conflicts_with = "undo")]
+    no_runtime: bool,
 }
 
 #[derive(Default, Serialize)]
@@ -99,6 +104,7 @@ fn propose(socket: &Path, args: &Args, record: &Record) -> Result<Proposal> {
     notes.extend(survey.driver_advice(&choice));
     let wanted = files::wanted(&choice, &mut notes)?;
     let wanted = [(DEFAULT_CONFIG, Some(choice.config_text.clone()))].into_iter().chain(wanted);
+    let wanted = wanted.chain(containers::wanted(choice.has_leased_dies() && !args.no_runtime)?);
     let changes = changes::to_set_up(wanted, &choice, record)?;
     Ok(Proposal { summary: choice.summary(), changes, notes, applied: false })
 }

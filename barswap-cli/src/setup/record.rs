@@ -7,6 +7,7 @@ use barswap_core::config::DEFAULT_CONFIG;
 use serde::{Deserialize, Serialize};
 
 use super::config_text::ConfigText;
+use super::containers::{DOCKER, without_runtime};
 use super::tools;
 
 const FILE: &str = "/var/lib/barswap/setup.json";
@@ -72,6 +73,7 @@ impl Record {
                     .with_context(|| format!("mend {path} first"))?;
                 Ok(Some(config.to_string()))
             }
+            Some(text) if path == DOCKER => without_runtime(&text).map(Some),
             text => Ok(text),
         }
     }

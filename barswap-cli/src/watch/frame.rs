@@ -46,7 +46,12 @@ pub fn fitted(sample: &Sample, columns: usize, rows: usize) -> Vec<String> {
 fn full_view(sample: &Sample, status: &Status, columns: usize) -> String {
     let heading = joined([summary(sample, status)].into_iter().chain(notes(sample, status)), "\n");
     let parts = [heading, status::slot_map_within(status, columns)];
-    let lists = [status::leases(status), status::shared_jobs(status), status::queue(status)];
+    let lists = [
+        status::leases(status),
+        status::jobs(status),
+        status::shared_jobs(status),
+        status::queue(status),
+    ];
     joined(parts.into_iter().chain(lists.into_iter().flatten()), "\n\n")
 }
 

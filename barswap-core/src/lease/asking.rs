@@ -132,7 +132,8 @@ impl Engine {
         let mut request = Request::new(caller.client, caller.holder.clone(), need);
         (request.reserved, request.kept) = (ask.kind == Kind::Reserved, ask.kind == Kind::Kept);
         (request.patience, request.limit, request.lingers) = (ask.patience, ask.limit, ask.lingers);
-        (request.spill_of, request.next) = (spill_of, ask.next);
+        (request.spill_of, request.next, request.origin) =
+            (spill_of, ask.next, caller.origin.clone());
         request.next.iter().try_for_each(|dies| self.scheduler.check_hint(dies))?;
         self.check_quota(caller, &request, ask.release)?;
         check_possible(&self.scheduler, &request.need)?;

@@ -26,7 +26,9 @@ pub enum Denial {
          have root raise the limit in the config"
     )]
     OverQuota { user: String, what: &'static str, most: usize, holders: Vec<LeaseId> },
-    #[error("lease {lease} lasts as long as its job; stop {processes} to end it")]
+    #[error(
+        "lease {lease} lasts as long as its job; stop {processes} to end it, or release it with --force"
+    )]
     JobRunning { lease: LeaseId, processes: String },
     #[error(
         "the slots of lease {lease} are in quarantine, since {reason}{}",

@@ -11,10 +11,11 @@ use crate::LeaseId;
 use crate::schedule::{Request, Stage, Tenure};
 use crate::seating::need::Access;
 
-/// How long an unbind may take before the slots count as quarantined.
+/// How long a kill or an unbind may take before the slots count as quarantined.
 const UNBIND_LIMIT: Duration = Duration::from_secs(5);
 /// How often dies that will not route are tried, before their driver cleans up without them.
 const LAST_ROUTE_TRIES: u8 = 3;
+const KILL_POLL: Duration = Duration::from_millis(10);
 const NOW: Duration = Duration::ZERO;
 
 impl Engine {
@@ -37,7 +38,7 @@ impl Engine {
                     Denial::Quarantined { lease: id, reason: reason.clone(), will_pass: true };
                 self.answer(client, Err(denial));
             }
-            _ if lease.tenure != Tenure::Job => self.end_for(id, releaser),
+            _ if lease.tenure != Tenure::Job || lease.is_doomed => self.end_for(id, releaser),
             _ => self.perform(Task::ListJob(id), move |engine, listed| match listed {
                 Ok(Outcome::Processes(processes)) => {
                     engine.answer(client, Err(Denial::JobRunning { lease: id, processes }));
@@ -46,6 +47,13 @@ impl Engine {
                 Err(failure) => engine.answer(client, Err(failure.into())),
             }),
         }
+    }
+
+    pub(super) fn force_release(&mut self, caller: Caller, id: LeaseId) {
+        if self.lease_of(&caller, id).is_ok() {
+            self.doom(id, &format!("{} has released it by force", caller.holder));
+        }
+        self.release(caller, id, None);
     }
 
     fn end_for(&mut self, id: LeaseId, releaser: Releaser) {
@@ -103,8 +111,12 @@ impl Engine {
             EndStep::Routing { failures, .. } => self.route_for_cleanup(id, failures),
             // A journal that fails is tried again, and must not keep a holder on its dies.
             EndStep::Attaching { .. } | EndStep::Revoking { .. } => {
-                self.save(move |engine, _| engine.revoke(id));
+                self.save(move |engine, _| match engine.lease(id).is_doomed {
+                    true => engine.kill(id, engine.now + UNBIND_LIMIT),
+                    false => engine.revoke(id),
+                });
             }
+            EndStep::Killing { until, .. } => self.kill(id, until),
             EndStep::Detaching { .. } => {
                 let lease = self.lease(id);
                 let suspicion = match lease.mode.access {
@@ -136,6 +148,22 @@ impl Engine {
                     engine.retry_later(id, step, &failure);
                 }
             }),
+        });
+    }
+
+    /// Its dies stay routed meanwhile, since a driver cleans up for a process that dies.
+    fn kill(&mut self, id: LeaseId, until: Duration) {
+        self.perform(Task::Kill(id), move |engine, left| match left {
+            Ok(Outcome::Processes(processes)) => {
+                let is_late = engine.now >= until;
+                let at = engine.now + if is_late { RETRY } else { KILL_POLL };
+                engine.enter_end_step(id, EndStep::Killing { at, until });
+                if is_late {
+                    engine.quarantine(id, format!("SIGKILL has not ended {processes}"), true);
+                }
+            }
+            Ok(_) => engine.revoke(id),
+            Err(failure) => engine.end_again_later(id, &failure),
         });
     }
 

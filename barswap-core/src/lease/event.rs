@@ -5,7 +5,7 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 use super::{Denial, Failure, Kind, Outcome, Task};
-use crate::schedule::{DeviceNode, Holder, Patience};
+use crate::schedule::{DeviceNode, Holder, JobTerms, Patience};
 use crate::seating::need::{Access, Want};
 use crate::{ClientId, DieIndex, LeaseId, Range, SlotIndex};
 
@@ -17,8 +17,12 @@ pub enum Event {
     /// Makes a tied lease a reserved one.
     Reserve(Caller, LeaseId),
     /// Puts the caller's process into the lease's job.
-    Join(Caller, LeaseId),
+    Join(Caller, LeaseId, JobTerms),
     Release(Caller, LeaseId),
+    /// The same, but a job is killed.
+    ForceRelease(Caller, LeaseId),
+    /// The holder of a tied job has died.
+    Orphaned(LeaseId),
     /// Says that a job has work which the executor cannot see.
     Wake(Caller, LeaseId),
     Prefetch(ClientId, Vec<DieIndex>),
@@ -62,6 +66,8 @@ pub struct Caller {
     pub holder: Holder,
     /// Whether it may act on any lease, and has no quota.
     pub is_privileged: bool,
+    /// Its cgroup.
+    pub origin: Option<String>,
 }
 
 /// A call for a lease, not yet checked.

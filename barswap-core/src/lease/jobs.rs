@@ -5,18 +5,20 @@ use log::{error, warn};
 use super::denial::invalid;
 use super::state::State;
 use super::{Answer, Caller, Denial, Engine, Failure, Kind, Outcome, Task};
-use crate::schedule::Tenure;
+use crate::schedule::{JobTerms, Stage, Tenure};
 use crate::{ClientId, LeaseId};
 
 impl Engine {
-    pub(super) fn on_join(&mut self, caller: Caller, id: LeaseId) {
+    pub(super) fn on_join(&mut self, caller: Caller, id: LeaseId, terms: JobTerms) {
         let client = caller.client;
         if let Err(denial) = self.check_joinable(&caller, id) {
             return self.answer(client, Err(denial));
         }
         let pid = caller.holder.pid;
+        self.scheduler.update(id, |lease| lease.job = terms);
         self.perform(Task::OpenJob(id, caller.holder), move |engine, opened| {
             if let Err(failure) = opened {
+                engine.scheduler.update(id, |lease| lease.job = JobTerms::default());
                 return engine.answer(client, Err(failure.into()));
             }
             engine.scheduler.update(id, |lease| lease.tenure = Tenure::Job);
@@ -53,6 +55,19 @@ impl Engine {
     pub(super) fn on_join_overdue(&mut self, id: LeaseId) {
         warn!("no process has joined shared lease {id}");
         self.end(id);
+    }
+
+    /// Has a job killed as its lease ends.
+    pub(super) fn doom(&mut self, id: LeaseId, reason: &str) {
+        if self
+            .scheduler
+            .lease(id)
+            .is_some_and(|it| it.tenure == Tenure::Job && it.stage == Stage::Active)
+        {
+            warn!("killing the job of lease {id}: {reason}");
+            self.scheduler.update(id, |lease| lease.is_doomed = true);
+            self.end(id);
+        }
     }
 
     /// Ends a lease once its last process has gone, and parks one once its job has frozen.

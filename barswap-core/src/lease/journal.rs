@@ -26,8 +26,9 @@ pub fn outlives_the_daemon(lease: &Lease) -> bool {
 impl Engine {
     /// The leases that a restart must find. It revokes the windows of every other die, and parks it.
     pub fn journalled(&self) -> impl Iterator<Item = &Lease> {
-        let is_over =
-            |lease: &Lease| lease.stage == Stage::Ending && lease.mode.access == Access::Raw;
+        let is_over = |lease: &Lease| {
+            lease.stage == Stage::Ending && lease.mode.access == Access::Raw && !lease.is_doomed
+        };
         self.scheduler.leases().filter(move |lease| outlives_the_daemon(lease) && !is_over(lease))
     }
 

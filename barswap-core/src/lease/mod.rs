@@ -134,7 +134,9 @@ impl Engine {
             Event::Tick => self.searches = Searches::RecallsAndGrant,
             Event::Acquire(caller, ask) => self.on_acquire(caller, ask),
             Event::Reserve(caller, id) => self.on_reserve(&caller, id),
-            Event::Join(caller, id) => self.on_join(caller, id),
+            Event::Join(caller, id, terms) => self.on_join(caller, id, terms),
+            Event::ForceRelease(caller, id) => self.force_release(caller, id),
+            Event::Orphaned(id) => self.doom(id, "the process that it is tied to has died"),
             Event::Release(caller, id) => self.release(caller, id, None),
             Event::Prefetch(client, dies) => {
                 let hinted = self.scheduler.hint(client, dies);

@@ -98,6 +98,11 @@ pub(super) enum EndStep {
         at: Duration,
         failures: u8,
     },
+    /// It is in quarantine from `until` on.
+    Killing {
+        at: Duration,
+        until: Duration,
+    },
     Revoking {
         at: Duration,
     },
@@ -149,6 +154,7 @@ impl State {
                 EndStep::Parked => None,
                 EndStep::Attaching { until: at }
                 | EndStep::Routing { at, .. }
+                | EndStep::Killing { at, .. }
                 | EndStep::Revoking { at } => Some(at),
                 EndStep::Detaching { until } => until,
             },

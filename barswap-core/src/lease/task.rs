@@ -40,8 +40,11 @@ pub enum Task {
     Watch(LeaseId),
     /// `Processes` or `Empty`.
     ListJob(LeaseId),
+    /// Send each process SIGKILL. The outcome is that of `ListJob`.
+    Kill(LeaseId),
     Freeze(LeaseId),
-    /// Have its keeper duplicate the frozen job's GPU descriptors. `Underway`.
+    /// Have its keeper duplicate the frozen job's GPU descriptors. `Underway`. That fails if a
+    /// process outside the job has one of its dies open.
     Secure(LeaseId),
     /// Have its keeper let go, and its job run.
     Thaw(LeaseId),

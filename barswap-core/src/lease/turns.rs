@@ -129,7 +129,7 @@ impl Engine {
             Ok(()) => {
                 self.enter(id, State::Freezing { exit, look_at: Duration::ZERO, is_secured: true });
             }
-            Err(failure) => self.run_on(id, &failure.within("its descriptors cannot be kept")),
+            Err(failure) => self.run_on(id, &failure.within("it cannot be parked")),
         }
     }
 

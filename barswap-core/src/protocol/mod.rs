@@ -19,9 +19,10 @@ pub use straps::Straps;
 use crate::layout::{Layout, Seat};
 use crate::pci::PciAddress;
 pub use crate::routing::peer::{Route, RouteKind};
-use crate::schedule::Lease;
+use crate::schedule::{JobTerms, Lease};
 use crate::seating::need::Access;
 use crate::size::{KIB, MIB};
+use crate::text::joined;
 use crate::{DieIndex, LeaseId};
 
 pub const DEFAULT_SOCKET: &str = "/run/barswap/barswap.sock";
@@ -32,6 +33,9 @@ pub const INTERFACE_DESCRIPTION: &str = include_str!("../../data/io.barswap.Mana
 pub const MAX_CALL_BYTES: u64 = 64 * KIB;
 /// The size of a connection's buffer, and so the most that one `Read` or `Write` copies.
 pub const BUFFER_BYTES: u64 = 4 * MIB;
+
+/// How much of a job's command is kept.
+pub const MAX_COMMAND_CHARS: usize = 200;
 
 /// The most window descriptors that come with a grant.
 pub const MAX_GRANT_WINDOWS: usize = 16;
@@ -114,7 +118,49 @@ pub struct LeasedDie {
     pub die: DieIndex,
 }
 
-/// The parameters of `Reserve`, `Release`, `Join` and `Wake`.
+/// The parameters of `Join`.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+#[non_exhaustive]
+pub struct Join {
+    pub lease: LeaseId,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    tied: Option<bool>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    leaf: Option<bool>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    command: Option<String>,
+}
+
+impl Join {
+    pub fn new(lease: LeaseId, JobTerms { tied, leaf, command }: JobTerms) -> Self {
+        Self {
+            lease,
+            tied: tied.then_some(true),
+            leaf: leaf.then_some(true),
+            command: command.map(shortened),
+        }
+    }
+
+    pub fn terms(self) -> JobTerms {
+        let [tied, leaf] = [self.tied, self.leaf].map(|flag| flag == Some(true));
+        JobTerms { tied, leaf, command: self.command.map(shortened) }
+    }
+}
+
+fn shortened(command: String) -> String {
+    command.chars().take(MAX_COMMAND_CHARS).collect()
+}
+
+/// The parameters of `Release`.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Release {
+    pub lease: LeaseId,
+    pub force: Option<bool>,
+}
+
+/// The parameters of `Reserve` and `Wake`, and the least of `Release` and `Join`.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct NamedLease {
@@ -132,6 +178,27 @@ pub struct Transfer {
 }
 
 impl Grant {
+    /// What tells a job's programs of its dies.
+    pub fn environment(&self) -> Vec<(&'static str, String)> {
+        let dies = || self.dies.iter();
+        let nodes = || dies().flat_map(|die| &die.nodes);
+        let mut variables = vec![
+            ("BARSWAP_LEASE", self.lease.to_string()),
+            ("BARSWAP_DIES", joined(dies().map(|die| die.address), " ")),
+            ("BARSWAP_BASES", joined(dies().map(|die| format!("{:#x}", die.base)), " ")),
+            ("BARSWAP_NODES", joined(nodes().map(|node| node.display()), " ")),
+        ];
+        match dies().map(|die| die.uuid.as_ref()).collect::<Option<Vec<_>>>() {
+            Some(uuids) => variables.push(("CUDA_VISIBLE_DEVICES", joined(uuids, ","))),
+            // CUDA numbers only the GPUs that it can open, and in the job those are the lease's.
+            None => variables.extend([
+                ("CUDA_VISIBLE_DEVICES", joined(0..self.dies.len(), ",")),
+                ("CUDA_DEVICE_ORDER", "PCI_BUS_ID".to_owned()),
+            ]),
+        }
+        variables
+    }
+
     pub fn of(layout: &Layout, lease: &Lease) -> Self {
         let window = |seat: &Seat| {
             let (_, range) = layout.window(seat)?;

@@ -94,6 +94,31 @@ pub struct LeaseStatus {
     pub quarantine: Option<String>,
     /// There for a shared job.
     pub turns: Option<Turns>,
+    pub age_ms: Option<u64>,
+    /// The cgroup that its holder asked from.
+    pub origin: Option<String>,
+    /// Whether the holder's process has ended. A job that lives on names one of its own instead.
+    #[serde(default)]
+    pub holder_has_gone: bool,
+    /// Its job's.
+    pub command: Option<String>,
+    /// Whether its job ends if the holder dies.
+    #[serde(default)]
+    pub tied: bool,
+    /// Those of its job, up to [`MAX_PROCESSES`].
+    #[serde(default)]
+    pub processes: Vec<Process>,
+    /// Those outside its shared job that have one of its dies open.
+    #[serde(default)]
+    pub outsiders: Vec<Process>,
+}
+
+pub const MAX_PROCESSES: usize = 64;
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Process {
+    pub pid: i32,
+    pub command: String,
 }
 
 /// How a shared job has fared, since it began or the daemon did.
@@ -211,6 +236,7 @@ impl Status {
             link: card.link,
             dies: card.dies.iter().map(die).collect(),
         });
+        let milliseconds = |time: Duration| time.as_millis().try_into().unwrap_or(u64::MAX);
         let leases = scheduler.leases().map(|lease| LeaseStatus {
             lease: lease.id,
             holder: lease.holder.clone(),
@@ -223,10 +249,16 @@ impl Status {
             reserved: lease.tenure == Tenure::Reserved,
             kept: lease.kept,
             spill_of: lease.spill_of,
-            expires_in_ms: (lease.expires)
-                .map(|time| time.saturating_sub(now).as_millis().try_into().unwrap_or(u64::MAX)),
+            expires_in_ms: lease.expires.map(|time| milliseconds(time.saturating_sub(now))),
             quarantine: lease.quarantine.clone(),
             turns: None,
+            age_ms: lease.began.map(|time| milliseconds(now.saturating_sub(time))),
+            origin: lease.origin.clone(),
+            holder_has_gone: false,
+            command: lease.job.command.clone(),
+            tied: lease.job.tied,
+            processes: Vec::new(),
+            outsiders: Vec::new(),
         });
         let queue = scheduler.queue().map(|request| WaiterStatus {
             holder: request.holder.clone(),

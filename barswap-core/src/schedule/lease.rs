@@ -54,6 +54,8 @@ pub struct Request {
     pub spill_of: Option<LeaseId>,
     /// The client's hint from the grant on. A request that is refused leaves none.
     pub next: Option<Vec<DieIndex>>,
+    /// As in [`Lease`].
+    pub origin: Option<String>,
 }
 
 impl Request {
@@ -72,6 +74,7 @@ impl Request {
             kept: false,
             spill_of: None,
             next: None,
+            origin: None,
         }
     }
 }
@@ -134,6 +137,28 @@ pub struct Lease {
     pub kept: bool,
     /// The lease whose overflow tier it is, and with which it ends.
     pub spill_of: Option<LeaseId>,
+    /// When it was granted. The first release did not record that.
+    pub began: Option<Duration>,
+    /// The cgroup that its holder asked from, such as a unit's or a Slurm step's.
+    pub origin: Option<String>,
+    #[serde(default)]
+    pub job: JobTerms,
+    /// Whether its job is to be killed, once its dies are routed.
+    #[serde(default)]
+    pub is_doomed: bool,
+}
+
+/// What the process that began a job asked for.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+#[non_exhaustive]
+pub struct JobTerms {
+    /// The job lies beneath its lease's origin, and is killed if the holder dies.
+    pub tied: bool,
+    /// The process goes into a child of the job's cgroup, so that it can make others beside that.
+    pub leaf: bool,
+    /// What `status` calls the job.
+    pub command: Option<String>,
 }
 
 impl Lease {
@@ -159,6 +184,10 @@ impl Lease {
             lingers,
             kept,
             spill_of,
+            began: None,
+            origin: None,
+            job: JobTerms::default(),
+            is_doomed: false,
         }
     }
 

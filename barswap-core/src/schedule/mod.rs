@@ -24,7 +24,7 @@ use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::time::Duration;
 
 pub use idle::MAX_HINT;
-pub use lease::{DeviceNode, Holder, Lease, Patience, Request, Stage, Tenure};
+pub use lease::{DeviceNode, Holder, JobTerms, Lease, Patience, Request, Stage, Tenure};
 pub use recall::Recalls;
 pub(crate) use refusal::check_possible;
 pub use refusal::{Refusal, check_dies};
@@ -353,7 +353,17 @@ impl Scheduler {
         let (position, seats) = self.first_hit(now).or_else(|| self.first_in_line())?;
         let layout = &self.layout;
         let Request {
-            client, holder, need, reserved, limit, lingers, kept, spill_of, next, ..
+            client,
+            holder,
+            need,
+            reserved,
+            limit,
+            lingers,
+            kept,
+            spill_of,
+            next,
+            origin,
+            ..
         } = self.queue.remove(position)?.request;
         let mut mode = need.mode;
         if mode.access == Access::Driver && seats.iter().all(|s| layout.driver_for(s.die).is_none())
@@ -364,6 +374,7 @@ impl Scheduler {
         self.next_lease.0 += 1;
         let tenure = if reserved { Tenure::Reserved } else { Tenure::Connection(client) };
         let mut lease = Lease::new(id, holder, seats, mode, tenure);
+        (lease.began, lease.origin) = (Some(now), origin);
         lease.expires = limit.map(|limit| now.saturating_add(limit));
         (lease.lingers, lease.kept, lease.spill_of) =
             (lingers && mode == Mode::RAW, kept, spill_of);

@@ -42,6 +42,7 @@ pub enum Event {
     /// One comes back, with its registers reset.
     Return(Index),
     Release(Index),
+    ForceRelease(Index),
     Mood {
         job: Index,
         is_asleep: bool,
@@ -107,7 +108,8 @@ pub fn any_event(odds_of_sharing: f64) -> impl Strategy<Value = Event> {
         4 => any::<Index>().prop_map(Event::Toggle),
         1 => any::<Index>().prop_map(Event::Remove),
         3 => any::<Index>().prop_map(Event::Return),
-        8 => any::<Index>().prop_map(Event::Release),
+        6 => any::<Index>().prop_map(Event::Release),
+        2 => any::<Index>().prop_map(Event::ForceRelease),
         3 => (0..CLIENTS).prop_map(Event::Disconnect),
         10 => prop_oneof![1..40u64, 1000..4000u64].prop_map(Event::Milliseconds),
         1 => Just(Event::Restart),

@@ -75,6 +75,7 @@ fn every_rule_holds_through_any_events_and_kills_on_any_machine() {
         ("idle dies", 20),
         ("grants of idle dies", 5),
         ("kills", 50),
+        ("jobs killed", 5),
         ("spills", 10),
         ("recalls", 5),
         ("cards removed", 20),

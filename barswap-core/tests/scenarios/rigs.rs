@@ -64,7 +64,7 @@ pub struct Call {
 pub fn caller(client: u64) -> Caller {
     let (user, command) = (format!("user{client}"), "job".to_owned());
     let holder = Holder { uid: 1000, pid: client.try_into().unwrap(), user, command };
-    Caller { client: ClientId(client), holder, is_privileged: false }
+    Caller { client: ClientId(client), holder, is_privileged: false, origin: None }
 }
 
 /// One that does not wait.

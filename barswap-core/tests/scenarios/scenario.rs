@@ -121,12 +121,22 @@ impl Scenario<'_> {
                 self.ask(client, ask);
             }
             Event::Join(index) if !leases.is_empty() => {
-                self.host.run(lease::Event::Join(caller(OPERATOR), *index.get(&leases)));
+                self.host.run(lease::Event::Join(
+                    caller(OPERATOR),
+                    *index.get(&leases),
+                    Default::default(),
+                ));
             }
             Event::Reserve(index) if !leases.is_empty() => {
                 self.host.run(lease::Event::Reserve(caller(OPERATOR), *index.get(&leases)));
             }
             Event::Release(index) if !leases.is_empty() => self.release(*index.get(&leases)),
+            Event::ForceRelease(index) if !leases.is_empty() => {
+                let id = *index.get(&leases);
+                self.count("jobs killed", u32::from(self.host.world.jobs.contains_key(&id)));
+                self.forget(Some(id));
+                self.host.run(lease::Event::ForceRelease(caller(OPERATOR), id));
+            }
             Event::Toggle(index) => {
                 let kept = world.users.values().filter(|user| user.lease.kept);
                 match pick(index, kept.map(|user| user.lease.id)) {
@@ -179,6 +189,7 @@ impl Scenario<'_> {
             | Event::Spill(..)
             | Event::Join(_)
             | Event::Reserve(_)
+            | Event::ForceRelease(_)
             | Event::Release(_) => {}
         }
     }

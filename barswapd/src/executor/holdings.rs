@@ -8,12 +8,15 @@ use anyhow::{Context, Result, anyhow};
 use barswap_core::LeaseId;
 use barswap_core::lease::{Event, Failure, Outcome};
 use barswap_memory::KeepFlag;
+use nix::sys::signal::Signal;
 
 use crate::linux::channel::Channel;
 use crate::linux::clock::now;
 use crate::linux::helper::Report;
 use crate::linux::job::Job;
+use crate::linux::job::outsiders::{Dies, Outsiders};
 use crate::linux::keeper::{Order, Secured};
+use crate::linux::processes;
 use crate::linux::sleep::Sleeper;
 
 const MOMENT: Duration = Duration::from_millis(2);
@@ -23,6 +26,9 @@ pub struct Holdings {
     pub helper: Option<Helper>,
     pub job: Option<Box<dyn Job>>,
     pub sleeper: Option<Sleeper>,
+    /// The holder of a tied job, as a pidfd.
+    pub tie: Option<OwnedFd>,
+    pub outsiders: Outsiders,
     pub work: Work,
     pub keeper: Option<Channel>,
     pub awaits_keeper: bool,
@@ -52,10 +58,11 @@ pub enum Source {
     Job,
     Keeper,
     Alarm,
+    Tie,
 }
 
 impl Source {
-    pub const ALL: [Self; 4] = [Self::Helper, Self::Job, Self::Keeper, Self::Alarm];
+    pub const ALL: [Self; 5] = [Self::Helper, Self::Job, Self::Keeper, Self::Alarm, Self::Tie];
 }
 
 pub fn failure(error: &anyhow::Error) -> Failure {
@@ -81,6 +88,27 @@ impl Holdings {
         Ok((&mut **job, sleeper))
     }
 
+    /// `Processes` or `Empty`.
+    pub fn list(&mut self) -> Result<Outcome> {
+        let pids = self.job()?.processes()?;
+        Ok(if pids.is_empty() {
+            Outcome::Empty
+        } else {
+            Outcome::Processes(processes::names(&pids))
+        })
+    }
+
+    /// A process leaves the list before its driver is done with it, but the job is not empty until then.
+    pub fn kill(&mut self) -> Result<Outcome> {
+        let pids = self.job()?.processes()?;
+        pids.iter().try_for_each(|&pid| processes::signal(pid, Signal::SIGKILL))?;
+        Ok(match self.job()?.state()? {
+            Outcome::Empty => Outcome::Empty,
+            _ if pids.is_empty() => Outcome::Processes("a process that is exiting".to_owned()),
+            _ => Outcome::Processes(processes::names(&pids)),
+        })
+    }
+
     pub fn check_work(&mut self) -> Result<Outcome> {
         let is_left_alone = Rc::strong_count(&self.work) == 1;
         let (job, sleeper) = self.shared_job()?;
@@ -95,8 +123,8 @@ impl Holdings {
     }
 
     /// Has `keeper` duplicate the frozen job's descriptors.
-    pub fn secure(&mut self, keeper: Channel) -> Result<()> {
-        keeper.send(&Order::Secure { processes: self.job()?.processes()? }, &[])?;
+    pub fn secure(&mut self, keeper: Channel, dies: Dies) -> Result<()> {
+        keeper.send(&Order::Secure { processes: self.job()?.processes()?, dies }, &[])?;
         give_a_moment(|| keeper.is_silent());
         (self.keeper, self.awaits_keeper) = (Some(keeper), true);
         Ok(())

@@ -3,6 +3,7 @@
 mod access;
 mod holdings;
 mod recovery;
+mod status;
 mod tasks;
 
 use std::os::fd::{AsFd, BorrowedFd};
@@ -10,9 +11,8 @@ use std::time::Duration;
 
 use anyhow::Result;
 use barswap_core::config::Config;
-use barswap_core::lease::{Activity, Engine, Event};
+use barswap_core::lease::{Engine, Event};
 use barswap_core::machine::Machine;
-use barswap_core::protocol::status::Status;
 use barswap_core::protocol::{Description, Fault, FaultKind};
 use barswap_core::seating::capacity::Capacity;
 use barswap_core::text::counted;
@@ -100,22 +100,6 @@ impl Service {
 
     pub fn is_parked(&self, lease: LeaseId) -> bool {
         self.engine.is_parked(lease)
-    }
-
-    pub fn status(&mut self) -> Status {
-        let session = &self.executor.session;
-        let mut status = Status::of_engine(&self.engine, self.capacity.clone(), now());
-        status.counters.config_writes = session.hardware.writes();
-        status.counters.repairs = session.hardware.repairs();
-        (status.simulated, status.module) = (session.found.simulated, session.host().has_module());
-        for lease in status.leases.iter_mut().filter(|lease| !lease.parked) {
-            if let Some(turns) = &mut lease.turns
-                && self.executor.is_asleep(lease.lease)
-            {
-                turns.state = Activity::Asleep;
-            }
-        }
-        status
     }
 
     pub fn describe(&self) -> Result<Description, Fault> {

@@ -142,7 +142,7 @@ fn job_of(session: &Session, lease: &Lease) -> Result<Outcome> {
     if lease.tenure != Tenure::Job {
         return Ok(Outcome::Running);
     }
-    let mut job = session.host().job(lease.id)?;
+    let mut job = session.host().job(lease)?;
     // A process that is killed thaws to exit, which soon ends. One that never froze does not.
     let limit = now() + SETTLE_LIMIT;
     loop {
@@ -157,7 +157,8 @@ fn job_of(session: &Session, lease: &Lease) -> Result<Outcome> {
     // The last daemon may have died between the freeze and the keeper's answer.
     if !lease.nodes.is_empty() {
         let keeper = keeper::reach(&session.lease_file(lease.id, "keeper"))?;
-        keeper.send(&Order::Secure { processes: job.processes()? }, &[])?;
+        keeper
+            .send(&Order::Secure { processes: job.processes()?, dies: Default::default() }, &[])?;
         match keeper.receive::<Secured>(Some(SETTLE_LIMIT))? {
             Some((Ok(()), _)) => {}
             Some((Err(problem), _)) => bail!("cannot keep the descriptors of {lease}: {problem}"),

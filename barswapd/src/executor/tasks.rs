@@ -21,14 +21,15 @@ use crate::backend::Session;
 use crate::linux::channel::Channel;
 use crate::linux::clock::now;
 use crate::linux::drivers::nodes;
+use crate::linux::job::outsiders::Dies;
 use crate::linux::keeper;
 use crate::linux::notices::Notices;
 use crate::linux::sleep::Sleeper;
-use crate::linux::{helper, memfd, processes};
+use crate::linux::{helper, memfd, processes, syscalls};
 
 /// How often a job that sends no events is looked at.
 const JOB_POLL: Duration = Duration::from_millis(100);
-/// How often a job that is parked in its sleep is checked for signals. That takes no swap.
+/// How often a job that is parked in its sleep is checked for signals and new processes. That takes no swap.
 const SIGNAL_POLL: Duration = Duration::from_millis(250);
 /// How soon after a function has come or gone the kernel is taken to have placed what it found.
 const RESCAN_SETTLING: Duration = Duration::from_millis(200);
@@ -53,6 +54,8 @@ pub struct SystemExecutor {
     /// When to repair once more.
     settled_at: Option<Duration>,
     has_notices: bool,
+    /// For the next [`Self::poll`].
+    news: Vec<Event>,
     holdings: BTreeMap<LeaseId, Holdings>,
 }
 
@@ -90,7 +93,8 @@ impl SystemExecutor {
         for descriptor in session.hardware.notices.iter().flat_map(Notices::descriptors) {
             epoll.add(descriptor, EpollEvent::new(EpollFlags::EPOLLIN, NOTICES))?;
         }
-        let (answers, holdings, poll_at, signals_at, settled_at, has_notices) = Default::default();
+        let (answers, holdings, poll_at, signals_at, settled_at, has_notices, news) =
+            Default::default();
         let mut executor = Self {
             session,
             answers,
@@ -99,6 +103,7 @@ impl SystemExecutor {
             signals_at,
             settled_at,
             has_notices,
+            news,
             holdings,
         };
         for lease in engine.scheduler().leases() {
@@ -133,12 +138,13 @@ impl SystemExecutor {
             Source::Helper => holdings.helper_news(id),
             Source::Job => Some(Event::JobChanged(id)),
             Source::Alarm => Some(Event::Woken(id)),
+            Source::Tie => Some(Event::Orphaned(id)),
             Source::Keeper => holdings.keeper_news(id),
         }
     }
 
     pub fn deadline(&self) -> Option<Duration> {
-        let now = self.has_notices().then_some(Duration::ZERO);
+        let now = (self.has_notices() || !self.news.is_empty()).then_some(Duration::ZERO);
         [now, self.poll_at, self.signals_at, self.settled_at].into_iter().flatten().min()
     }
 
@@ -158,6 +164,7 @@ impl SystemExecutor {
         if has_settled {
             notices.watch_attributes();
         }
+        self.news.extend(news.opened.iter().copied().map(Event::Woken));
         if news.is_unfinished {
             self.settled_at = Some(now + RESCAN_SETTLING);
         }
@@ -171,7 +178,7 @@ impl SystemExecutor {
 
     /// The news that no descriptor brings.
     pub fn poll(&mut self, now: Duration) -> Vec<Event> {
-        let mut events = Vec::new();
+        let mut events = std::mem::take(&mut self.news);
         if self.poll_at.take_if(|time| *time <= now).is_some() {
             for (&id, job) in
                 self.holdings.iter().filter_map(|(id, it)| Some((id, it.job.as_ref()?)))
@@ -183,21 +190,19 @@ impl SystemExecutor {
             }
         }
         if self.signals_at.take_if(|time| *time <= now).is_some() {
-            let sleepers =
-                self.holdings.iter_mut().filter_map(|(&id, it)| Some((id, it.sleeper.as_mut()?)));
-            for (id, sleeper) in sleepers.filter(|(_, sleeper)| sleeper.alarm().is_some()) {
-                self.signals_at = Some(now + SIGNAL_POLL);
-                if sleeper.has_new_signal() {
-                    events.push(Event::Woken(id));
+            for (&id, holdings) in &mut self.holdings {
+                let (Some(job), Some(sleeper)) = (&mut holdings.job, &mut holdings.sleeper) else {
+                    continue;
+                };
+                if sleeper.alarm().is_some() {
+                    self.signals_at = Some(now + SIGNAL_POLL);
+                    if sleeper.has_new_signal() || sleeper.has_newcomer(&mut **job) {
+                        events.push(Event::Woken(id));
+                    }
                 }
             }
         }
         events
-    }
-
-    /// Whether a job that has its slots has no thread with anything to do.
-    pub fn is_asleep(&mut self, id: LeaseId) -> bool {
-        self.of(id).job().and_then(|job| job.is_busy()).is_ok_and(|is_busy| !is_busy)
     }
 
     fn try_task(&mut self, engine: &Engine, task: Task) -> Result<Outcome> {
@@ -228,20 +233,14 @@ impl SystemExecutor {
                 self.open_job(engine.lease(id))?;
                 self.confine_jobs(engine)?;
             }
-            Task::AddProcess(id, pid) => self.of(id).job()?.add(pid)?,
+            Task::AddProcess(id, pid) => self.of(id).job()?.add(pid, &engine.lease(id).job)?,
             Task::CheckJob(id) => return self.of(id).job()?.state(),
             Task::CheckWork(id) => return self.of(id).check_work(),
             Task::Watch(id) => return self.watch_sleep(id),
-            Task::ListJob(id) => {
-                let pids = self.of(id).job()?.processes()?;
-                return Ok(if pids.is_empty() {
-                    Outcome::Empty
-                } else {
-                    Outcome::Processes(processes::names(&pids))
-                });
-            }
+            Task::ListJob(id) => return self.of(id).list(),
+            Task::Kill(id) => return self.of(id).kill(),
             Task::Freeze(id) => self.of(id).freeze()?,
-            Task::Secure(id) => return self.secure(id),
+            Task::Secure(id) => return self.secure(engine, id),
             Task::Thaw(id) => self.of(id).thaw()?,
             Task::ReadFlags => return Ok(self.flagged(|_, flag| flag.is_idle())),
             Task::Recall(recalls) => {
@@ -271,8 +270,9 @@ impl SystemExecutor {
 
     fn watch(&self, id: LeaseId, source: Source, descriptor: impl AsFd) -> Result<()> {
         let flags = match source {
-            Source::Job => EpollFlags::EPOLLPRI,
-            Source::Alarm => EpollFlags::EPOLLIN | EpollFlags::EPOLLONESHOT,
+            // The file of a cgroup that has been removed stays ready.
+            Source::Job => EpollFlags::EPOLLPRI | EpollFlags::EPOLLET,
+            Source::Alarm | Source::Tie => EpollFlags::EPOLLIN | EpollFlags::EPOLLONESHOT,
             Source::Helper | Source::Keeper => EpollFlags::EPOLLIN,
         };
         Ok(self.epoll.add(descriptor, EpollEvent::new(flags, id.0 * SOURCES + source as u64))?)
@@ -312,7 +312,23 @@ impl SystemExecutor {
     fn open_job(&mut self, lease: &Lease) -> Result<()> {
         let id = lease.id;
         self.of(id).sleeper = lease.mode.shared.then(Sleeper::new).transpose()?;
-        let job = self.session.host().job(id)?;
+        let job = self.session.host().job(lease)?;
+        if lease.job.tied {
+            // Opened first, so that it is the process that is then found to be the holder.
+            let holder = syscalls::open_process(lease.holder.pid).ok();
+            match holder.filter(|_| processes::has_lived_since(lease.holder.pid, lease.began)) {
+                Some(holder) => {
+                    self.watch(id, Source::Tie, &holder)?;
+                    self.of(id).tie = Some(holder);
+                }
+                None => self.news.push(Event::Orphaned(id)),
+            }
+        }
+        // Whoever opens a die that is parked should not wait for its job's next turn.
+        if let Some(notices) = self.session.hardware.notices.as_mut().filter(|_| lease.mode.shared)
+        {
+            lease.nodes.iter().for_each(|node| notices.watch_opening(&node.path, id));
+        }
         match job.events() {
             Some(events) => self.watch(id, Source::Job, events)?,
             None => _ = self.poll_at.get_or_insert(now() + JOB_POLL),
@@ -346,7 +362,7 @@ impl SystemExecutor {
         Ok(outcome)
     }
 
-    fn secure(&mut self, id: LeaseId) -> Result<Outcome> {
+    fn secure(&mut self, engine: &Engine, id: LeaseId) -> Result<Outcome> {
         let keeper = match self.of(id).keeper.take() {
             Some(keeper) => keeper,
             None => {
@@ -355,7 +371,7 @@ impl SystemExecutor {
                 keeper
             }
         };
-        self.of(id).secure(keeper)?;
+        self.of(id).secure(keeper, dies_of(engine, id))?;
         Ok(Outcome::Underway)
     }
 
@@ -387,6 +403,17 @@ impl SystemExecutor {
             _ => removed,
         }
     }
+}
+
+/// Those of a lease that are parked when it is.
+pub fn dies_of(engine: &Engine, id: LeaseId) -> Dies {
+    let layout = engine.layout();
+    let mut nodes = engine.lease(id).nodes.clone();
+    nodes.retain(|node| layout.is_routed_by_lease(node.die));
+    let mut drivers: Vec<_> =
+        nodes.iter().filter_map(|node| layout.driver_for(node.die)).map(str::to_owned).collect();
+    drivers.dedup();
+    Dies { nodes, drivers }
 }
 
 fn give_nodes(engine: &Engine, lease: &Lease) -> Result<()> {

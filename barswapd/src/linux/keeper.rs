@@ -10,14 +10,16 @@ use std::os::unix::fs::{FileTypeExt, MetadataExt};
 use std::os::unix::net::UnixListener;
 use std::path::Path;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use nix::errno::Errno;
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use nix::sys::stat::major;
 use serde::{Deserialize, Serialize};
 
 use super::channel::{Channel, listen, spawn};
+use super::drivers::nodes::Uses;
 use super::job::cgroup;
+use super::job::outsiders::{Dies, Outsiders};
 use super::module::Module;
 use super::{processes, syscalls};
 
@@ -26,7 +28,12 @@ use super::{processes, syscalls};
 pub enum Order {
     /// Duplicate the open and mapped devices of these frozen processes, and answer with a [`Secured`].
     #[serde(rename = "Keep")]
-    Secure { processes: Vec<i32> },
+    Secure {
+        processes: Vec<i32>,
+        /// It fails if any other process uses these.
+        #[serde(default)]
+        dies: Dies,
+    },
     /// The dies are routed: close all that is held.
     LetGo,
     /// The same, then answer and exit.
@@ -67,14 +74,17 @@ pub(super) fn serve(listener: &UnixListener) -> Result<()> {
     let (_, most) = getrlimit(Resource::RLIMIT_NOFILE)?;
     setrlimit(Resource::RLIMIT_NOFILE, most, most)?;
     fs::write("/proc/self/oom_score_adj", "-1000")?;
-    let (module, mut held) = (Module::open()?, Vec::new());
+    let (module, mut held, mut outsiders) = (Module::open()?, Vec::new(), Outsiders::default());
     // No failure from here on may end the process, since that would close what it holds.
     loop {
         let Ok(daemon) = Channel::accept(listener) else { continue };
         while let Ok(Some((order, _))) = daemon.receive(None) {
             match order {
-                Order::Secure { processes } => {
+                Order::Secure { processes, dies } => {
                     let secured: Secured = secure(module.as_ref(), &processes, &mut held)
+                        .and_then(|()| {
+                            refuse(&outsiders.find(&dies, &processes, Uses::OpenOrMapped))
+                        })
                         .map_err(|e| format!("{e:#}"));
                     if daemon.send(&secured, &[]).is_err() {
                         break;
@@ -88,6 +98,15 @@ pub(super) fn serve(listener: &UnixListener) -> Result<()> {
             }
         }
     }
+}
+
+fn refuse(outsiders: &[i32]) -> Result<()> {
+    ensure!(
+        outsiders.is_empty(),
+        "its dies are in use outside its job, by {}",
+        processes::names(outsiders)
+    );
+    Ok(())
 }
 
 fn secure(module: Option<&Module>, processes: &[i32], held: &mut Vec<OwnedFd>) -> Result<()> {

@@ -4,11 +4,13 @@
 //! none, though it may rewrite windows, and nor does a write to `power/control`. So those files are
 //! watched, and so is /dev, where NVIDIA's tools reset the owners of nodes.
 
+use std::collections::{BTreeSet, HashMap};
 use std::fs;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
+use barswap_core::LeaseId;
 use barswap_core::machine::live::System;
 use barswap_core::pci::PciAddress;
 use log::warn;
@@ -26,16 +28,20 @@ pub struct Notices {
     uevents: Option<OwnedFd>,
     files: Inotify,
     nodes: WatchDescriptor,
+    /// Until each is removed.
+    shared_nodes: HashMap<WatchDescriptor, LeaseId>,
     news: News,
 }
 
-#[derive(Clone, Copy, Default)]
+#[derive(Default)]
 pub struct News {
     /// Registers may have been written.
     pub of_bus: bool,
     /// The kernel may be in the middle of that.
     pub is_unfinished: bool,
     pub of_nodes: bool,
+    /// The shared leases whose nodes have been opened.
+    pub opened: BTreeSet<LeaseId>,
 }
 
 impl Notices {
@@ -48,7 +54,14 @@ impl Notices {
             let advice = "cannot listen for uevents; allow AF_NETLINK in barswapd.service";
             socket.inspect_err(|error| warn!("{advice}: {error}")).ok()
         });
-        let notices = Self { managed, uevents, files, nodes, news: News::default() };
+        let notices = Self {
+            managed,
+            uevents,
+            files,
+            nodes,
+            shared_nodes: HashMap::new(),
+            news: News::default(),
+        };
         notices.watch_attributes();
         Ok(notices)
     }
@@ -61,6 +74,13 @@ impl Notices {
     pub fn has_written_attribute(&mut self) -> bool {
         while let Ok(events) = self.files.read_events() {
             for event in events {
+                if let Some(&lease) = self.shared_nodes.get(&event.wd) {
+                    match event.mask.contains(AddWatchFlags::IN_IGNORED) {
+                        true => _ = self.shared_nodes.remove(&event.wd),
+                        false => _ = self.news.opened.insert(lease),
+                    }
+                    continue;
+                }
                 let is_lost = event.mask.contains(AddWatchFlags::IN_Q_OVERFLOW);
                 self.news.of_nodes |= event.wd == self.nodes || is_lost;
                 self.news.of_bus |= event.wd != self.nodes;
@@ -71,7 +91,7 @@ impl Notices {
 
     /// Whether there is news that no descriptor will tell of again.
     pub fn has_news(&self) -> bool {
-        self.news.of_bus || self.news.of_nodes
+        self.news.of_bus || self.news.of_nodes || !self.news.opened.is_empty()
     }
 
     pub fn take(&mut self) -> News {
@@ -83,6 +103,14 @@ impl Notices {
             self.watch_attributes();
         }
         std::mem::take(&mut self.news)
+    }
+
+    pub fn watch_opening(&mut self, node: &Path, lease: LeaseId) {
+        match self.files.add_watch(node, AddWatchFlags::IN_OPEN) {
+            Ok(watch) => _ = self.shared_nodes.insert(watch, lease),
+            Err(Errno::ENOENT) => {}
+            Err(error) => warn!("cannot watch {}: {error}", node.display()),
+        }
     }
 
     /// A function that comes back has new files. Watching one twice changes nothing.

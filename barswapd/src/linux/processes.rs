@@ -3,8 +3,12 @@
 use std::fs::{self, Metadata};
 use std::io::Read;
 use std::path::Path;
+use std::time::Duration;
 
 use barswap_core::text::{joined, printable};
+use nix::errno::Errno;
+use nix::sys::signal::{Signal, kill};
+use nix::unistd::Pid;
 
 fn numbered(dir: &str) -> impl Iterator<Item = i32> + use<> {
     let entries = fs::read_dir(dir).into_iter().flatten().flatten();
@@ -26,6 +30,30 @@ pub fn command(pid: i32) -> String {
 /// "llama-server (pid 812), sh (pid 811)".
 pub fn names(pids: &[i32]) -> String {
     joined(pids.iter().take(8).map(|&pid| format!("{} (pid {pid})", command(pid))), ", ")
+}
+
+pub fn signal(pid: i32, signal: Signal) -> anyhow::Result<()> {
+    match kill(Pid::from_raw(pid), signal) {
+        Err(Errno::ESRCH) => Ok(()),
+        sent => Ok(sent?),
+    }
+}
+
+/// Its path in cgroup v2.
+pub fn cgroup(pid: i32) -> Option<String> {
+    let places = fs::read_to_string(format!("/proc/{pid}/cgroup")).ok()?;
+    places.lines().find_map(|line| line.strip_prefix("0::")).map(str::to_owned)
+}
+
+/// Whether the process that had this number at a time since boot is still alive.
+pub fn has_lived_since(pid: i32, time: Option<Duration>) -> bool {
+    // In hundredths of a second.
+    const START_TIME: usize = 22;
+    let began = stat_field(pid, START_TIME).and_then(|ticks| ticks.parse().ok());
+    let is_the_same = |ticks: u64| {
+        time.is_none_or(|time| Duration::from_millis(ticks.saturating_mul(10)) <= time)
+    };
+    began.is_some_and(is_the_same) && threads(pid).any(|it| state(it).is_some_and(|it| it != b'Z'))
 }
 
 /// The value on a line of a thread's status, such as "Tgid:".
@@ -52,6 +80,7 @@ pub fn stat_field(thread: i32, number: usize) -> Option<String> {
 
 /// The descriptors that are open on something in /dev, with what they are open on.
 pub fn open_files(pid: i32) -> impl Iterator<Item = (i32, Metadata)> {
+    // A node that a container has made reads as its path there.
     numbered(&format!("/proc/{pid}/fd")).filter_map(move |number| {
         // Asking about any other file could wait on a network file system.
         let link = format!("/proc/{pid}/fd/{number}");

@@ -1,8 +1,8 @@
 //! Varlink calls, from bytes to values.
 
 use barswap_core::protocol::{
-    Acquire, Fault, FaultKind, INTERFACE, INTERFACE_DESCRIPTION, LeasedDie, NamedLease, Pair,
-    Prefetch, Transfer,
+    Acquire, Fault, FaultKind, INTERFACE, INTERFACE_DESCRIPTION, Join, LeasedDie, NamedLease, Pair,
+    Prefetch, Release, Transfer,
 };
 use serde::Deserialize;
 use serde::de::{DeserializeOwned, Error};
@@ -31,9 +31,9 @@ pub enum Method {
     Acquire(Acquire),
     Prefetch(Prefetch),
     Route(Pair),
-    Release(NamedLease),
+    Release(Release),
     Reserve(NamedLease),
-    Join(NamedLease),
+    Join(Join),
     Wake(NamedLease),
     OpenWindow(LeasedDie),
     OpenDevice(LeasedDie),

@@ -145,8 +145,11 @@ impl Connection {
                 Event::Acquire(caller(), call.try_into()?)
             }
             Method::Reserve(named) => Event::Reserve(caller(), named.lease),
-            Method::Join(named) => Event::Join(caller(), named.lease),
+            Method::Join(join) => Event::Join(caller(), join.lease, join.terms()),
             Method::Wake(named) => Event::Wake(caller(), named.lease),
+            Method::Release(it) if it.force == Some(true) => {
+                Event::ForceRelease(caller(), it.lease)
+            }
             Method::Release(named) => Event::Release(caller(), named.lease),
             Method::Prefetch(hint) => Event::Prefetch(self.caller.client, hint.dies),
             Method::Read(part) => return self.start_copy(service, Direction::FromDie, part),

@@ -32,7 +32,7 @@ use self::connection::{Connection, STALL_LIMIT};
 use self::listener::Listener;
 use crate::executor::{Answer, Service, give_back};
 use crate::linux::clock::now;
-use crate::linux::{lock, syscalls};
+use crate::linux::{lock, processes, syscalls};
 use crate::options::{Options, RUN_DIR};
 
 const SHARING_NICENESS: i32 = -15;
@@ -201,8 +201,9 @@ impl Server {
             self.next_client.0 += 1;
             // Root, or the user who runs a simulator.
             let is_privileged = holder.uid == 0 || holder.uid == Uid::effective().as_raw();
+            let origin = processes::cgroup(holder.pid);
             let mut connection =
-                Connection::new(stream, Caller { client: id, holder, is_privileged });
+                Connection::new(stream, Caller { client: id, holder, is_privileged, origin });
             if let Err(fault) = self.admission.admit(&connection.caller) {
                 return connection.reply(Err(fault));
             }

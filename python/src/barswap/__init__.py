@@ -6,7 +6,7 @@
 The functions here use a session for each thread. `Session` has the same calls.
 """
 
-from ._default import borrow, copy, lease, prefetch, route, thread_session
+from ._default import borrow, copy, join, lease, prefetch, route, thread_session
 from ._errors import (
     Busy,
     CannotLock,
@@ -50,6 +50,7 @@ __all__ = [
     "Window",
     "borrow",
     "copy",
+    "join",
     "lease",
     "pinned_buffer",
     "prefetch",

@@ -32,6 +32,11 @@ def lease(**request: Unpack[Request]) -> Lease:
     return thread_session().lease(**request)
 
 
+def join(**request: Unpack[Request]) -> Lease:
+    """See `Session.join`."""
+    return thread_session().join(**request)
+
+
 def borrow(id: int) -> Lease:
     """See `Session.borrow`."""
     return thread_session().borrow(id)

@@ -23,6 +23,8 @@ class Die:
     """Its window's size in bytes."""
     uuid: str | None
     """Its name for CUDA_VISIBLE_DEVICES, if it has a driver that gives one."""
+    nodes: tuple[str, ...] = ()
+    """Its driver's device nodes, such as /dev/nvidia0."""
 
 
 class Lease:
@@ -114,4 +116,9 @@ class Lease:
         die = _native.Die()
         _native.lease_die(self._handle, position, die)
         uuid = die.uuid.decode() or None
-        return Die(die.index, die.pci_address.decode(), die.base, die.size, uuid)
+        count, node, nodes = c_size_t(), _native.Node(), []
+        _native.lease_node_count(self._handle, position, count)
+        for number in range(count.value):
+            _native.lease_node(self._handle, position, number, node)
+            nodes.append(node.path.decode())
+        return Die(die.index, die.pci_address.decode(), die.base, die.size, uuid, tuple(nodes))

@@ -26,7 +26,7 @@ from typing import Any
 from ._errors import BY_STATUS, Error, Failed, Invalid
 
 WANT_CARD, WANT_DIES, WANT_ANY = 1, 2, 3
-RAW, KEEP, LINGER, NO_LINGER = 1, 2, 4, 8
+RAW, KEEP, LINGER, NO_LINGER, SHARE = 1, 2, 4, 8, 16
 FOREVER = -1
 ANY_SIBLING = -1
 
@@ -99,6 +99,10 @@ class Die(Structure):
     )
 
 
+class Node(Structure):
+    _fields_ = (("path", c_char * 256),)
+
+
 class Route(Structure):
     _fields_ = (("is_peer", c_bool), ("reason", c_char * 511))
 
@@ -124,6 +128,7 @@ copy = _function(
     "copy", Session, Place, Place, c_uint64, c_int64, ProgressFn, c_void_p, POINTER(Copied)
 )
 acquire = _function("acquire", Session, POINTER(Request), POINTER(Lease))
+join = _function("join", Session, POINTER(Request), POINTER(Lease))
 borrow = _function("borrow", Session, c_uint64, POINTER(Lease))
 spill = _function("spill", Lease, c_ssize_t, POINTER(Lease))
 advance = _function("advance", Lease, POINTER(Request))
@@ -133,6 +138,8 @@ is_recalled = _function("is_recalled", Lease, POINTER(c_bool))
 lease_id = _function("lease_id", Lease, POINTER(c_uint64))
 lease_die_count = _function("lease_die_count", Lease, POINTER(c_size_t))
 lease_die = _function("lease_die", Lease, c_size_t, POINTER(Die))
+lease_node_count = _function("lease_node_count", Lease, c_size_t, POINTER(c_size_t))
+lease_node = _function("lease_node", Lease, c_size_t, c_size_t, POINTER(Node))
 read = _function("read", Lease, c_size_t, c_uint64, c_void_p, c_size_t)
 write = _function("write", Lease, c_size_t, c_uint64, c_void_p, c_size_t)
 pointer = _function("pointer", Lease, c_size_t, POINTER(c_void_p))

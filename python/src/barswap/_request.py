@@ -12,7 +12,7 @@ from ._native import natural
 
 
 class Request(TypedDict, total=False):
-    """The keywords of `lease` and `Lease.advance`. Give one of the first four."""
+    """The keywords of `lease`, `join` and `Lease.advance`. Give one of the first four."""
 
     card: int
     die: int
@@ -27,6 +27,8 @@ class Request(TypedDict, total=False):
     """A release only puts the lease down, and the same request picks it up again."""
     next: Iterable[int]
     """The dies that will be wanted after these, as for `prefetch`."""
+    share: bool
+    """Take turns on the slots with other shared jobs. Only for `join`."""
     linger: bool
     """Whether the dies stay routed after the lease, until their slots are needed."""
 
@@ -51,6 +53,8 @@ def encode(request: Request) -> _native.Request:
         encoded.flags |= _native.RAW
     if request.get("keep"):
         encoded.flags |= _native.KEEP
+    if request.get("share"):
+        encoded.flags |= _native.SHARE
     if "linger" in request:
         encoded.flags |= _native.LINGER if request["linger"] else _native.NO_LINGER
     encoded.wait_ms = milliseconds(request.get("wait", 0))

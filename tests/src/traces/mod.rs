@@ -128,7 +128,12 @@ struct Real {
 }
 
 fn caller(client: usize) -> Caller {
-    Caller { client: ClientId(client as u64), holder: Holder::default(), is_privileged: true }
+    Caller {
+        client: ClientId(client as u64),
+        holder: Holder::default(),
+        is_privileged: true,
+        origin: None,
+    }
 }
 
 impl Policy for Real {

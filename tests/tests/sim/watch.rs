@@ -150,7 +150,7 @@ fn a_pipe_gets_plain_frames_whatever_a_holder_is_called() {
     let mut waiter = Background::spawn(&mut sandbox.barswap("reserve --card 4 --wait"));
 
     let watch = Watch::piped(&sandbox, "20ms");
-    for words in ["0.0 swaps/s, 1 lease, 1 waiting", "die 7, card 3", "(a?[2J?b, pid", "card 4"] {
+    for words in ["0.0 swaps/s, 1 lease, 1 waiting", "die 7, card 3", "(a?[2J?b)", "card 4"] {
         watch.wait_for(words);
     }
     waiter.signal(nix::sys::signal::Signal::SIGTERM);

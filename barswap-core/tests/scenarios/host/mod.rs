@@ -130,7 +130,7 @@ impl Host {
             if let Ok(Answer::Granted(id)) = answer
                 && self.scheduler().lease(id).is_some_and(|lease| lease.mode.shared)
             {
-                return Some(Event::Join(caller(OPERATOR), id));
+                return Some(Event::Join(caller(OPERATOR), id, Default::default()));
             }
         }
         if self.world.trouble.is_slow || self.world.is_killed {

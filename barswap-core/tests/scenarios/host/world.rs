@@ -251,6 +251,14 @@ impl World {
             Task::ListJob(id) if !self.job(id).is_empty => {
                 return Some(Outcome::Processes("sh".into()));
             }
+            Task::Kill(id) => {
+                let is_routed = engine.lease(id).nodes.is_empty() || !engine.is_parked(id);
+                assert!(is_routed, "the driver of lease {id} would clean up on another's die");
+                // It takes a moment, as a real process does.
+                if !std::mem::replace(&mut self.job(id).is_empty, true) {
+                    return Some(Outcome::Processes("sh".into()));
+                }
+            }
             Task::Freeze(id) => self.job(id).is_frozen = !self.job(id).will_not_freeze,
             Task::Thaw(id) => {
                 (self.job(id).is_frozen, self.job(id).is_secured) = (false, false);

@@ -9,11 +9,12 @@ use std::os::unix::fs::{FileExt, OpenOptionsExt};
 use std::path::PathBuf;
 
 use anyhow::{Context, Result, bail};
+use barswap_core::Range;
 use barswap_core::machine::Machine;
 use barswap_core::machine::live::System;
 use barswap_core::pci::{BarId, PciAddress, reg};
 use barswap_core::protocol::{OpenedWindow, Straps};
-use barswap_core::{LeaseId, Range};
+use barswap_core::schedule::Lease;
 use barswap_memory::{Mapping, MemoryType};
 
 use super::Host;
@@ -121,7 +122,7 @@ impl Host for Live {
         matches!(Module::open(), Ok(Some(_)))
     }
 
-    fn job(&self, lease: LeaseId) -> Result<Box<dyn Job>> {
+    fn job(&self, lease: &Lease) -> Result<Box<dyn Job>> {
         Ok(Box::new(Cgroup::open(lease)?))
     }
 

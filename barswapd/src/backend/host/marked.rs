@@ -12,10 +12,8 @@ use std::path::Path;
 use anyhow::{Context, Result};
 use barswap_core::LeaseId;
 use barswap_core::lease::Outcome;
-use barswap_core::schedule::DeviceNode;
-use nix::errno::Errno;
-use nix::sys::signal::{Signal, kill};
-use nix::unistd::Pid;
+use barswap_core::schedule::{DeviceNode, JobTerms};
+use nix::sys::signal::Signal;
 
 use crate::linux::job::Job;
 use crate::linux::{processes, syscalls};
@@ -41,17 +39,10 @@ impl Marked {
             && processes::threads(pid)
                 .any(|thread| processes::state(thread).is_some_and(|s| s != b'Z'))
     }
-
-    fn signal(&self, pid: i32, signal: Signal) -> Result<()> {
-        match kill(Pid::from_raw(pid), signal) {
-            Err(Errno::ESRCH) => Ok(()),
-            sent => Ok(sent?),
-        }
-    }
 }
 
 impl Job for Marked {
-    fn add(&mut self, pid: i32) -> Result<()> {
+    fn add(&mut self, pid: i32, _: &JobTerms) -> Result<()> {
         syscalls::limit_locks(pid, self.mark).context("cannot mark the process")?;
         (self.members, self.frozen) = (vec![pid], Some(false));
         Ok(())
@@ -69,7 +60,7 @@ impl Job for Marked {
         let is_running = |pid: &i32| !matches!(processes::state(*pid), None | Some(b'T' | b'D'));
         let running: Vec<_> = self.members.iter().copied().filter(is_running).collect();
         if self.frozen == Some(true) {
-            running.iter().try_for_each(|&pid| self.signal(pid, Signal::SIGSTOP))?;
+            running.iter().try_for_each(|&pid| processes::signal(pid, Signal::SIGSTOP))?;
         }
         let is_frozen = running.is_empty() && self.frozen != Some(false);
         Ok(if is_frozen { Outcome::Frozen } else { Outcome::Running })
@@ -87,7 +78,7 @@ impl Job for Marked {
     fn set_frozen(&mut self, frozen: bool) -> Result<()> {
         self.frozen = Some(frozen);
         let signal = if frozen { Signal::SIGSTOP } else { Signal::SIGCONT };
-        self.processes()?.into_iter().try_for_each(|pid| self.signal(pid, signal))
+        self.processes()?.into_iter().try_for_each(|pid| processes::signal(pid, signal))
     }
 
     fn is_told_to_freeze(&self) -> Result<bool> {

@@ -10,11 +10,12 @@ use std::os::fd::OwnedFd;
 use std::rc::Rc;
 
 use anyhow::Result;
+use barswap_core::Range;
 use barswap_core::machine::Machine;
 use barswap_core::pci::{BarId, Header, PciAddress, PrefetchWindow, reg};
 use barswap_core::protocol::{OpenedWindow, Straps};
 use barswap_core::routing::bus::{Bus, BusError};
-use barswap_core::{LeaseId, Range};
+use barswap_core::schedule::Lease;
 use barswap_memory::Mapping;
 pub use live::Live;
 pub use simulated::Simulated;
@@ -45,7 +46,7 @@ pub trait Host {
     fn has_module(&self) -> bool;
 
     /// The processes of a lease, which an earlier daemon may have gathered.
-    fn job(&self, lease: LeaseId) -> Result<Box<dyn Job>>;
+    fn job(&self, lease: &Lease) -> Result<Box<dyn Job>>;
 
     /// Maps whatever answers at these CPU addresses.
     fn map(&self, addresses: Range) -> Result<Mapping>;

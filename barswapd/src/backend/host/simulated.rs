@@ -9,12 +9,13 @@ use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
+use barswap_core::Range;
 use barswap_core::machine::Machine;
 use barswap_core::pci::{BarId, Header, PciAddress};
 use barswap_core::protocol::{OpenedWindow, Straps};
 use barswap_core::routing::bus::Bus;
+use barswap_core::schedule::Lease;
 use barswap_core::sim::Fabric;
-use barswap_core::{LeaseId, Range};
 use barswap_memory::{Mapping, MemoryType};
 
 use rustc_hash::FxHashMap;
@@ -144,8 +145,8 @@ impl Host for Simulated {
         false
     }
 
-    fn job(&self, lease: LeaseId) -> Result<Box<dyn Job>> {
-        Ok(Box::new(Marked::open(&self.dir, lease)?))
+    fn job(&self, lease: &Lease) -> Result<Box<dyn Job>> {
+        Ok(Box::new(Marked::open(&self.dir, lease.id)?))
     }
 
     fn map(&self, addresses: Range) -> Result<Mapping> {

@@ -146,7 +146,7 @@ pub fn detach(task: &Detach, mut blocked: impl FnMut(String) -> Result<()>) -> R
 
 /// What would make NVIDIA's unbind hang, which says nothing of why.
 fn obstacle(dies: &[Binding], nodes: &[DeviceNode]) -> Option<String> {
-    let users = nodes::users(nodes);
+    let users = nodes::users(nodes, nodes::Uses::OpenOrMapped, |_| true);
     let Some((_, node)) = users.first() else {
         return dies.iter().find_map(|die| nvidia::held_by_drm(die.address));
     };

@@ -1,34 +1,45 @@
-//! A job as a cgroup. It lies outside the daemon's own, so that it outlives the daemon.
+//! A job as a cgroup and all below it. It lies outside the daemon's own, so that it outlives the daemon.
 
 use std::fs::{self, File, OpenOptions};
-use std::io::{Read, Seek};
+use std::io::{self, ErrorKind, Read, Seek};
 use std::os::fd::{AsFd, BorrowedFd};
-use std::os::unix::fs::FileExt;
+use std::os::unix::fs::{FileExt, MetadataExt};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
-use barswap_core::LeaseId;
 use barswap_core::lease::Outcome;
-use barswap_core::schedule::DeviceNode;
+use barswap_core::schedule::{DeviceNode, JobTerms, Lease, Tenure};
 
 use super::{Job, device_filter};
+use crate::linux::processes;
 
 const MOUNT: &str = "/sys/fs/cgroup";
 const PARENT: &str = "barswap";
+const KEEPERS: &str = "keepers";
+/// The start of the name of a tied job's cgroup, which lies in someone else's.
+const TIED: &str = "barswap-lease-";
+/// More cgroups than this in one job are an error, so that no job can hold up the daemon.
+const MAX_CGROUPS: usize = 1024;
 
 pub struct Cgroup {
-    dir: PathBuf,
+    path: PathBuf,
+    dir: File,
     events: File,
     freeze: File,
     processes: File,
     threads: File,
 }
 
-fn create(name: &str) -> Result<PathBuf> {
+fn check_mount() -> Result<()> {
     ensure!(
         Path::new(MOUNT).join("cgroup.controllers").exists(),
         "`barswap run` needs cgroup v2 on {MOUNT}; boot with systemd.unified_cgroup_hierarchy=1"
     );
+    Ok(())
+}
+
+fn create(name: &str) -> Result<PathBuf> {
+    check_mount()?;
     let dir = Path::new(MOUNT).join(PARENT).join(name);
     fs::create_dir_all(&dir).with_context(|| format!("cannot create {}", dir.display()))?;
     Ok(dir)
@@ -36,23 +47,72 @@ fn create(name: &str) -> Result<PathBuf> {
 
 /// Moves a helper to where it outlives the daemon.
 pub fn move_out_of_service(pid: u32) -> Result<()> {
-    Ok(fs::write(create("keepers")?.join("cgroup.procs"), pid.to_string())?)
+    Ok(fs::write(create(KEEPERS)?.join("cgroup.procs"), pid.to_string())?)
+}
+
+pub fn is_keeper(pid: i32) -> bool {
+    processes::cgroup(pid).is_some_and(|place| place == format!("/{PARENT}/{KEEPERS}"))
+}
+
+/// `None` for one that an earlier daemon made, and that its supervisor has cleared away since.
+fn beneath_origin(lease: &Lease) -> Result<Option<PathBuf>> {
+    check_mount()?;
+    let origin = lease.origin.as_deref().filter(|origin| !origin.contains("/.."));
+    let origin =
+        origin.context("the holder's cgroup is unknown, so the job cannot be tied to it")?;
+    let path = PathBuf::from(format!("{MOUNT}{origin}/{TIED}{}", lease.id));
+    if lease.tenure == Tenure::Job {
+        return Ok(path.exists().then_some(path));
+    }
+    fs::create_dir(&path).with_context(|| format!("cannot create {}", path.display()))?;
+    Ok(Some(path))
 }
 
 impl Cgroup {
     /// The lease's cgroup, which may be there from an earlier daemon.
-    pub fn open(lease: LeaseId) -> Result<Self> {
-        let dir = create(&format!("lease-{lease}"))?;
-        let events = File::open(dir.join("cgroup.events"))?;
-        let freeze = OpenOptions::new().read(true).write(true).open(dir.join("cgroup.freeze"))?;
-        let threads = File::open(dir.join("cgroup.threads"))?;
-        let processes = File::open(dir.join("cgroup.procs"))?;
-        Ok(Self { dir, events, freeze, processes, threads })
+    pub fn open(lease: &Lease) -> Result<Self> {
+        let tied = if lease.job.tied { beneath_origin(lease)? } else { None };
+        let path = tied.map_or_else(|| create(&format!("lease-{}", lease.id)), Ok)?;
+        let events = File::open(path.join("cgroup.events"))?;
+        let freeze = OpenOptions::new().read(true).write(true).open(path.join("cgroup.freeze"))?;
+        ensure!(freeze.metadata()?.uid() == 0, "{} is not root's", path.display());
+        let threads = File::open(path.join("cgroup.threads"))?;
+        let processes = File::open(path.join("cgroup.procs"))?;
+        Ok(Self { dir: File::open(&path)?, path, events, freeze, processes, threads })
+    }
+
+    /// Parents come before their children.
+    fn descendants(&self) -> Result<Vec<PathBuf>> {
+        // A folder has two links, and one for each folder in it. Most jobs have none.
+        if self.dir.metadata()?.nlink() <= 2 {
+            return Ok(Vec::new());
+        }
+        let (mut found, mut next) = (vec![self.path.clone()], 0);
+        while let Some(parent) = found.get(next) {
+            let entries = fs::read_dir(parent).into_iter().flatten().flatten();
+            found.extend(
+                entries.filter(|it| it.file_type().is_ok_and(|it| it.is_dir())).map(|it| it.path()),
+            );
+            ensure!(found.len() <= MAX_CGROUPS, "its job has more than {MAX_CGROUPS} cgroups");
+            next += 1;
+        }
+        Ok(found.split_off(1))
+    }
+
+    /// What a file lists, here and below.
+    fn members(&self, own: &File, name: &str) -> Result<Vec<i32>> {
+        let mut members = unless_gone(numbers(own))?;
+        for cgroup in self.descendants()? {
+            members.extend(unless_gone(File::open(cgroup.join(name)).and_then(|it| numbers(&it)))?);
+        }
+        // One of another pid namespace reads as 0, which to kill(2) is the daemon's own group.
+        members.retain(|&id| id > 0);
+        Ok(members)
     }
 }
 
 /// Reading an open file again costs less than opening it.
-fn numbers(mut file: &File) -> Result<Vec<i32>> {
+fn numbers(mut file: &File) -> io::Result<Vec<i32>> {
     let mut text = String::with_capacity(1024);
     file.rewind()?;
     // A plain file would first be asked for its size and position.
@@ -60,49 +120,69 @@ fn numbers(mut file: &File) -> Result<Vec<i32>> {
     Ok(text.lines().filter_map(|line| line.parse().ok()).collect())
 }
 
+/// Supervisors and container runtimes remove empty cgroups. A threaded one lists no processes, since
+/// its parent does.
+fn unless_gone<T: Default>(result: io::Result<T>) -> io::Result<T> {
+    match result {
+        Err(error)
+            if error.kind() == ErrorKind::NotFound
+                || matches!(error.raw_os_error(), Some(libc::ENODEV | libc::EOPNOTSUPP)) =>
+        {
+            Ok(T::default())
+        }
+        result => result,
+    }
+}
+
 impl Job for Cgroup {
-    fn add(&mut self, pid: i32) -> Result<()> {
+    fn add(&mut self, pid: i32, terms: &JobTerms) -> Result<()> {
         // Leaving a job would take open GPU descriptors out of the reach of its freezer.
-        let place = fs::read_to_string(format!("/proc/{pid}/cgroup"))?;
+        let place = processes::cgroup(pid).context("the process has gone")?;
         ensure!(
-            !place.lines().any(|line| line.starts_with(&format!("0::/{PARENT}/"))),
+            !place.starts_with(&format!("/{PARENT}/")) && !place.contains(&format!("/{TIED}")),
             "this process is already in a job; ask for all the dies in one `barswap run`"
         );
-        fs::write(self.dir.join("cgroup.procs"), pid.to_string())
-            .with_context(|| format!("cannot move pid {pid} into {}", self.dir.display()))
+        let home = if terms.leaf { self.path.join("first") } else { self.path.clone() };
+        (fs::create_dir_all(&home)
+            .and_then(|()| fs::write(home.join("cgroup.procs"), pid.to_string())))
+        .with_context(|| format!("cannot move pid {pid} into {}", home.display()))
     }
 
     fn state(&mut self) -> Result<Outcome> {
         let mut bytes = [0; 256];
-        let length = self.events.read_at(&mut bytes, 0)?;
+        let length = unless_gone(self.events.read_at(&mut bytes, 0))?;
         let says = |line: &[u8]| bytes[..length].split(|&byte| byte == b'\n').any(|l| l == line);
-        Ok(match (says(b"populated 0"), says(b"frozen 1")) {
-            (true, _) => Outcome::Empty,
-            (_, true) => Outcome::Frozen,
+        Ok(match (says(b"populated 1"), says(b"frozen 1")) {
+            (false, _) => Outcome::Empty,
+            // The kernel says so once a cgroup's own threads are frozen, or once its children are.
+            (_, true) if self.dir.metadata()?.nlink() <= 2 || !self.is_busy()? => Outcome::Frozen,
             _ => Outcome::Running,
         })
     }
 
     fn processes(&mut self) -> Result<Vec<i32>> {
-        numbers(&self.processes)
+        self.members(&self.processes, "cgroup.procs")
     }
 
     fn threads(&mut self) -> Result<Vec<i32>> {
-        numbers(&self.threads)
+        self.members(&self.threads, "cgroup.threads")
     }
 
     fn set_frozen(&mut self, frozen: bool) -> Result<()> {
-        (self.freeze.write_all_at(if frozen { b"1" } else { b"0" }, 0))
-            .with_context(|| format!("cannot work the freezer of {}", self.dir.display()))
+        unless_gone(self.freeze.write_all_at(if frozen { b"1" } else { b"0" }, 0))
+            .with_context(|| format!("cannot work the freezer of {}", self.path.display()))
     }
 
     fn is_told_to_freeze(&self) -> Result<bool> {
-        Ok(numbers(&self.freeze)? == [1])
+        Ok(unless_gone(numbers(&self.freeze))? == [1])
     }
 
     fn confine(&mut self, own: &[DeviceNode], known: &[DeviceNode]) -> Result<()> {
-        device_filter::attach(&File::open(&self.dir)?, own, known)
-            .context("cannot keep the job off other GPUs; the kernel needs CONFIG_CGROUP_BPF")
+        match device_filter::attach(&self.dir, own, known) {
+            Err(_) if !self.path.exists() => Ok(()),
+            attached => attached
+                .context("cannot keep the job off other GPUs; the kernel needs CONFIG_CGROUP_BPF"),
+        }
     }
 
     fn events(&self) -> Option<BorrowedFd<'_>> {
@@ -110,6 +190,9 @@ impl Job for Cgroup {
     }
 
     fn remove(self: Box<Self>) -> Result<()> {
-        fs::remove_dir(&self.dir).with_context(|| format!("cannot remove {}", self.dir.display()))
+        self.descendants()?.iter().rev().chain([&self.path]).try_for_each(|cgroup| {
+            unless_gone(fs::remove_dir(cgroup))
+                .with_context(|| format!("cannot remove {}", cgroup.display()))
+        })
     }
 }

@@ -8,6 +8,7 @@ use std::io;
 use std::os::fd::AsRawFd;
 
 use barswap_core::schedule::DeviceNode;
+use nix::errno::Errno;
 
 use crate::linux::syscalls::new_descriptor;
 
@@ -47,6 +48,7 @@ struct Instruction {
 
 fn compile(rules: &[Rule]) -> Vec<Instruction> {
     const CHARACTER_DEVICE: u32 = 2;
+    const MAKING: u32 = 1;
     let (kind, major, minor) = (2, 3, 4);
     let new = |opcode, registers, offset, value| Instruction { opcode, registers, offset, value };
     // Register 1 points at the request: three words, for the kind, the major and the minor.
@@ -56,8 +58,10 @@ fn compile(rules: &[Rule]) -> Vec<Instruction> {
     let skip_unless = |register, value, count| new(0x55, register, count, value);
     let answer = |allow: bool| [new(0xb7, 0, 0, allow.into()), new(0x95, 0, 0, 0)];
 
-    let mut program = vec![load(kind, 0), load(major, 4), load(minor, 8), mask(kind, 0xffff)];
-    program.push(skip_if(kind, CHARACTER_DEVICE, 2));
+    let mut program = vec![load(kind, 0), load(major, 4), load(minor, 8)];
+    // A privileged container has a copy of every node made, and would not start without.
+    program.push(skip_if(kind, MAKING << 16 | CHARACTER_DEVICE, 2));
+    program.extend([mask(kind, 0xffff), skip_if(kind, CHARACTER_DEVICE, 2)]);
     program.extend(answer(true));
     for rule in rules {
         program.push(skip_unless(major, rule.major, 2 + i16::from(rule.minor.is_some())));
@@ -68,19 +72,32 @@ fn compile(rules: &[Rule]) -> Vec<Instruction> {
     program
 }
 
-/// Replaces the cgroup's program in one step.
+/// Replaces barswap's program on the cgroup in one step. Those below it may have their own too.
 pub fn attach(cgroup: &File, own: &[DeviceNode], known: &[DeviceNode]) -> io::Result<()> {
     // From linux/bpf.h, with the start of each command's part of `union bpf_attr`.
     const PROG_LOAD: libc::c_long = 5;
     const PROG_ATTACH: libc::c_long = 8;
+    const PROG_GET_FD_BY_ID: libc::c_long = 13;
+    const PROG_QUERY: libc::c_long = 16;
     const PROG_TYPE_CGROUP_DEVICE: u32 = 15;
     const ATTACH_CGROUP_DEVICE: i32 = 6;
+    const ALLOW_MULTI: i32 = 2;
+    const REPLACE: i32 = 4;
     #[repr(C)]
     struct Load {
         kind: u32,
         length: u32,
         instructions: *const Instruction,
         license: *const libc::c_char,
+    }
+    #[repr(C)]
+    struct Query {
+        subject: [i32; 3],
+        flags: i32,
+        ids: *mut u32,
+        count: u32,
+        /// Newer kernels write further fields, whatever size they are given.
+        rest: [u32; 9],
     }
 
     let code = compile(&rules(own, known));
@@ -93,10 +110,30 @@ pub fn attach(cgroup: &File, own: &[DeviceNode], known: &[DeviceNode]) -> io::Re
         new_descriptor(libc::syscall(libc::SYS_bpf, PROG_LOAD, &load, size_of_val(&load)))?
     };
 
-    let attach = [cgroup.as_raw_fd(), program.as_raw_fd(), ATTACH_CGROUP_DEVICE, 0];
-    // SAFETY: the kernel only reads the four integers.
-    let result =
-        unsafe { libc::syscall(libc::SYS_bpf, PROG_ATTACH, &attach, size_of_val(&attach)) };
-    nix::errno::Errno::result(result)?;
+    // barswap's came first, since it was there before any process.
+    let mut ids = [0; 64];
+    let subject = [cgroup.as_raw_fd(), ATTACH_CGROUP_DEVICE, 0];
+    let mut query = Query { subject, flags: 0, ids: ids.as_mut_ptr(), count: 64, rest: [0; 9] };
+    // SAFETY: the kernel writes only within `query`, and at most `count` ids.
+    Errno::result(unsafe {
+        libc::syscall(libc::SYS_bpf, PROG_QUERY, &raw mut query, size_of::<Query>())
+    })?;
+    // SAFETY: the kernel only reads the one integer. The result is a new descriptor.
+    let open = |id: &u32| unsafe {
+        new_descriptor(libc::syscall(libc::SYS_bpf, PROG_GET_FD_BY_ID, id, 4usize))
+    };
+    let old = (query.count > 0 && query.flags == ALLOW_MULTI).then(|| open(&ids[0])).transpose()?;
+    let (flags, replaced) = match &old {
+        Some(old) => (ALLOW_MULTI | REPLACE, old.as_raw_fd()),
+        // The first release attached with no flags, and those cannot change.
+        None if query.count > 0 => (query.flags, 0),
+        None => (ALLOW_MULTI, 0),
+    };
+
+    let attach = [cgroup.as_raw_fd(), program.as_raw_fd(), ATTACH_CGROUP_DEVICE, flags, replaced];
+    // SAFETY: the kernel only reads the five integers.
+    Errno::result(unsafe {
+        libc::syscall(libc::SYS_bpf, PROG_ATTACH, &attach, size_of_val(&attach))
+    })?;
     Ok(())
 }

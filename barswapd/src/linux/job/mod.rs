@@ -2,18 +2,19 @@
 
 pub mod cgroup;
 mod device_filter;
+pub mod outsiders;
 
 use std::os::fd::BorrowedFd;
 
 use anyhow::Result;
 use barswap_core::lease::Outcome;
-use barswap_core::schedule::DeviceNode;
+use barswap_core::schedule::{DeviceNode, JobTerms};
 pub use cgroup::Cgroup;
 
 use crate::linux::processes;
 
 pub trait Job {
-    fn add(&mut self, pid: i32) -> Result<()>;
+    fn add(&mut self, pid: i32, terms: &JobTerms) -> Result<()>;
 
     /// Empty, frozen or running. It is frozen if it was told to, and no process can run.
     fn state(&mut self) -> Result<Outcome>;
@@ -32,6 +33,11 @@ pub trait Job {
 
     /// What signals EPOLLPRI when the state changes. Without one, it must be polled.
     fn events(&self) -> Option<BorrowedFd<'_>>;
+
+    /// Whether others can put a process into it.
+    fn can_be_entered(&self) -> bool {
+        self.events().is_some()
+    }
 
     /// Clears away an empty job.
     fn remove(self: Box<Self>) -> Result<()>;

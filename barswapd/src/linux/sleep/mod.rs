@@ -56,6 +56,7 @@ pub struct Sleeper {
 }
 
 struct Nap {
+    threads: Vec<i32>,
     alarm: Alarm,
     until: Option<Duration>,
     /// Whether nothing but the alarm, the time or a signal can end it.
@@ -97,8 +98,14 @@ impl Sleeper {
             return Ok(false);
         }
         let (until, countdowns) = Default::default();
-        let mut nap =
-            Nap { alarm: Alarm::new()?, until, is_watched: true, countdowns, is_frozen: false };
+        let mut nap = Nap {
+            threads: ids.clone(),
+            alarm: Alarm::new()?,
+            until,
+            is_watched: true,
+            countdowns,
+            is_frozen: false,
+        };
         nap.is_watched = samples.len() == ids.len();
         for (id, sample) in &samples {
             let thread = self.threads.get_mut(id).expect("it has just been sampled");
@@ -162,6 +169,12 @@ impl Sleeper {
     pub fn has_new_signal(&mut self) -> bool {
         let pending = self.pending_signals();
         pending & !std::mem::replace(&mut self.ignored_signals, pending) != 0
+    }
+
+    /// Whether a process has entered the frozen job, as with `docker exec`.
+    pub fn has_newcomer(&self, job: &mut dyn Job) -> bool {
+        let is_known = |id: &_| self.nap.as_ref().is_some_and(|nap| nap.threads.contains(id));
+        job.can_be_entered() && job.threads().is_ok_and(|ids| !ids.iter().all(is_known))
     }
 
     pub fn freeze(&mut self, job: &mut dyn Job) -> Result<()> {

@@ -1,0 +1,49 @@
+//! `export slurm`: as many of a generic resource as there are dies that can be in use at once.
+
+use std::path::Path;
+
+use anyhow::{Result, ensure};
+use barswap_client::Client;
+use serde_json::json;
+
+use crate::output::Output;
+
+const EPILOG: &str = "/usr/lib/barswap/slurm-epilog";
+
+#[derive(Debug, clap::Args)]
+#[group(id = "slurm")]
+pub struct Args {
+    /// Count the dies that can take turns, for jobs that all use `run --share`
+    #[arg(long)]
+    share: bool,
+
+    /// This machine's name in slurm.conf [default: its host name]
+    #[arg(long, value_name = "NAME")]
+    node: Option<String>,
+}
+
+pub fn run(socket: &Path, args: &Args, output: Output) -> Result<()> {
+    let status = Client::connect(socket)?.status()?;
+    let host = nix::unistd::gethostname()?.to_string_lossy().into_owned();
+    let node = args.node.as_deref().or(host.split('.').next()).unwrap_or_default();
+    ensure!(
+        !node.is_empty() && node.chars().all(|c| c.is_ascii_alphanumeric() || "-_.[],".contains(c)),
+        "{node:?} is no name for a node of Slurm's; give one with --node"
+    );
+    let capacity = &status.capacity;
+    // Which cards can be shared is not told, so this takes the smallest.
+    let mut sizes: Vec<_> = status.cards.iter().map(|card| card.dies.len()).collect();
+    sizes.sort_unstable();
+    let (count, limit) = match args.share {
+        true => (sizes.iter().take(capacity.shared_cards).sum(), &capacity.shared_limit),
+        false => (capacity.live_dies, &capacity.live_limit),
+    };
+    ensure!(count > 0, "Slurm would have no die to count: {limit}");
+    let slurm_conf = format!(
+        "GresTypes=die\nProctrackType=proctrack/cgroup\nEpilog={EPILOG}\nNodeName={node} Gres=die:{count}"
+    );
+    let gres_conf = format!("NodeName={node} Name=die Count={count} Flags=CountOnly");
+    output.print(&json!({ "dies": count, "slurm_conf": slurm_conf, "gres_conf": gres_conf }), || {
+        format!("# For slurm.conf. Add Gres= to the node's own line, if it has one.\n{slurm_conf}\n\n# For gres.conf.\n{gres_conf}")
+    })
+}

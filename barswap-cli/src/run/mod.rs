@@ -1,0 +1,101 @@
+//! `run`: a command with dies of its own.
+//!
+//! This process takes the lease and stays outside the job, where it is never frozen. Its child
+//! joins the job and becomes the command. The daemon watches the job, not this process.
+
+mod escapes;
+mod notify;
+mod signals;
+
+use std::ffi::OsString;
+use std::io::ErrorKind;
+use std::os::unix::process::{CommandExt, ExitStatusExt, parent_id};
+use std::path::Path;
+use std::process::{self, Command, ExitCode};
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use barswap_client::{Client, Error};
+use barswap_core::LeaseId;
+use barswap_core::protocol::FaultKind;
+use barswap_core::schedule::JobTerms;
+use barswap_core::text::joined;
+
+use crate::args::Run;
+use crate::queue;
+
+/// Each says which process systemd's sockets or its watchdog are meant for.
+const ADDRESSEES: [&str; 2] = ["LISTEN_PID", "WATCHDOG_PID"];
+
+pub fn run(socket: &Path, args: &Run) -> Result<ExitCode> {
+    escapes::check(&args.command)?;
+    queue::connect(socket, queue::patience(args.wait))?;
+    let mut acquire = args.which.acquire(socket, args.raw)?;
+    acquire.share = args.share.then_some(true);
+    // The lease is tied to this connection until the command has joined it.
+    let (_connection, grant) = match queue::acquire(socket, acquire.clone(), Duration::ZERO) {
+        Err(Error::Refused(busy)) if busy.is(FaultKind::Busy) => {
+            eprintln!("barswap: waiting: {busy}");
+            queue::acquire(socket, acquire, args.wait.flatten().unwrap_or(Duration::MAX))?
+        }
+        grant => grant?,
+    };
+
+    // Before any thread, so that each has them blocked.
+    let signals = signals::Signals::catch(args.tied)?;
+    let mut command = Command::new("/proc/self/exe");
+    command.arg0("barswap").args(["enter", &grant.lease.to_string()]);
+    command.args(args.tied.then_some("--tied")).arg("--").args(&args.command);
+    command.env("BARSWAP_SOCKET", std::path::absolute(socket)?).envs(grant.environment());
+    command.envs(notify::relay()?);
+    let wake = || {
+        let (socket, lease) = (socket.to_owned(), grant.lease);
+        // A daemon that is not there, or too old, gives the job a turn anyway. One that hangs must
+        // not hold up the next signal.
+        std::thread::spawn(move || Client::connect(&socket)?.wake(lease));
+    };
+    let status = signals.supervise(&mut command, || {
+        if args.share {
+            wake()
+        }
+    })?;
+
+    // The daemon would see for itself. Asking makes the dies free by the time this returns.
+    let release = if args.tied { Client::force_release } else { Client::release };
+    match Client::connect(socket).and_then(|mut client| release(&mut client, grant.lease)) {
+        Err(Error::Refused(fault)) if fault.is(FaultKind::NoSuchLease) => {}
+        Err(error) => eprintln!("barswap: {error}"),
+        Ok(()) => {}
+    }
+    let code = status.code().or(status.signal().map(|signal| 128 + signal));
+    Ok(code.and_then(|code| u8::try_from(code).ok()).map_or(ExitCode::FAILURE, ExitCode::from))
+}
+
+/// Joins the lease's job and becomes the command. Returns only if that fails.
+pub fn enter(
+    mut client: Client,
+    lease: LeaseId,
+    tied: bool,
+    command: &[OsString],
+) -> Result<ExitCode> {
+    let mut terms = JobTerms::default();
+    (terms.tied, terms.command) =
+        (tied, Some(joined(command.iter().map(|word| word.display()), " ")));
+    match client.join_with(lease, terms) {
+        // An upgrade may have left the last release's daemon running, which takes no terms.
+        Err(Error::Refused(fault)) if !tied && fault.error.ends_with(".InvalidParameter") => {
+            client.join(lease)
+        }
+        joined => joined,
+    }?;
+    signals::unblock()?;
+    let (program, arguments) = command.split_first().context("there is no command")?;
+    let was_runs =
+        |name: &&str| std::env::var(name).is_ok_and(|pid| pid == parent_id().to_string());
+    let readdressed =
+        ADDRESSEES.into_iter().filter(was_runs).map(|name| (name, process::id().to_string()));
+    let error = Command::new(program).args(arguments).envs(readdressed).exec();
+    eprintln!("barswap: cannot run {}: {error}", program.display());
+    // As a shell has it.
+    Ok(ExitCode::from(if error.kind() == ErrorKind::NotFound { 127 } else { 126 }))
+}

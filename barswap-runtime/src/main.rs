@@ -1,0 +1,169 @@
+//! barswap-runtime: an OCI runtime in front of crun or runc.
+//!
+//! For a container that asks for dies it takes a lease, joins its job, and becomes the real runtime,
+//! which makes the container's cgroup inside the job's. So the job is never empty while the container
+//! lives or is being made, and is once it has ended or failed. Nothing is left to clean up.
+
+mod arguments;
+mod spec;
+mod wish;
+
+use std::fs::{self, OpenOptions};
+use std::io::{ErrorKind, Write};
+use std::os::unix::fs::MetadataExt;
+use std::os::unix::process::CommandExt;
+use std::path::{Path, PathBuf};
+use std::process::{Command, ExitCode};
+use std::time::SystemTime;
+
+use anyhow::{Context, Result, ensure};
+use barswap_client::Client;
+use barswap_core::config::Config;
+use barswap_core::protocol::{DEFAULT_SOCKET, Grant};
+use barswap_core::schedule::JobTerms;
+use nix::unistd::Uid;
+use serde_json::{Value, json};
+
+use crate::arguments::Arguments;
+use crate::spec::Node;
+use crate::wish::Wish;
+
+/// A file for each container that has dies, which names the runtime that made it.
+const CONTAINERS: &str = "/run/barswap/containers";
+const PLAIN_RUNTIMES: [&str; 2] = ["crun", "runc"];
+const NVIDIA_RUNTIME: &str = "nvidia-container-runtime";
+const CONTROL_NODES: [&str; 3] = ["/dev/nvidiactl", "/dev/nvidia-uvm", "/dev/nvidia-uvm-tools"];
+
+fn main() -> ExitCode {
+    let arguments = Arguments::new(std::env::args_os().skip(1).collect());
+    run(&arguments).unwrap_or_else(|error| {
+        let message = format!("barswap: {error:#}");
+        eprintln!("{message}");
+        // Docker shows only what it finds in the log.
+        let time = humantime::format_rfc3339(SystemTime::now()).to_string();
+        let line = json!({ "level": "error", "msg": message, "time": time });
+        let open = |log| OpenOptions::new().create(true).append(true).open(log);
+        if let Some(Err(also)) = arguments.log().map(|log| writeln!(open(log)?, "{line}")) {
+            eprintln!("barswap: cannot write the log: {also}");
+        }
+        ExitCode::FAILURE
+    })
+}
+
+fn run(arguments: &Arguments) -> Result<ExitCode> {
+    let record = arguments.container().map(|id| Path::new(CONTAINERS).join(id));
+    if let Some(record) = record.as_ref().filter(|_| arguments.makes_container()) {
+        create(arguments, record)?;
+    }
+    let Some((record, runtime)) =
+        record.and_then(|it| fs::read_to_string(&it).ok().map(|text| (it, text)))
+    else {
+        let runtime = find(&PLAIN_RUNTIMES)?;
+        return Err(Command::new(&runtime).args(arguments.all()).exec())
+            .context(cannot_run(&runtime));
+    };
+    let mut command = Command::new(&runtime);
+    command.args(arguments.without_systemd());
+    if arguments.verb() != Some("delete") {
+        return Err(command.exec()).context(cannot_run(runtime.as_ref()));
+    }
+    let status = command.status().context(cannot_run(runtime.as_ref()))?;
+    if !status.success() {
+        return Ok(ExitCode::FAILURE);
+    }
+    forget(&record).map(|()| ExitCode::SUCCESS)
+}
+
+/// If the container asks for dies, puts this process into their job and leaves `record`.
+fn create(arguments: &Arguments, record: &Path) -> Result<()> {
+    let file = arguments.bundle().join("config.json");
+    let read = || -> Result<Value> { Ok(serde_json::from_slice(&fs::read(&file)?)?) };
+    let mut spec = read().with_context(|| format!("cannot read {}", file.display()))?;
+    let Some(wish) = Wish::of(&spec)? else { return forget(record) };
+    let config = Config::load(None)?;
+    ensure!(
+        !wish.is_by_variable || config.container_variables != Some(false),
+        "the container's variables ask for dies, and the config allows that only to annotations such as io.barswap.card=0"
+    );
+    ensure!(
+        arguments.verb() != Some("restore"),
+        "a container with dies cannot be restored from a checkpoint"
+    );
+    ensure!(
+        is_really_root(),
+        "the container asks for dies, which a rootless one cannot have. Use root's podman or Docker, \
+         or `barswap run -- podman run --cgroups=disabled ...`"
+    );
+    let runtime = match &config.oci_runtime {
+        Some(named) => find(&[named])?,
+        None => find(&[&[NVIDIA_RUNTIME][..], &PLAIN_RUNTIMES].concat())?,
+    };
+
+    // Nothing in the container's spec can name another socket. A failure closes this connection, or
+    // ends this process, and either way the lease goes.
+    let mut client = Client::connect(DEFAULT_SOCKET.as_ref())?;
+    let request = wish.request(&mut client)?;
+    let grant = client.acquire(&request)?;
+    let mut terms = JobTerms::default();
+    let id = record.file_name().unwrap_or_default().to_string_lossy();
+    (terms.leaf, terms.command) =
+        (true, Some(format!("container {id:.12}: {}", spec::command(&spec))));
+    client.join_with(grant.lease, terms)?;
+
+    let own = fs::read_to_string("/proc/self/cgroup")?;
+    let leaf =
+        own.lines().find_map(|line| line.strip_prefix("0::")).context("there is no cgroup v2")?;
+    let cgroup = Path::new(leaf).with_file_name("container");
+    spec::give(&mut spec, &grant, &nodes(&grant)?, &cgroup)
+        .context("its config.json is malformed")?;
+    fs::write(&file, spec.to_string())
+        .with_context(|| format!("cannot write {}", file.display()))?;
+    (fs::create_dir_all(CONTAINERS)
+        .and_then(|()| fs::write(record, runtime.as_os_str().as_encoded_bytes())))
+    .with_context(|| format!("cannot write {}", record.display()))
+}
+
+fn forget(record: &Path) -> Result<()> {
+    match fs::remove_file(record) {
+        Err(error) if error.kind() != ErrorKind::NotFound && is_really_root() => Err(error.into()),
+        _ => Ok(()),
+    }
+}
+
+/// Rootless podman is root only in a namespace of its own.
+fn is_really_root() -> bool {
+    let map = fs::read_to_string("/proc/self/uid_map").unwrap_or_default();
+    Uid::effective().is_root() && map.split_whitespace().eq(["0", "0", "4294967295"])
+}
+
+fn nodes(grant: &Grant) -> Result<Vec<Node>> {
+    let mut paths: Vec<_> = grant.dies.iter().flat_map(|die| die.nodes.clone()).collect();
+    if paths.iter().any(|path| path.to_string_lossy().starts_with("/dev/nvidia")) {
+        paths.extend(CONTROL_NODES.map(PathBuf::from).into_iter().filter(|path| path.exists()));
+    }
+    let node = |path: PathBuf| {
+        let number =
+            fs::metadata(&path).with_context(|| format!("cannot find {}", path.display()))?.rdev();
+        Ok(Node {
+            path,
+            major: nix::sys::stat::major(number),
+            minor: nix::sys::stat::minor(number),
+        })
+    };
+    paths.into_iter().map(node).collect()
+}
+
+/// The first of some programs. An engine may give its runtime no PATH.
+fn find(names: &[impl AsRef<Path>]) -> Result<PathBuf> {
+    let path = Some("/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin");
+    names.iter().find_map(|name| which::which_in(name.as_ref(), path, "/").ok()).with_context(
+        || {
+            let names: Vec<_> = names.iter().map(|name| name.as_ref().to_string_lossy()).collect();
+            format!("cannot find {}; install it", names.join(" or "))
+        },
+    )
+}
+
+fn cannot_run(runtime: &Path) -> String {
+    format!("cannot run {}", runtime.display())
+}

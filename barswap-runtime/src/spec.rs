@@ -1,0 +1,70 @@
+//! Changing a container's config.json, and leaving alone all that barswap does not know.
+
+use std::path::{Path, PathBuf};
+
+use barswap_core::protocol::Grant;
+use barswap_core::text::joined;
+use serde_json::{Value, json};
+
+/// Devices of many kinds share this major.
+const MISC: u64 = 10;
+
+pub struct Node {
+    pub path: PathBuf,
+    pub major: u64,
+    pub minor: u64,
+}
+
+pub fn command(spec: &Value) -> String {
+    joined(spec["process"]["args"].as_array().into_iter().flatten().filter_map(Value::as_str), " ")
+}
+
+/// `None` if the spec has something else where a table or a list belongs.
+pub fn give(spec: &mut Value, grant: &Grant, nodes: &[Node], cgroup: &Path) -> Option<()> {
+    *place(spec, &["linux", "cgroupsPath"])? = json!(cgroup);
+
+    let devices = list(spec, &["linux", "devices"])?;
+    // A privileged container comes with every node of the host.
+    let is_alike = |device: &Value, node: &Node| {
+        device["path"] == json!(node.path)
+            || device["type"] == "c" && device["major"] == node.major && node.major != MISC
+    };
+    devices.retain(|device| !nodes.iter().any(|node| is_alike(device, node)));
+    devices.extend(nodes.iter().map(|Node { path, major, minor }| {
+        json!({ "path": path, "type": "c", "major": major, "minor": minor, "fileMode": 0o666, "uid": 0, "gid": 0 })
+    }));
+    list(spec, &["linux", "resources", "devices"])?.extend(nodes.iter().map(|Node { major, minor, .. }| {
+        json!({ "allow": true, "type": "c", "major": major, "minor": minor, "access": "rwm" })
+    }));
+
+    let mut variables = grant.environment();
+    // NVIDIA's runtime adds the driver's libraries for this. In the job it can open no other GPU.
+    let uuids: Option<Vec<_>> = grant.dies.iter().map(|die| die.uuid.as_deref()).collect();
+    let visible = if nodes.is_empty() {
+        "void".to_owned()
+    } else {
+        uuids.map_or("all".to_owned(), |it| it.join(","))
+    };
+    variables.push(("NVIDIA_VISIBLE_DEVICES", visible));
+    let environment = list(spec, &["process", "env"])?;
+    for (name, value) in variables {
+        let start = format!("{name}=");
+        environment.retain(|old| !old.as_str().is_some_and(|old| old.starts_with(&start)));
+        environment.push(json!(start + &value));
+    }
+    Some(())
+}
+
+fn place<'a>(spec: &'a mut Value, keys: &[&str]) -> Option<&'a mut Value> {
+    keys.iter().try_fold(spec, |table, key| {
+        (table.is_object() || table.is_null()).then(|| &mut table[*key])
+    })
+}
+
+fn list<'a>(spec: &'a mut Value, keys: &[&str]) -> Option<&'a mut Vec<Value>> {
+    let list = place(spec, keys)?;
+    if list.is_null() {
+        *list = json!([]);
+    }
+    list.as_array_mut()
+}

@@ -1,0 +1,62 @@
+//! The engine's status, with what only the system can tell.
+
+use barswap_core::lease::Activity;
+use barswap_core::protocol::status::{LeaseStatus, MAX_PROCESSES, Process, Status};
+
+use super::Service;
+use super::tasks::dies_of;
+use crate::linux::clock::now;
+use crate::linux::drivers::nodes::Uses;
+use crate::linux::processes;
+
+impl Service {
+    pub fn status(&mut self) -> Status {
+        let session = &self.executor.session;
+        let mut status = Status::of_engine(&self.engine, self.capacity.clone(), now());
+        status.counters.config_writes = session.hardware.writes();
+        status.counters.repairs = session.hardware.repairs();
+        (status.simulated, status.module) = (session.found.simulated, session.host().has_module());
+        // Any other lease ends with its holder's connection.
+        for lease in status.leases.iter_mut().filter(|lease| lease.job || lease.reserved) {
+            let began = self.engine.lease(lease.lease).began;
+            lease.holder_has_gone = !processes::has_lived_since(lease.holder.pid, began);
+            if lease.job {
+                self.describe_job(lease);
+            }
+        }
+        status
+    }
+
+    fn describe_job(&mut self, lease: &mut LeaseStatus) {
+        let (id, holdings) = (lease.lease, self.executor.of(lease.lease));
+        let Some(job) = &mut holdings.job else { return };
+        let mut members = job.processes().unwrap_or_default();
+        if lease.shared {
+            let mut outsiders =
+                holdings.outsiders.find(&dies_of(&self.engine, id), &members, Uses::Open);
+            if !outsiders.is_empty() {
+                // The job may have begun or ended a process meanwhile.
+                members = job.processes().unwrap_or_default();
+                outsiders.retain(|pid| !members.contains(pid));
+            }
+            lease.outsiders = named(&outsiders);
+        }
+        lease.processes = named(&members);
+        if let Some(turns) = lease.turns.as_mut().filter(|_| !lease.parked)
+            && job.is_busy().is_ok_and(|is_busy| !is_busy)
+        {
+            turns.state = Activity::Asleep;
+        }
+        let Some(first) = lease.processes.first() else { return };
+        lease.command.get_or_insert_with(|| first.command.clone());
+        if std::mem::take(&mut lease.holder_has_gone) {
+            (lease.holder.pid, lease.holder.command) = (first.pid, first.command.clone());
+        }
+    }
+}
+
+/// Without those that have just ended.
+fn named(pids: &[i32]) -> Vec<Process> {
+    let all = pids.iter().map(|&pid| Process { pid, command: processes::command(pid) });
+    all.filter(|process| !process.command.is_empty()).take(MAX_PROCESSES).collect()
+}
