@@ -190,6 +190,26 @@ static void restart(void) {
   OK(barswap_write(take(6, 0), 6, 0, "after", 5));
 }
 
+static void shared_job(void) {
+  barswap_lease *lease;
+  barswap_request request = barswap_card(3);
+  request.flags = BARSWAP_SHARE;
+  FAILS(barswap_acquire(session, &request, &lease), BARSWAP_INVALID, "join");
+  OK(barswap_join(session, &request, &lease));
+
+  // The simulator has no driver to make any.
+  size_t count = 1;
+  barswap_node node;
+  OK(barswap_lease_node_count(lease, 1, &count));
+  ASSERT(count == 0);
+  FAILS(barswap_lease_node(lease, 1, 0, &node), BARSWAP_INVALID, "below 0");
+  FAILS(barswap_lease_node_count(lease, 2, &count), BARSWAP_INVALID, "below 2");
+
+  barswap_lease_free(lease);
+  request.flags = 0;
+  ASSERT(barswap_acquire(session, &request, &lease) == BARSWAP_BUSY);
+}
+
 // The test looks at what strace saw between the two markers.
 static void cycle(uint32_t flags) {
   barswap_lease_free(take(6, flags));
@@ -214,6 +234,7 @@ int main(int argc, char **argv) {
   SCENARIO(interrupted_wait);
   SCENARIO(forked_child);
   SCENARIO(restart);
+  SCENARIO(shared_job);
   SCENARIO(cycle_kept);
   SCENARIO(cycle_plain);
   ASSERT(!"no such scenario");

@@ -198,6 +198,19 @@ def restart() -> None:
         lease.window().write(0, b"after")
 
 
+def shared_job() -> None:
+    with raises(barswap.Invalid, "join"):
+        barswap.lease(card=3, share=True)
+    lease = barswap.join(card=3, share=True)
+    assert [die.index for die in lease.dies] == [6, 7]
+    assert len(os.environ["CUDA_VISIBLE_DEVICES"].split(",")) == 2
+    # The simulator has no driver to make any.
+    assert [die.nodes for die in lease.dies] == [(), ()]
+    lease.release()
+    with raises(barswap.Busy, "busy"):
+        barswap.lease(die=6)
+
+
 def matches_the_header() -> None:
     """Has the C compiler compare each layout and number with barswap.h."""
     claims = []

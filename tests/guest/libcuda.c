@@ -1,7 +1,7 @@
 /*
- * A stand-in for libcuda.so.1, with the calls that `barswap selftest` makes. Each die of
- * BARSWAP_DIES is a GPU. Its VRAM is the window that its node in BARSWAP_NODES maps, or plain
- * memory where there are no nodes, as on the simulator.
+ * A stand-in for libcuda.so.1, with the calls that `barswap selftest` makes. Each entry of
+ * CUDA_VISIBLE_DEVICES, or else of BARSWAP_DIES, is a GPU. Its VRAM is the window that its node in
+ * BARSWAP_NODES maps, or plain memory where there are no nodes, as on the simulator.
  *
  * -DCORRUPT spoils every copy out. -DFORGET spoils them once the process has been stopped.
  */
@@ -32,7 +32,7 @@ static int split(const char *variable, char **words)
 	char *text = strdup(getenv(variable) ?: "");
 	int count = 0;
 
-	for (char *word = strtok(text, " "); word && count < MAX_GPUS; word = strtok(NULL, " "))
+	for (char *word = strtok(text, " ,"); word && count < MAX_GPUS; word = strtok(NULL, " ,"))
 		words[count++] = word;
 	return count;
 }
@@ -52,7 +52,7 @@ int cuInit(unsigned int flags)
 	signal(SIGCONT, spoil);
 #endif
 	split("BARSWAP_NODES", nodes);
-	gpus = split("BARSWAP_DIES", dies);
+	gpus = split("CUDA_VISIBLE_DEVICES", dies) ?: split("BARSWAP_DIES", dies);
 	return gpus ? SUCCESS : NO_DEVICE;
 }
 

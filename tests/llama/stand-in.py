@@ -16,18 +16,18 @@ FLAGS = "-m -dev -ngl -ts -c --ctx-size -ub -np -fa --fit --cache-ram"
 
 
 class Handler(BaseHTTPRequestHandler):
-    def do_GET(self):
+    def do_GET(self) -> None:
         self.send_response(503 if Path("loading").exists() else 200)
         self.end_headers()
         self.wfile.write(f"{os.environ['BARSWAP_DIES']} {os.getpid()}\n".encode())
         while self.path == "/stream" and not Path("go").exists():
             time.sleep(0.01)
 
-    def log_message(self, *_):
+    def log_message(self, *_: object) -> None:
         pass
 
 
-def note_signal(number, _frame):
+def note_signal(number: int, _frame: object) -> None:
     with Path("signals").open("a") as signals:
         print(number, file=signals)
     # Long enough for a second one to arrive.
@@ -35,7 +35,7 @@ def note_signal(number, _frame):
     sys.exit(0)
 
 
-def main():
+def main() -> None:
     if "--help" in sys.argv:
         print("\n".join([*FLAGS.split(), "-sm {layer,tensor}"]))
         return

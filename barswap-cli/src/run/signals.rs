@@ -47,7 +47,7 @@ impl Signals {
         let pid = Pid::from_raw(child.id().try_into()?);
         // A cgroup lists its processes oldest first, so the one outside the group is reached first.
         let summon = || [false, true].map(Witness::start);
-        let mut witnesses = summon();
+        let (mut witnesses, mut are_spent) = (summon(), false);
         loop {
             if let Some(status) = child.try_wait()? {
                 return Ok(status);
@@ -65,14 +65,13 @@ impl Signals {
             } else {
                 to_group && getpgid(Some(pid)) == Ok(getpgrp())
             };
+            // A pending signal cannot be taken back, so they are replaced, once no other is in hand.
+            are_spent |= to_group || to_cgroup;
+            if are_spent && !HANDLED[..7].iter().any(|&other| is_pending("self", other)) {
+                (witnesses, are_spent) = (summon(), false);
+            }
             if !has_arrived {
                 kill(pid, signal)?;
-            }
-            // A pending signal cannot be taken back, so they are replaced, once no other is in hand.
-            if (to_group || to_cgroup)
-                && !HANDLED[..7].iter().any(|&other| is_pending("self", other))
-            {
-                witnesses = summon();
             }
             on_signal();
         }

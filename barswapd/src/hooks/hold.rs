@@ -12,10 +12,14 @@ use barswap_core::pci::PciAddress;
 
 use crate::backend::host::{Host, Live};
 use crate::journal::attempt;
+use crate::linux::drivers::rescan;
 use crate::linux::setting::{Attribute, NO_DRIVER, Setting};
 
 /// Prints a udev property if `event` is for a die.
 pub fn hold_drivers(config: &Config, event: Option<PciAddress>) -> Result<()> {
+    if event.is_some() {
+        rescan::wait_for_rescan()?;
+    }
     let live = Live::default();
     let boards = config.board_table();
     let all = live.system.addresses()?;

@@ -2,6 +2,7 @@
 //!
 //! `cargo bench -p barswap-tests -- FILTER` runs those whose names contain FILTER.
 
+mod containers;
 mod copies;
 mod crowd;
 mod gates;
@@ -42,6 +43,7 @@ const BENCHMARKS: &[(&str, Benchmark)] = &[
     ("vm-servers", turns::servers),
     ("vm-change", turns::change),
     ("vm-model", model::run),
+    ("vm-containers", containers::run),
 ];
 
 /// The parts that a benchmark has a second copy of this program play.

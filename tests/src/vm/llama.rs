@@ -63,14 +63,18 @@ impl Model {
 }
 
 impl Rig {
-    /// Adds llama.cpp with RPC, /ggml-windows.so and /model.gguf, and turns shared mode on.
+    /// [`Rig::llama_files`], with the test driver and shared mode.
     pub fn llama(self, model: Model) -> Self {
-        (self.cpus(2).test_driver().setting("allow_shared = true"))
-            .copy("/usr/bin/ggml-rpc-server", installed_in_full("llama-rpc/bin/ggml-rpc-server"))
+        self.cpus(2).test_driver().setting("allow_shared = true").llama_files(model)
+    }
+
+    /// Adds llama.cpp with RPC, /usr/lib/ggml-windows.so and /usr/share/model.gguf.
+    pub fn llama_files(self, model: Model) -> Self {
+        self.copy("/usr/bin/ggml-rpc-server", installed_in_full("llama-rpc/bin/ggml-rpc-server"))
             .copy("/usr/bin/llama-server", installed_in_full("llama-rpc/bin/llama-server"))
             .copy("/usr/bin/generate", compile::generate())
-            .copy("/ggml-windows.so", compile::ggml_windows())
-            .copy("/model.gguf", model.file())
+            .copy("/usr/lib/ggml-windows.so", compile::ggml_windows())
+            .copy("/usr/share/model.gguf", model.file())
     }
 }
 
@@ -83,7 +87,7 @@ impl Servers {
             let port = FIRST_PORT + card;
             // Their output goes where a failing test prints it.
             vm.sh(&format!(
-                "GGML_BACKEND_PATH=/ggml-windows.so barswap run --card {card} --share -- \
+                "GGML_BACKEND_PATH=/usr/lib/ggml-windows.so barswap run --card {card} --share -- \
                  ggml-rpc-server --port {port} >>/run/daemon/log 2>&1 &"
             ));
             vm.wait_until(&format!("netstat -ltn | grep -F 127.0.0.1:{port}"));
@@ -96,7 +100,7 @@ impl Servers {
         let ports = FIRST_PORT..FIRST_PORT + self.cards;
         let servers: String = ports.map(|port| format!(" 127.0.0.1:{port}")).collect();
         let prompt = prompt.replace('\'', r"'\''");
-        let script = format!("generate /model.gguf '{prompt}' {tokens}{servers}");
+        let script = format!("generate /usr/share/model.gguf '{prompt}' {tokens}{servers}");
         Generation::of(&self.vm.run_within(DEADLINE, &script))
     }
 }

@@ -21,6 +21,7 @@ mod die;
 mod disk;
 mod early;
 mod engine;
+mod hosting;
 mod initramfs;
 mod keeper;
 mod kernel;

@@ -26,7 +26,11 @@ fn enter(sandbox: &Sandbox, command: &mut Command) {
 
 /// What a program prints, with a daemon of its own. It must succeed.
 pub fn run(command: &mut Command) -> String {
-    let sandbox = Sandbox::k80x8();
+    run_with("", command)
+}
+
+pub fn run_with(config: &str, command: &mut Command) -> String {
+    let sandbox = Sandbox::k80x8().configured(config);
     let _daemon = sandbox.start();
     enter(&sandbox, command);
     stdout_of(command)

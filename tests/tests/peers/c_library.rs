@@ -6,7 +6,7 @@ use std::sync::OnceLock;
 
 use barswap_tests::host::{repository_file, stdout_of, tool};
 
-use crate::bindings::{install, run, run_across_a_restart};
+use crate::bindings::{install, run, run_across_a_restart, run_with};
 
 const EXAMPLE: &str = "barswap-c/examples/hello.c";
 const SCENARIOS: &str = "barswap-c/tests/scenarios.c";
@@ -148,4 +148,9 @@ fn a_later_headers_request_is_taken_unless_it_asks_for_more() {
 #[test]
 fn a_signal_handler_interrupts_a_wait() {
     run(&mut scenario("interrupted_wait"));
+}
+
+#[test]
+fn a_process_can_become_a_shared_job() {
+    run_with("allow_shared = true\ndriver = 'nvidia'", &mut scenario("shared_job"));
 }

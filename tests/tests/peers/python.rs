@@ -5,8 +5,9 @@ use std::process::Command;
 use std::sync::OnceLock;
 
 use barswap_tests::host::{installed, repository_file, stdout_of, tool};
+use barswap_tests::stand_in_libcuda;
 
-use crate::bindings::{install, run, run_across_a_restart};
+use crate::bindings::{install, run, run_across_a_restart, run_with};
 
 fn interpreter() -> PathBuf {
     static VENV: OnceLock<PathBuf> = OnceLock::new();
@@ -38,6 +39,15 @@ fn scenario(name: &str) -> Command {
 fn the_example_runs() {
     let example = repository_file("python/examples/hello.py");
     assert_eq!(run(python().arg(example)), "die 7 says hello\n");
+}
+
+#[test]
+fn the_cuda_example_finds_its_cards_dies() {
+    let folder = tempfile::tempdir().unwrap();
+    stand_in_libcuda(folder.path(), &[]);
+    let mut example = python();
+    example.arg(repository_file("python/examples/cuda.py")).env("LD_LIBRARY_PATH", folder.path());
+    assert_eq!(run_with("driver = 'nvidia'", &mut example), "2 GPUs\n");
 }
 
 #[test]
@@ -108,4 +118,9 @@ fn ctrl_c_stops_a_wait_and_a_copy_and_other_signals_do_not() {
 #[test]
 fn layouts_and_numbers_match_the_header() {
     run(&mut scenario("matches_the_header"));
+}
+
+#[test]
+fn a_process_can_become_a_shared_job() {
+    run_with("allow_shared = true\ndriver = 'nvidia'", &mut scenario("shared_job"));
 }

@@ -17,6 +17,7 @@ mod run;
 mod selftest;
 mod sharing;
 mod snapshot;
+mod supervision;
 mod topo;
 mod traces;
 mod varlink;

@@ -12,9 +12,9 @@ use barswap_tests::sim::background::Background;
 use barswap_tests::sim::daemon::eventually;
 use barswap_tests::sim::sandbox::{Sandbox, card, succeeded};
 
-const UNTIL_STOPPED: &str = ": >started; until [ -e stop ]; do sleep 0.02; done";
+pub const UNTIL_STOPPED: &str = ": >started; until [ -e stop ]; do sleep 0.02; done";
 
-fn wait_for_no_leases(sandbox: &Sandbox) {
+pub fn wait_for_no_leases(sandbox: &Sandbox) {
     eventually("the lease ends", || sandbox.lease_numbers().is_empty().then_some(()));
     sandbox.assert_status_is_true();
 }

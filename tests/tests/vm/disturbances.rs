@@ -14,7 +14,7 @@ fn unseen(vm: &Vm, action: &str) {
 
 fn suspend(vm: &Vm, functions: &str) {
     unseen(vm, &format!(
-        "cd {DEVICES}; for it in {functions}; do echo auto >$it/power/control; done
+        "cd {DEVICES}; for it in {functions}; do echo 1 >$it/d3cold_allowed; echo auto >$it/power/control; done
         for it in {functions}; do until grep -q suspended $it/power/runtime_status; do usleep 50000; done; done"
     ));
 }

@@ -125,7 +125,7 @@ fn one_serve_puts_smollm_on_more_dies_than_slots_and_a_chat_gets_the_cpus_answer
     let rig = Rig::new().cards(4, Card::K80).llama(Model::SmolLm);
     let vm = rig.file("/figures.toml", figures).file("/question", question().to_string()).boot();
     vm.sh("ip link set lo up; daemon start
-           GGML_BACKEND_PATH=/ggml-windows.so barswap serve /model.gguf --measured /figures.toml \
+           GGML_BACKEND_PATH=/usr/lib/ggml-windows.so barswap serve /usr/share/model.gguf --measured /figures.toml \
              --ctx 512 --ubatch 32 -- --no-warmup >/url 2>>/run/daemon/log &
            echo $! >/pid");
     let script = "until [ -s /url ]; do kill -0 $(cat /pid); sleep 1; done

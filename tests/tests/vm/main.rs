@@ -2,6 +2,7 @@
 
 mod access;
 mod boot;
+mod containers;
 mod disturbances;
 mod doctor;
 mod engines;
@@ -19,7 +20,9 @@ mod rescan;
 mod resident;
 mod selftest;
 mod sharing;
+mod slurm;
 mod soak;
+mod supervisors;
 mod swapping;
 mod topologies;
 mod vfio;

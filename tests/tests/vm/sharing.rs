@@ -165,10 +165,57 @@ fn shared_engines_stay_on_their_dies_through_kills_and_stalls() {
     engines.iter().for_each(|engine| assert_eq!(engine.counts()["wrong_reads"], 0));
     assert_all_is_well(&vm);
 
-    // The control: an engine that leaves its cgroup is not frozen, and reads the wrong die.
-    vm.sh("printf '#!/bin/sh\\n(echo 0 >/sys/fs/cgroup/cgroup.procs; exec engine \"$@\") & wait\\n' >/bin/unfrozen
-           chmod +x /bin/unfrozen");
-    let engines = start(&vm, &["unfrozen --for 3 --wait none", "engine --for 3 --wait none"]);
-    assert!(engines[0].counts()["wrong_reads"].as_u64().unwrap() > 0);
-    assert!(vm.dies()[2].written_by_engines_of().contains(&0));
+    a_job_is_its_whole_tree(&vm);
+    an_outsider_is_named_and_keeps_its_die(&vm);
+
+    // The control: with the freezer undone by hand, an engine reads the wrong die.
+    let engines = start(&vm, &["engine --for 3 --wait none"; 2]);
+    vm.sh(&format!(
+        "while [ -e /proc/{0}/exe ]; do
+           for it in /sys/fs/cgroup/barswap/lease-*; do echo 0 >$it/cgroup.freeze; done 2>/dev/null || true
+           usleep 20000
+         done",
+        engines[0].pid()
+    ));
+    assert!(engines.iter().any(|engine| engine.counts()["wrong_reads"] != 0));
+}
+
+/// Writes a program that runs `engine` in another cgroup. `$own` is the job's.
+fn engine_in(vm: &Vm, name: &str, cgroup: &str, ending: &str) {
+    vm.sh(&format!(
+        "cat >/bin/{name} <<'END'; chmod +x /bin/{name}
+#!/bin/sh
+own=/sys/fs/cgroup$(cut -d: -f3 /proc/self/cgroup)
+mkdir -p {cgroup}
+(echo 0 >{cgroup}/cgroup.procs; exec engine \"$@\") &
+{ending}
+END"
+    ));
+}
+
+/// The jobs' own cgroups are empty, and one job is hung and frozen when it is forced to end.
+fn a_job_is_its_whole_tree(vm: &Vm) {
+    engine_in(vm, "nested", "$own/a/b", "echo 0 >$own/a/b/cgroup.procs; wait");
+    let engines = start(vm, &["nested --wait none"; 3]);
+    wait_for_swaps(vm, 12);
+    let leases = vm.status().leases;
+    assert!(leases.len() == 3 && leases.iter().all(|it| it.processes.len() == 2), "{leases:?}");
+    let force = format!("barswap release --force {}", leases[0].lease);
+    vm.run_as("member", &force).assert_exit(1, "root");
+    vm.sh(&format!("kill -STOP {}; {force}", leases[0].processes[1].pid));
+    assert_eq!((engines[0].status(), vm.status().leases.len()), (137, 2));
+    vm.sh("kill -USR1 $(pidof engine)");
+    engines[1..].iter().for_each(|engine| assert_eq!(engine.counts()["wrong_reads"], 0));
+    assert_all_is_well(vm);
+}
+
+fn an_outsider_is_named_and_keeps_its_die(vm: &Vm) {
+    engine_in(vm, "escaped", "/sys/fs/cgroup", "wait");
+    let escaped = start(vm, &["escaped --wait none"]);
+    vm.sh("barswap run --card 1 --share -- lease-engine 2 --steps 1 >/tmp/rival 2>/dev/null &");
+    vm.wait_until("barswap status | grep \"outside its job, in engine (pid $(pidof engine))\"");
+    vm.sh("test ! -s /tmp/rival; kill -USR1 $(pidof engine)");
+    assert_eq!(escaped[0].counts()["wrong_reads"], 0);
+    assert_all_is_well(vm);
+    assert_eq!(vm.json("cat /tmp/rival")["wrong_reads"], 0);
 }

@@ -12,6 +12,10 @@ use barswap_core::{DieIndex, Range};
 use serde::{Deserialize, Serialize};
 
 use super::{sysfs, unbind, write};
+use crate::linux::lock;
+
+/// It is also the lock that is held during each of barswap's rescans.
+const RESCAN_ALL: &str = "/sys/bus/pci/rescan";
 
 /// All that is behind one gate.
 #[derive(Clone, Serialize, Deserialize)]
@@ -66,7 +70,7 @@ impl Card {
     fn rescan(&self, wanted: &[PciAddress]) -> Result<Vec<(DieIndex, Range)>> {
         // Only an empty bus makes the kernel size the gate's window afresh.
         self.remove()?;
-        write(&self.bus()?.join("rescan"), "1")?;
+        rescan(&self.bus()?.join("rescan"))?;
         let system = System::default();
         for &(function, id) in &self.functions {
             ensure!(
@@ -112,10 +116,21 @@ impl Card {
     }
 }
 
+fn rescan(switch: &Path) -> Result<()> {
+    let _lock = lock::wait_for(Path::new(RESCAN_ALL))?;
+    write(switch, "1")
+}
+
+/// For udev's hook. The kernel announces a function before it assigns its BARs. If a later rule let
+/// the function suspend in between, as Ubuntu's does, it would wake with the BARs that it had then.
+pub fn wait_for_rescan() -> Result<()> {
+    lock::wait_for(Path::new(RESCAN_ALL)).map(drop)
+}
+
 /// Has the kernel find the cards again, placed or not, and keeps drivers off them.
 pub fn bring_back(cards: &[Card]) -> Result<()> {
     if !cards.is_empty() {
-        write(Path::new("/sys/bus/pci/rescan"), "1")?;
+        rescan(Path::new(RESCAN_ALL))?;
     }
     cards.iter().flat_map(|card| &card.functions).try_for_each(|&(function, _)| unbind(function))
 }
