@@ -76,6 +76,11 @@ impl Arguments {
         self.value("--bundle").or_else(|| self.value("-b")).unwrap_or_default()
     }
 
+    /// The file that describes the process which `exec` starts.
+    pub fn process(&self) -> Option<PathBuf> {
+        self.value("--process").filter(|_| self.verb() == Some("exec"))
+    }
+
     pub fn log(&self) -> Option<PathBuf> {
         self.value("--log")
     }

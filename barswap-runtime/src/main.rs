@@ -25,10 +25,10 @@ use nix::unistd::Uid;
 use serde_json::{Value, json};
 
 use crate::arguments::Arguments;
-use crate::spec::Node;
+use crate::spec::{Node, Variables};
 use crate::wish::Wish;
 
-/// A file for each container that has dies, which names the runtime that made it.
+/// A file for each container that has dies, with the runtime that made it, and its variables.
 const CONTAINERS: &str = "/run/barswap/containers";
 const PLAIN_RUNTIMES: [&str; 2] = ["crun", "runc"];
 const NVIDIA_RUNTIME: &str = "nvidia-container-runtime";
@@ -55,19 +55,24 @@ fn run(arguments: &Arguments) -> Result<ExitCode> {
     if let Some(record) = record.as_ref().filter(|_| arguments.makes_container()) {
         create(arguments, record)?;
     }
-    let Some((record, runtime)) =
-        record.and_then(|it| fs::read_to_string(&it).ok().map(|text| (it, text)))
-    else {
+    let Some(record) = record.filter(|record| record.exists()) else {
         let runtime = find(&PLAIN_RUNTIMES)?;
         return Err(Command::new(&runtime).args(arguments.all()).exec())
             .context(cannot_run(&runtime));
     };
+    let (runtime, variables): (PathBuf, Variables) = serde_json::from_value(read(&record)?)?;
+    // An engine describes such a process by what it knew before the container was made.
+    if let Some(file) = arguments.process() {
+        let mut process = read(&file)?;
+        spec::set_variables(&mut process, &variables).context("its process is malformed")?;
+        write(&file, &process)?;
+    }
     let mut command = Command::new(&runtime);
     command.args(arguments.without_systemd());
     if arguments.verb() != Some("delete") {
-        return Err(command.exec()).context(cannot_run(runtime.as_ref()));
+        return Err(command.exec()).context(cannot_run(&runtime));
     }
-    let status = command.status().context(cannot_run(runtime.as_ref()))?;
+    let status = command.status().context(cannot_run(&runtime))?;
     if !status.success() {
         return Ok(ExitCode::FAILURE);
     }
@@ -77,8 +82,7 @@ fn run(arguments: &Arguments) -> Result<ExitCode> {
 /// If the container asks for dies, puts this process into their job and leaves `record`.
 fn create(arguments: &Arguments, record: &Path) -> Result<()> {
     let file = arguments.bundle().join("config.json");
-    let read = || -> Result<Value> { Ok(serde_json::from_slice(&fs::read(&file)?)?) };
-    let mut spec = read().with_context(|| format!("cannot read {}", file.display()))?;
+    let mut spec = read(&file)?;
     let Some(wish) = Wish::of(&spec)? else { return forget(record) };
     let config = Config::load(None)?;
     ensure!(
@@ -116,11 +120,18 @@ fn create(arguments: &Arguments, record: &Path) -> Result<()> {
     let cgroup = Path::new(leaf).with_file_name("container");
     spec::give(&mut spec, &grant, &nodes(&grant)?, &cgroup)
         .context("its config.json is malformed")?;
-    fs::write(&file, spec.to_string())
-        .with_context(|| format!("cannot write {}", file.display()))?;
-    (fs::create_dir_all(CONTAINERS)
-        .and_then(|()| fs::write(record, runtime.as_os_str().as_encoded_bytes())))
-    .with_context(|| format!("cannot write {}", record.display()))
+    write(&file, &spec)?;
+    fs::create_dir_all(CONTAINERS).with_context(|| format!("cannot create {CONTAINERS}"))?;
+    write(record, &serde_json::to_value((runtime, spec::variables(&grant)))?)
+}
+
+fn read(file: &Path) -> Result<Value> {
+    let parse = || -> Result<Value> { Ok(serde_json::from_slice(&fs::read(file)?)?) };
+    parse().with_context(|| format!("cannot read {}", file.display()))
+}
+
+fn write(file: &Path, value: &Value) -> Result<()> {
+    fs::write(file, value.to_string()).with_context(|| format!("cannot write {}", file.display()))
 }
 
 fn forget(record: &Path) -> Result<()> {

@@ -9,6 +9,8 @@ use serde_json::{Value, json};
 /// Devices of many kinds share this major.
 const MISC: u64 = 10;
 
+pub type Variables = Vec<(String, String)>;
+
 pub struct Node {
     pub path: PathBuf,
     pub major: u64,
@@ -37,20 +39,28 @@ pub fn give(spec: &mut Value, grant: &Grant, nodes: &[Node], cgroup: &Path) -> O
         json!({ "allow": true, "type": "c", "major": major, "minor": minor, "access": "rwm" })
     }));
 
-    let mut variables = grant.environment();
+    set_variables(place(spec, &["process"])?, &variables(grant))
+}
+
+pub fn variables(grant: &Grant) -> Variables {
     // NVIDIA's runtime adds the driver's libraries for this. In the job it can open no other GPU.
     let uuids: Option<Vec<_>> = grant.dies.iter().map(|die| die.uuid.as_deref()).collect();
-    let visible = if nodes.is_empty() {
+    let visible = if grant.dies.iter().all(|die| die.nodes.is_empty()) {
         "void".to_owned()
     } else {
         uuids.map_or("all".to_owned(), |it| it.join(","))
     };
-    variables.push(("NVIDIA_VISIBLE_DEVICES", visible));
-    let environment = list(spec, &["process", "env"])?;
+    let all = grant.environment().into_iter().chain([("NVIDIA_VISIBLE_DEVICES", visible)]);
+    all.map(|(name, value)| (name.to_owned(), value)).collect()
+}
+
+/// In the container's first process, or in one that `exec` adds.
+pub fn set_variables(process: &mut Value, variables: &Variables) -> Option<()> {
+    let environment = list(process, &["env"])?;
     for (name, value) in variables {
         let start = format!("{name}=");
         environment.retain(|old| !old.as_str().is_some_and(|old| old.starts_with(&start)));
-        environment.push(json!(start + &value));
+        environment.push(json!(start + value));
     }
     Some(())
 }

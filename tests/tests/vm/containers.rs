@@ -34,7 +34,7 @@ fn a_container_has_its_dies_and_no_others(vm: &Vm, engine: &str) {
     let other = vm.reserve("--die 0");
     let script = "for it in /dev/testgpu*; do if (: <$it); then echo $it; fi; done
         mknod /dev/other c $((0x$(stat -c %t $BARSWAP_NODES))) 0; ! (: </dev/other)";
-    for rights in ["", "--privileged"] {
+    for rights in ["--cap-add MKNOD", "--privileged"] {
         let line = run(engine, &format!("--rm {rights} -e BARSWAP_DIE=2 image sh -ec '{script}'"));
         assert_eq!(vm.sh(&line), "/dev/testgpu1");
     }

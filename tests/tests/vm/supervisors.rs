@@ -48,8 +48,10 @@ fn a_unit_is_in_charge_of_its_tied_job() {
     vm.sh("systemctl stop it.service");
     assert_ended(&vm, "success", "0");
 
+    vm.assert_kernel_is_sound();
     assert_eq!(vm.sh(&format!("{CALL}; {CALL} || true")), "A");
     assert_ended(&vm, "exit-code", "137");
+    vm.sh("dmesg -c | grep 'oom_memcg=/system.slice/it.service'");
 
     // With the daemon stopped, only systemd's own SIGKILL can have ended it.
     vm.sh(&format!("{CALL}; kill -STOP $(systemctl show -P MainPID barswapd)"));
