@@ -203,7 +203,8 @@ pub struct Run {
     #[arg(long)]
     pub share: bool,
 
-    /// End the command if this process is killed, and keep it within this unit's or Slurm step's limits
+    /// End the command if this process is killed, and keep it within this unit's limits [default: in a
+    /// Slurm job]
     #[arg(long)]
     pub tied: bool,
 

@@ -29,6 +29,8 @@ const ADDRESSEES: [&str; 2] = ["LISTEN_PID", "WATCHDOG_PID"];
 
 pub fn run(socket: &Path, args: &Run) -> Result<ExitCode> {
     escapes::check(&args.command)?;
+    // Slurm drains a node where a step's output stays open after its last SIGKILL.
+    let is_tied = args.tied || std::env::var_os("SLURM_JOB_ID").is_some();
     queue::connect(socket, queue::patience(args.wait))?;
     let mut acquire = args.which.acquire(socket, args.raw)?;
     acquire.share = args.share.then_some(true);
@@ -42,10 +44,10 @@ pub fn run(socket: &Path, args: &Run) -> Result<ExitCode> {
     };
 
     // Before any thread, so that each has them blocked.
-    let signals = signals::Signals::catch(args.tied)?;
+    let signals = signals::Signals::catch(is_tied)?;
     let mut command = Command::new("/proc/self/exe");
     command.arg0("barswap").args(["enter", &grant.lease.to_string()]);
-    command.args(args.tied.then_some("--tied")).arg("--").args(&args.command);
+    command.args(is_tied.then_some("--tied")).arg("--").args(&args.command);
     command.env("BARSWAP_SOCKET", std::path::absolute(socket)?).envs(grant.environment());
     command.envs(notify::relay()?);
     let wake = || {
@@ -61,7 +63,7 @@ pub fn run(socket: &Path, args: &Run) -> Result<ExitCode> {
     })?;
 
     // The daemon would see for itself. Asking makes the dies free by the time this returns.
-    let release = if args.tied { Client::force_release } else { Client::release };
+    let release = if is_tied { Client::force_release } else { Client::release };
     match Client::connect(socket).and_then(|mut client| release(&mut client, grant.lease)) {
         Err(Error::Refused(fault)) if fault.is(FaultKind::NoSuchLease) => {}
         Err(error) => eprintln!("barswap: {error}"),

@@ -84,7 +84,7 @@ fn more_jobs_than_slots_queue_and_finish(vm: &Vm) {
     // They fail rather than wait, should Slurm start one while barswap has no room.
     let jobs = [0, 1, 0, 1].map(|card| {
         let engine = format!("lease-engine {} --for 3", 2 * card);
-        submit(vm, "", &format!("barswap run --card {card} --tied --wait=0s -- {engine}"))
+        submit(vm, "", &format!("barswap run --card {card} --wait=0s -- {engine}"))
     });
     assert_eq!(state(vm, &jobs[3]), "PENDING");
     wait_until_slurm_is_idle(vm);
@@ -96,16 +96,16 @@ fn more_jobs_than_slots_queue_and_finish(vm: &Vm) {
 
 fn scancel_and_a_time_limit_free_the_card(vm: &Vm) {
     let stubborn = "env --ignore-signal=TERM lease-engine 0";
-    // Without --tied the job is out of Slurm's reach, and only the epilog ends it.
-    for tied in ["--tied", ""] {
-        let job = submit(vm, "", &format!("srun barswap run --card 0 {tied} -- {stubborn}"));
+    // The second is out of Slurm's reach, and only the epilog ends it.
+    for (run, is_tied) in [("barswap run", true), ("env -u SLURM_JOB_ID barswap run", false)] {
+        let job = submit(vm, "", &format!("{run} --card 0 -- {stubborn} >/dev/null 2>&1"));
         vm.wait_until("pidof engine");
         let cgroup = vm.sh("cat /proc/$(pidof engine)/cgroup");
-        assert_eq!(cgroup.contains(&format!("/job_{job}/")), !tied.is_empty(), "{cgroup}");
+        assert_eq!(cgroup.contains(&format!("/job_{job}/")), is_tied, "{cgroup}");
         vm.sh(&format!("scancel {job}"));
         wait_until_slurm_is_idle(vm);
     }
-    let job = submit(vm, "--time=1", &format!("barswap run --card 0 --tied -- {stubborn}"));
+    let job = submit(vm, "--time=1", &format!("srun barswap run --card 0 -- {stubborn}"));
     wait_until_slurm_is_idle(vm);
     assert_eq!(state(vm, &job), "TIMEOUT");
 }
