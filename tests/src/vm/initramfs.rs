@@ -78,13 +78,19 @@ impl Initramfs {
     /// Copies a program and the libraries that it is linked with.
     pub fn program(&self, path: &str, source: &Path) {
         self.copy(path, source);
-        // For a script or a static program, ldd fails and names no library.
-        let listing = Command::new(tool("ldd")).arg(source).output().expect("ldd should start");
-        let listing = String::from_utf8_lossy(&listing.stdout);
-        for library in listing.split_whitespace().filter(|word| word.starts_with('/')) {
+        for library in libraries(source) {
             if !self.root.join(&library[1..]).exists() {
-                self.copy(library, Path::new(library));
+                self.copy(&library, Path::new(&library));
             }
+        }
+    }
+
+    /// The same for a guest that has Debian's own libraries.
+    pub fn program_for_debian(&self, path: &str, source: &Path) {
+        self.copy(path, source);
+        for library in libraries(source).iter().filter(|it| !it.starts_with("/lib")) {
+            let name = library.rsplit('/').next().expect("it has a name");
+            self.copy(&format!("/usr/lib/{name}"), Path::new(library));
         }
     }
 
@@ -127,4 +133,11 @@ impl Initramfs {
                 .stdout(File::create(archive).expect("the temporary folder is writable")),
         );
     }
+}
+
+/// For a script or a static program, ldd fails and names no library.
+fn libraries(program: &Path) -> Vec<String> {
+    let listing = Command::new(tool("ldd")).arg(program).output().expect("ldd should start");
+    let listing = String::from_utf8_lossy(&listing.stdout);
+    listing.split_whitespace().filter(|word| word.starts_with('/')).map(str::to_owned).collect()
 }

@@ -250,7 +250,9 @@ impl Rig {
         for addition in &self.additions {
             match addition {
                 Addition::File { path, contents } => files.write(path, contents),
-                Addition::Copy { path, source } if self.disk => files.copy(path, source),
+                Addition::Copy { path, source } if self.disk => {
+                    files.program_for_debian(path, source)
+                }
                 Addition::Copy { path, source } => files.program(path, source),
                 Addition::Enable { unit, wanted_by } => systemd::enable(files, unit, wanted_by),
             }
