@@ -23,9 +23,10 @@
 
 #define USAGE \
 	"usage: engine [--for SECONDS] [--steps COUNT] [--step MS] [--wait sleep|spin|random|none]\n" \
-	"              [--stall MS] [--close] [--serve PORT] [NODE SIGNATURE]...\n" \
+	"              [--stall MS] [--close] [--serve PORT] [--read] [NODE SIGNATURE]...\n" \
 	"  --serve  takes a byte, works that many ms of CPU time, and says if a read was wrong\n" \
 	"  --stall  sleeps in the driver, where it cannot be frozen, before the first step\n" \
+	"  --read   writes nothing, so that another engine can use the same dies\n" \
 	"  --close  keeps only the mappings, and no descriptor"
 
 #define USE_SECONDS 0.005
@@ -41,6 +42,7 @@ struct die {
 };
 
 static volatile sig_atomic_t is_stopped;
+static bool only_reads;
 
 static void stop(int number)
 {
@@ -80,9 +82,10 @@ static int wrong_reads_of(const struct die *die)
 	volatile uint32_t *own = &die->words[OWN_WORDS + (die->signature & 0xff)];
 	uint32_t value = ++serial | 1u << 31;
 
-	*own = value;
+	if (!only_reads)
+		*own = value;
 	return (die->words[0] != die->signature) + (die->words[die->count - 1] != die->signature) +
-	       (*own != value);
+	       (!only_reads && *own != value);
 }
 
 static int use(const struct die *dies, int count, clockid_t clock, double seconds)
@@ -145,7 +148,8 @@ int main(int argc, char **argv)
 		{ "for", required_argument, NULL, 'f' },  { "steps", required_argument, NULL, 'n' },
 		{ "wait", required_argument, NULL, 'w' }, { "stall", required_argument, NULL, 's' },
 		{ "close", no_argument, NULL, 'c' },	  { "step", required_argument, NULL, 't' },
-		{ "serve", required_argument, NULL, 'p' }, { 0 },
+		{ "serve", required_argument, NULL, 'p' }, { "read", no_argument, NULL, 'r' },
+		{ 0 },
 	};
 	long steps = 0, max_steps = LONG_MAX, wrong_reads = 0;
 	const char *wait = "sleep", *stall = NULL;
@@ -161,6 +165,7 @@ int main(int argc, char **argv)
 		case 'w': wait = optarg; break;
 		case 's': stall = optarg; break;
 		case 'c': close_nodes = true; break;
+		case 'r': only_reads = true; break;
 		case 't': step = atof(optarg) / 1e3; break;
 		case 'p': port = atoi(optarg); break;
 		default: errx(2, USAGE);

@@ -100,7 +100,8 @@ fn four_shared_containers_keep_to_their_dies(vm: &Vm) {
     assert!(vm.sh("barswap status").contains(": sh -c lease-engine 6"));
 
     for card in [0, 1] {
-        let exec = format!("{} exec c{card} lease-engine {} --steps 3", engine_of(card), 2 * card);
+        let exec =
+            format!("{} exec c{card} lease-engine {} --read --steps 3", engine_of(card), 2 * card);
         assert_eq!(vm.json(&exec)["wrong_reads"], 0);
         vm.sh("systemctl restart barswapd");
     }
