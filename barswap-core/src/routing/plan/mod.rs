@@ -165,7 +165,8 @@ impl Planner<'_> {
         let from = self.now[&bridge].prefetch_window();
         let in_use = Range::hull(self.reachable.iter().filter_map(|&(device, range)| {
             let forwarded = from.range().is_some_and(|window| window.covers(range));
-            (forwarded && self.machine.is_below(device, bridge)).then_some(range)
+            let is_below = self.machine.is_below(device, bridge);
+            (forwarded && is_below && self.reaches(bridge, range)).then_some(range)
         }));
         let find = |allowed: &dyn Fn(Range) -> bool| {
             window::shortest_path(from, target, &arrived, |step| match step.range() {
@@ -183,6 +184,15 @@ impl Planner<'_> {
             self.edit(bridge, |header| header.set_prefetch_window(step));
         }
         Ok(())
+    }
+
+    /// A plan that was cut short can leave windows open behind a closed gate, where they serve nobody.
+    fn reaches(&self, bridge: PciAddress, range: Range) -> bool {
+        let mut above = self.machine.ancestors(bridge).filter_map(|it| self.now.get(&it.address));
+        above.all(|header| {
+            let windows = [header.prefetch_window().range(), header.memory_window().range()];
+            windows.into_iter().flatten().any(|window| window.overlaps(range))
+        })
     }
 
     /// Whether the part of `window` outside `bounds` belongs to nobody.
