@@ -75,14 +75,14 @@ fn execute(args: Args, output: Output) -> Result<ExitCode> {
             return run::enter(connect()?, lease, tied, &command);
         }
         Command::Selftest(test) => return selftest::run(&args.socket, &test, output),
-        Command::Doctor(source) => return doctor::run(&source, output),
+        Command::Doctor(source) => return doctor::run(&args.socket, &source, output),
         Command::Setup(setup) => setup::run(&args.socket, &setup, output),
         Command::Plan(plan) => return plan::run(&args.socket, &plan, output),
         Command::Serve(serve) => serve::run(&args.socket, &serve, output),
         Command::Prelude(prelude) => serve::prelude::run(&prelude),
         Command::Export(export) => export::run(&args.socket, &export, output),
-        Command::Topo(topo) => topo::run(&topo, output),
-        Command::Snapshot(snapshot) => snapshot::run(&snapshot),
+        Command::Topo(topo) => topo::run(&args.socket, &topo, output),
+        Command::Snapshot(snapshot) => snapshot::run(&args.socket, &snapshot),
         Command::WriteManuals { dir } => manuals::write(&dir),
         Command::CudaProbe => selftest::probe::run(),
         Command::Demo => demo::run(output),

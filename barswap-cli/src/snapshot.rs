@@ -2,6 +2,7 @@
 
 use std::fs;
 use std::io::{self, Write};
+use std::path::Path;
 
 use anyhow::{Context, Result};
 use barswap_core::machine::snapshot;
@@ -10,8 +11,8 @@ use crate::args::Snapshot;
 use crate::output::named_file;
 use crate::source;
 
-pub fn run(args: &Snapshot) -> Result<()> {
-    let (report, _) = source::load(&args.source)?;
+pub fn run(socket: &Path, args: &Snapshot) -> Result<()> {
+    let (report, _) = source::load(socket, &args.source)?;
     let json = snapshot::to_json(&report)? + "\n";
     match named_file(args.output.as_deref()) {
         Some(path) => {

@@ -1,23 +1,31 @@
 //! Getting a report: from this machine, a snapshot, or what someone pasted.
 
+use std::collections::BTreeSet;
 use std::fs::File;
 use std::io;
 use std::path::Path;
 
 use anyhow::{Context, Result, bail};
+use barswap_client::{Client, Error};
 use barswap_core::config::Config;
+use barswap_core::machine::inventory::Inventory;
 use barswap_core::machine::live::System;
 use barswap_core::machine::report::Report;
 use barswap_core::machine::snapshot;
+use barswap_core::pci::PciAddress;
 use barswap_core::text::{joined, printable};
 use barswap_doctor::parse;
 
 use crate::args::Source;
 
-pub fn load(source: &Source) -> Result<(Report, Config)> {
+pub fn load(socket: &Path, source: &Source) -> Result<(Report, Config)> {
     let config = Config::load(source.config.as_deref())?;
     if source.from.is_empty() {
-        return Ok((System::default().report(&config.board_table())?, config));
+        let system = System::default();
+        let mut report = system.report(&config.board_table())?;
+        parse::add_history(&mut report, system.kernel_log());
+        report.facts.served = served(socket, &report, &config);
+        return Ok((report, config));
     }
     let mut texts = Vec::new();
     for path in &source.from {
@@ -32,6 +40,23 @@ pub fn load(source: &Source) -> Result<(Report, Config)> {
     }
     let names = || joined(source.from.iter().map(|path| name(path)), ", ");
     Ok((parse::report(&texts).with_context(names)?, config))
+}
+
+/// The dies that a running barswapd can route.
+fn served(socket: &Path, report: &Report, config: &Config) -> Option<BTreeSet<PciAddress>> {
+    match Client::connect(socket).and_then(|mut client| client.status()) {
+        Ok(status) if status.simulated => None,
+        Ok(status) => {
+            let dies = status.cards.iter().flat_map(|card| &card.dies);
+            Some(dies.filter(|die| die.unavailable.is_none()).map(|die| die.address).collect())
+        }
+        // It takes all that are in the board table.
+        Err(Error::NoPermission(_)) => {
+            let inventory = Inventory::of(&report.machine, &config.board_table());
+            Some(inventory.dies.iter().map(|die| die.address).collect())
+        }
+        Err(_) => None,
+    }
 }
 
 fn read(path: &Path) -> Result<String> {

@@ -1,6 +1,7 @@
 //! `barswap topo`.
 
 use std::fs;
+use std::path::Path;
 
 use anyhow::{Context, Result};
 use barswap_doctor::topo::{self, Topology};
@@ -9,8 +10,8 @@ use crate::args::Topo;
 use crate::output::Output;
 use crate::source;
 
-pub fn run(args: &Topo, output: Output) -> Result<()> {
-    let (report, config) = source::load(&args.source)?;
+pub fn run(socket: &Path, args: &Topo, output: Output) -> Result<()> {
+    let (report, config) = source::load(socket, &args.source)?;
     if let Some(path) = &args.svg {
         fs::write(path, topo::svg(&report, &config))
             .with_context(|| format!("cannot write {}", path.display()))?;

@@ -2,6 +2,10 @@
 
 use serde::Serialize;
 
+/// What gives all that a diagnosis takes.
+pub const REPORT_COMMAND: &str =
+    "(lscpu; sudo journalctl -k -b; sudo lspci -nnvv; sudo cat /proc/iomem) > report.txt";
+
 /// Something that the report does not tell, and the command that does.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize)]
 #[non_exhaustive]

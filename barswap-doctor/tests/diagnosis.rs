@@ -10,7 +10,7 @@ use barswap_core::pci::BarId;
 use barswap_core::sim::Rig;
 use barswap_core::size::{GIB, MIB};
 use barswap_doctor::diagnosis::Cause::*;
-use barswap_doctor::diagnosis::{Diagnosis, Verdict, diagnose};
+use barswap_doctor::diagnosis::{Diagnosis, Outcome, Verdict, diagnose};
 
 const K80: &str = "[[card]]\nid = '10de:102d'\n";
 const M40: &str = "[[card]]\nid = '10de:17fd'\nbig_bar = '32G'\n";
@@ -44,7 +44,7 @@ fn each_machine_gets_its_causes_its_count_and_its_remedies() {
             K80,
             &[NoHighWindow][..],
             2,
-            &["pci=nocrs", "barswap"][..],
+            &["pci=nocrs", "above-4g", "barswap"][..],
         ),
         ("ram = '8G'", &k80x8, &[TooManyDies], 3, &["barswap"]),
         (
@@ -64,7 +64,7 @@ fn each_machine_gets_its_causes_its_count_and_its_remedies() {
             m60,
             &[NoHighWindow],
             2,
-            &["pci=nocrs", "barswap", "small-bar-mode"],
+            &["pci=nocrs", "above-4g", "barswap", "small-bar-mode"],
         ),
         ("ram = '8G'", "[[card]]\nid = '10de:15f7'\nplaced = true", &[], 1, &["none"]),
     ] {
@@ -158,4 +158,32 @@ fn the_checks_warn_of_what_would_get_in_the_way() {
     assert_eq!(warnings, ["bus", "root-window", "lockdown", "acs", "programs"]);
     assert_eq!(diagnosis.lacking, 3);
     assert!(diagnosis.remedies[0].text.contains("the rescan backend"));
+}
+
+#[test]
+fn with_barswapd_running_only_the_dies_that_it_cannot_route_count() {
+    let mut report = report("ram = '8G'", &format!("{K80}count = 2"));
+    let all: Vec<_> = dies(&mut report).map(|die| die.address).collect();
+    report.facts.served = Some(all.iter().copied().collect());
+    let diagnosis = of(&report);
+    assert_eq!(
+        (diagnosis.outcome, diagnosis.lacking, remedies(&diagnosis)),
+        (Outcome::Served, 0, vec![])
+    );
+    assert!(diagnosis.verdict.contains("barswapd is running, with 4 dies"));
+    report.facts.served = Some(all[1..].iter().copied().collect());
+    assert_eq!(of(&report).lacking, 1);
+}
+
+#[test]
+fn a_resize_is_sized_for_the_bridges_window_where_that_is_the_short_one() {
+    let mut report = report("ram = '8G'", M40);
+    let device = dies(&mut report).next().unwrap().address;
+    let sizes = (0..8).map(|shift| (256 * MIB) << shift).collect();
+    report.facts.resizable.push(ResizableBar { bar: BarId { device, index: 1 }, sizes });
+    report.machine.devices[0].bridge.as_mut().unwrap().prefetch = Range::sized(32 * GIB, 2 * GIB);
+    let diagnosis = of(&report);
+    assert_eq!(diagnosis.causes, [BridgeWindowTooSmall]);
+    let resize = diagnosis.remedies.iter().find(|remedy| remedy.kind == "resize").unwrap();
+    assert!(resize.commands[0].ends_with("# 1 GiB"), "{resize:?}");
 }

@@ -26,7 +26,7 @@ fn on_root_buses(count: u32) -> Report {
     let mut report = Report::default();
     report.machine.address_bits = 46;
     let address = |domain| PciAddress { domain, bus: 0, device: 0, function: 0 };
-    let gpu = |domain| Device::new(address(domain), "1234:1111".parse().unwrap(), 0x03_0000);
+    let gpu = |domain| Device::new(address(domain), "abcd:1111".parse().unwrap(), 0x03_0000);
     report.machine.devices = (0..count).map(gpu).collect();
     report
 }
@@ -144,4 +144,15 @@ fn very_many_gpus_give_bounded_output() {
     assert_eq!((topology.matrix.len(), topology.omitted_dies), (MAX_DIES, 4096 - MAX_DIES));
     assert!(topology.to_string().contains("4032 dies beyond the first 64"));
     assert!(svg(&report, &Config::default()).len() < 100_000);
+}
+
+#[test]
+fn a_bmc_and_integrated_graphics_are_not_dies() {
+    let listing = "00:02.0 VGA compatible controller: Intel Corporation HD Graphics 530
+        03:00.0 VGA compatible controller: ASPEED Technology, Inc. ASPEED Graphics Family
+        04:00.0 0300: 1002:1638
+        05:00.0 0300: 10de:2204";
+    let report = barswap_doctor::parse::report(&[listing.to_owned()]).unwrap();
+    let dies = Topology::of(&report, &Config::default()).dies;
+    assert_eq!(Vec::from_iter(dies.iter().map(|die| (die.index.0, die.address.bus))), [(0, 5)]);
 }

@@ -1,6 +1,7 @@
 //! What the end-to-end tests share: the programs under test, and a QEMU machine to run them in.
 
 mod binaries;
+pub mod excerpts;
 pub mod host;
 mod libcuda;
 pub mod package;

@@ -1,10 +1,12 @@
 //! A description of a machine, wherever it came from: sysfs, the simulator or a file.
 
 pub mod boards;
+pub mod history;
 pub mod inventory;
 #[doc(hidden)]
 pub mod lines;
 pub mod live;
+pub mod platform;
 pub mod report;
 pub mod snapshot;
 

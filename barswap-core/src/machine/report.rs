@@ -5,6 +5,8 @@ use std::collections::{BTreeMap, BTreeSet};
 use serde::{Deserialize, Serialize};
 
 use crate::machine::Machine;
+use crate::machine::history::History;
+use crate::machine::platform::Platform;
 use crate::pci::{BarId, PciAddress};
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -54,6 +56,17 @@ pub struct Facts {
     /// What the report calls a function whose id it does not give. Such an id is 0000:0000.
     pub names: BTreeMap<PciAddress, String>,
     pub numa_nodes: BTreeMap<PciAddress, u32>,
+    #[serde(skip_serializing_if = "is_default")]
+    pub platform: Platform,
+    #[serde(skip_serializing_if = "is_default")]
+    pub history: History,
+    /// If barswapd is running, the dies that it can route.
+    #[serde(skip_serializing_if = "is_default")]
+    pub served: Option<BTreeSet<PciAddress>>,
+}
+
+fn is_default<T: Default + PartialEq>(value: &T) -> bool {
+    *value == T::default()
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]

@@ -1,22 +1,25 @@
 //! From a report to its causes, its remedies, and what it leaves open.
 
-mod causes;
+mod case;
 mod checks;
+mod evidence;
+mod findings;
 mod potential;
 mod remedies;
+mod rules;
+mod shortfall;
 
 use barswap_core::Range;
 use barswap_core::config::Config;
-use barswap_core::machine::live::ASSUMED_BIG_BAR;
 use barswap_core::machine::report::{Missing, Report};
-use barswap_core::size::GIB;
 use serde::Serialize;
 
-pub use self::causes::Cause;
+use self::case::{Case, is_big};
 pub use self::checks::{Check, Verdict};
-use self::potential::Potential;
+pub use self::findings::Outcome;
 pub use self::remedies::Remedy;
-use crate::Gap;
+pub use self::rules::Cause;
+use crate::gap::{Gap, REPORT_COMMAND};
 use crate::gpus::{Gpu, gpus};
 
 /// More than PCI has buses for, once each has a bridge.
@@ -30,6 +33,14 @@ pub struct TooManyGpus(usize);
 #[derive(Clone, Debug, Serialize)]
 #[non_exhaustive]
 pub struct Diagnosis {
+    pub outcome: Outcome,
+    /// The outcome in a sentence or two.
+    pub verdict: String,
+    pub shows: Vec<String>,
+    pub rules_out: Vec<String>,
+    pub leaves_open: Vec<String>,
+    /// What would give the outcome and its cause, where this report does not.
+    pub settling_command: Option<&'static str>,
     pub address_bits: Option<u8>,
     pub ram_top: Option<u64>,
     pub root_windows: Option<Vec<Region>>,
@@ -44,7 +55,7 @@ pub struct Diagnosis {
     pub max_live_dies: Option<usize>,
     /// The slots that it would use for that.
     pub slots: Vec<Region>,
-    /// Least risky first.
+    /// In the order to try them. With no cause, they are only the likely ones.
     pub remedies: Vec<Remedy>,
     pub checks: Vec<Check>,
     pub missing: Vec<Gap>,
@@ -62,49 +73,6 @@ impl From<Range> for Region {
     }
 }
 
-/// What the parts of a diagnosis work from.
-struct Case<'a> {
-    report: &'a Report,
-    gpus: &'a [Gpu],
-    /// Not those that have fallen off the bus: no address would help them.
-    lacking: Vec<&'a Gpu>,
-    /// `None` if no GPU lacks a BAR, or the report is too thin to lay out.
-    potential: Option<Potential>,
-    /// The same with the usual size for each big BAR whose own is unknown. It proves no cause.
-    assumed: Option<Potential>,
-}
-
-impl Case<'_> {
-    /// The declared addresses above RAM and above 4 GiB that the CPU can reach.
-    fn high_windows(&self) -> Vec<Range> {
-        let machine = &self.report.machine;
-        let limit = if self.report.knows(Missing::AddressBits) {
-            machine.address_limit()
-        } else {
-            u64::MAX
-        };
-        let high = Range::new(4 * GIB, limit - 1);
-        let windows = machine.root_windows.iter().filter_map(|w| w.range.intersection(high?));
-        windows.flat_map(|window| window.without(machine.ram.iter().copied())).collect()
-    }
-
-    /// What Linux, up to 6.12 at least, asks for to hold the big GPUs. It rounds each bridge's
-    /// window up to half of the largest BAR in it.
-    fn kernel_demand(&self) -> u64 {
-        let demand = |gpu: &Gpu| {
-            let big = gpu.big_bar.unwrap_or(0);
-            let has_companion = gpu.bars.iter().filter(|bar| bar.goes_high).count() > 1;
-            big.saturating_add(if has_companion { big / 2 } else { 0 })
-        };
-        self.gpus.iter().filter(|gpu| is_big(gpu)).map(demand).fold(0, u64::saturating_add)
-    }
-}
-
-/// Whether a GPU needs a place above 4 GiB.
-fn is_big(gpu: &Gpu) -> bool {
-    gpu.assigned == Some(false) || gpu.big_bar.is_some_and(|size| size >= 4 * GIB)
-}
-
 /// # Errors
 /// If the report has more than [`MAX_GPUS`].
 pub fn diagnose(report: &Report, config: &Config) -> Result<Diagnosis, TooManyGpus> {
@@ -112,44 +80,50 @@ pub fn diagnose(report: &Report, config: &Config) -> Result<Diagnosis, TooManyGp
     if gpus.len() > MAX_GPUS {
         return Err(TooManyGpus(gpus.len()));
     }
-    let is_lacking = |gpu: &&Gpu| gpu.lacks_a_bar() && !report.facts.lost.contains(&gpu.address);
-    let lacking: Vec<_> = gpus.iter().filter(is_lacking).collect();
-    let potential = if lacking.is_empty() { None } else { Potential::of(report, config, &gpus) };
-    let assume = || {
-        let mut sized = gpus.clone();
-        sized.iter_mut().for_each(|gpu| {
-            gpu.big_bar = gpu.big_bar.or(Some(ASSUMED_BIG_BAR).filter(|_| gpu.lacks_a_bar()))
-        });
-        Potential::of(report, config, &sized)
-    };
-    let assumed = (potential.is_none() && !lacking.is_empty()).then(assume).flatten();
-    let case = Case { report, gpus: &gpus, lacking, potential, assumed };
+    let case = Case::new(report, config, &gpus);
+    let outcome = findings::outcome(&case);
 
-    let is_all_known = report.knows(Missing::Devices) && gpus.iter().all(|g| g.assigned.is_some());
     let max_live_dies = match &case.potential {
         // Where every die has its BARs they are all live, and barswap only hands out leases.
         None if case.lacking.is_empty() => {
             let is_sized =
                 |gpu: &Gpu| gpu.big_bar.is_some() || !gpu.bars.iter().any(|bar| bar.goes_high);
-            (is_all_known && gpus.iter().all(is_sized))
+            (outcome == Outcome::Healthy && gpus.iter().all(is_sized))
                 .then(|| gpus.iter().filter(|gpu| is_big(gpu)).count())
         }
         None => None,
         Some(potential) => potential.max_live_dies,
     };
-    let (causes, explanations): (Vec<_>, _) = causes::find(&case).into_iter().unzip();
+    let (causes, remedies) = match outcome {
+        Outcome::Failing | Outcome::Suspect => rules::apply(&case),
+        Outcome::Healthy => {
+            let text = "You do not need barswap: no GPU here lacks a BAR.";
+            (Vec::new(), vec![remedies::remedy("none", text, Vec::new())])
+        }
+        _ => Default::default(),
+    };
+    let (causes, explanations): (Vec<_>, _) = causes.into_iter().unzip();
+    let is_settled = !causes.is_empty() || matches!(outcome, Outcome::Healthy | Outcome::Served);
+    let nameless =
+        if outcome == Outcome::Failing { report.facts.history.nameless_failures } else { 0 };
     let machine = &report.machine;
     Ok(Diagnosis {
-        address_bits: report.knows(Missing::AddressBits).then_some(machine.address_bits),
+        outcome,
+        verdict: findings::verdict(&case, outcome),
+        shows: findings::shows(&case, !causes.is_empty()),
+        rules_out: findings::rules_out(&case, outcome),
+        leaves_open: findings::leaves_open(&case, outcome, !causes.is_empty()),
+        settling_command: (!is_settled).then_some(REPORT_COMMAND),
+        address_bits: case.address_bits(),
         ram_top: report.knows(Missing::Ram).then(|| machine.ram_top()),
         root_windows: (report.knows(Missing::RootWindows))
             .then(|| machine.root_windows.iter().map(|window| window.range.into()).collect()),
-        lacking: case.lacking.len(),
+        lacking: if case.lacking.is_empty() { nameless } else { case.lacking.len() },
         max_live_dies,
         slots: (case.potential.iter().flat_map(|potential| potential.widest.slots()))
             .map(|&slot| slot.into())
             .collect(),
-        remedies: remedies::suggest(&case, &causes, is_all_known),
+        remedies,
         checks: checks::run(&case),
         missing: gaps(&case),
         causes,

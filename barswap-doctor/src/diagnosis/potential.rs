@@ -96,7 +96,9 @@ fn prepare(machine: &mut Machine, gpu: &Gpu) -> PciId {
             continue;
         }
         device.id = id;
-        if gpu.assigned == Some(false) && !device.bars.iter().any(|bar| bar.prefetchable) {
+        if gpu.assigned == Some(false)
+            && !device.bars.iter().any(|bar| bar.prefetchable && !bar.assigned)
+        {
             let is_free = |index: &u8| {
                 let overlaps =
                     |bar: &Bar| bar.index <= index + 1 && *index <= bar.index + u8::from(bar.wide);

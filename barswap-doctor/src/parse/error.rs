@@ -1,6 +1,7 @@
 //! Why a report was refused.
 
 use super::{MAX_FUNCTIONS, MAX_RANGES, MAX_REPORT_BYTES};
+use crate::gap::REPORT_COMMAND;
 
 #[derive(Debug, thiserror::Error)]
 #[non_exhaustive]
@@ -23,7 +24,7 @@ pub enum ParseError {
     IomemNeedsRoot,
     #[error(
         "this is not a machine report: it has no output of lspci, dmesg, /proc/iomem, lscpu or \
-         lstopo's XML"
+         lstopo's XML. Make one with `{REPORT_COMMAND}`"
     )]
     NotAReport,
 }

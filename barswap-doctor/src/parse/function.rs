@@ -1,9 +1,10 @@
 //! What one source tells of one PCI function. `None` means that it does not say.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use barswap_core::Range;
 use barswap_core::machine::Bar;
+use barswap_core::machine::history::Complaint;
 use barswap_core::pci::{Link, PciAddress, PciId};
 
 pub type Functions = BTreeMap<PciAddress, Function>;
@@ -32,6 +33,21 @@ pub struct Function {
     pub acs_redirect: Option<bool>,
     pub numa_node: Option<u32>,
     pub is_lost: bool,
+    pub story: Story,
+}
+
+/// What only the log tells. [`History`](barswap_core::machine::history::History) explains the parts.
+#[derive(Clone, Default, PartialEq, Eq)]
+pub struct Story {
+    pub refused_prefetch: Option<u64>,
+    pub refused_memory: Option<u64>,
+    pub placed_by_firmware: BTreeSet<u8>,
+    pub unsettled: BTreeSet<u8>,
+    pub is_hot_plugged: bool,
+    pub is_not_resized: bool,
+    /// After a resize has failed, the kernel puts the old sizes back.
+    pub is_resizing: bool,
+    pub complaint: Option<Complaint>,
 }
 
 /// Evidence of how wide a prefetchable window's addresses are, weakest first.
@@ -60,6 +76,11 @@ impl Function {
             (ours, theirs) => ours.or(theirs),
         };
         self.decodes = self.decodes.or(other.decodes);
+        // Only the log has a story, and what lspci shows is the end of it.
+        if other.story != Story::default() {
+            self.story = other.story;
+            self.story.unsettled.retain(|index| !self.lists_bars && !self.bars.contains_key(index));
+        }
         self.fill_bars(other.bars, other.counted_bars, other.lists_bars);
         for (index, sizes) in other.resizable {
             self.resizable.entry(index).or_insert(sizes);

@@ -13,6 +13,8 @@ mod log;
 mod lspci;
 mod merge;
 mod names;
+mod platform;
+mod wrapping;
 
 use barswap_core::machine::lines::cpu;
 use barswap_core::machine::report::Report;
@@ -38,6 +40,7 @@ struct Sources {
     log: log::Boot,
     iomem: iomem::Listing,
     hwloc: hwloc::Topology,
+    platform: platform::Signs,
     address_bits: Option<u8>,
 }
 
@@ -49,15 +52,37 @@ pub fn report(texts: &[String]) -> Result<Report, ParseError> {
     let mut sources = Sources::default();
     let mut buffer = String::new();
     for text in texts {
-        for raw in text.split(['\n', '\r']).filter(|raw| !raw.is_empty()) {
-            sources.take(clean::line(raw, &mut buffer));
+        // A line is held until the next has shown that it is whole.
+        let mut held = String::new();
+        for raw in wrapping::unquoted(text).split(['\n', '\r']).filter(|raw| !raw.is_empty()) {
+            let line = clean::line(raw, &mut buffer);
+            if line.is_empty() || wrapping::join(&mut held, line) {
+                continue;
+            }
+            sources.take(&held);
+            line.clone_into(&mut held);
             if sources.most_functions() > MAX_FUNCTIONS {
                 return Err(ParseError::TooManyFunctions);
             }
         }
+        sources.take(&held);
         sources.lspci.interrupt();
     }
     merge::report(sources)
+}
+
+/// Adds to the report of a live machine what only its log tells. How its BARs stand is known already.
+pub fn add_history(live: &mut Report, log: impl Iterator<Item = String>) {
+    let Ok(logged) = report(&[log.flat_map(|line| [line, "\n".to_owned()]).collect()]) else {
+        return;
+    };
+    let history = &mut live.facts.history;
+    *history = logged.facts.history;
+    history.complaints.clear();
+    history.unsettled.clear();
+    history.has_nameless_complaint = false;
+    history.nameless_failures = history.refused_by_hyper_v.iter().count();
+    (history.omits_devices, history.ends_early, history.has_cut_line) = (false, false, false);
 }
 
 impl Sources {
@@ -67,8 +92,13 @@ impl Sources {
             || self.hwloc.take(line)
             || self.tree.take(line)
             || self.lspci.take(line);
+        // grep's mark for lines left out.
+        if line == "--" {
+            self.log.roots.interrupt();
+        }
         if !is_taken && line.len() >= SHORTEST_MESSAGE {
             self.log.take(line);
+            self.platform.take(line);
             self.address_bits = cpu::address_bits(line).or(self.address_bits);
         }
     }

@@ -21,7 +21,7 @@ pub use svg::svg;
 pub use tree::{Kind, Node};
 
 use crate::Gap;
-use crate::gpus::{Gpu, gpus};
+use crate::gpus::{self, Gpu, gpus};
 
 /// The most dies shown. The matrix grows with the square of it.
 pub const MAX_DIES: usize = 64;
@@ -75,6 +75,7 @@ pub type Die = DiePosition;
 impl Topology {
     pub fn of(report: &Report, config: &Config) -> Self {
         let mut gpus = gpus(report, config);
+        gpus.retain(|gpu| gpu.kind != gpus::Kind::BuiltIn);
         gpus.sort_by_key(|gpu| gpu.die);
         let omitted_dies = gpus.len().saturating_sub(MAX_DIES);
         gpus.truncate(MAX_DIES);

@@ -64,7 +64,7 @@ fn roms_ports_and_virtual_functions_change_nothing() {
         "reg 0x184: [mem 0x00000000-0x00003fff 64bit]",
         "BAR 0: can't reserve [mem 0xf6000000-0xf6ffffff]",
     ];
-    assert_eq!(after(GPU, &traps), parsed(DMESG));
+    assert_eq!(after(GPU, &traps).machine, parsed(DMESG).machine);
 }
 
 #[test]

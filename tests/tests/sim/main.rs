@@ -4,6 +4,7 @@
 
 mod commands;
 mod copies;
+mod doctor;
 mod engines;
 mod examples;
 mod faults;

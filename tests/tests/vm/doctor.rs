@@ -1,5 +1,6 @@
 //! `doctor` on a real kernel: live, from that machine's pasted output, and against the daemon.
 
+use barswap_tests::excerpts::assert_none_contradicts;
 use barswap_tests::vm::{Card, GIB, Kernel, Rig, Vm};
 use serde_json::{Value, json};
 
@@ -31,6 +32,11 @@ fn agrees_with_its_paste_and_the_daemon(rig: Rig, causes: &[&str], live: usize) 
     for files in ["/tmp/cpu /tmp/dmesg", "/tmp/all.gz", "/tmp/iomem /tmp/all.gz", "/tmp/snapshot"] {
         assert_eq!(doctor(&vm, &format!("--from {files}")), found, "{files}");
     }
+    for files in ["cpu dmesg", "cpu iomem lspci", "cpu dmesg lspci iomem"] {
+        let report = vm.sh(&format!("cd /tmp; cat {files}"));
+        let (whole, failing) = assert_none_contradicts(files, &report, 150);
+        assert!(whole.lacking > 0 && failing > 15, "{files}: {failing}");
+    }
     vm.run_as("outsider", "barswap doctor >&2").assert_exit(1, "could not see");
     assert_eq!(
         vm.json("barswap topo --json")["cards"],
@@ -41,6 +47,13 @@ fn agrees_with_its_paste_and_the_daemon(rig: Rig, causes: &[&str], live: usize) 
 
     vm.sh("daemon start");
     vm.sh(&format!("barswap reserve --dies {live}"));
+    for user in ["root", "outsider"] {
+        let text = vm.run_as(user, "barswap doctor").success();
+        assert!(
+            text.contains("barswapd is running, with 6 dies") && !text.contains("not need"),
+            "{text}"
+        );
+    }
     assert_eq!(vm.sh("ls /proc/driver/testgpu/gpus | wc -l"), live.to_string());
     assert_eq!(vm.status().capacity.live_dies, live);
     vm.run("barswap reserve --dies 1").assert_exit(BUSY, "no room");

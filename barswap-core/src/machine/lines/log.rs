@@ -14,17 +14,9 @@ use crate::pci::reg::{BAR_COUNT, BAR0};
 /// A device's name comes within this many words of the start, whatever the prefix.
 const MAX_PREFIX_WORDS: usize = 16;
 
-const UNPLACED: [&str; 9] = [
-    "no space",
-    "failed to assign",
-    "can't assign",
-    "can't claim",
-    "conflicts with",
-    "not assigned",
-    "not claimed",
-    "releasing",
-    "released",
-];
+const FAILED: [&str; 5] =
+    ["no space", "failed to assign", "can't assign", "not assigned", "not claimed"];
+const GIVEN_UP: [&str; 4] = ["can't claim", "conflicts with", "releasing", "released"];
 
 pub struct Resource {
     /// `None` for one that is called a bridge window.
@@ -43,7 +35,10 @@ pub struct Resource {
 pub enum Event {
     Listed,
     Placed,
+    /// It has lost its place, and the kernel will look for another.
     Unplaced,
+    /// The kernel found no place.
+    Failed,
     Other,
 }
 
@@ -52,7 +47,9 @@ pub fn resource(message: &str) -> Option<Resource> {
     let (inside, behind) = rest.split_once(']')?;
     let (number, verb) = subject(before)?;
     let says = |words: &&str| before.contains(words) || behind.contains(words);
-    let event = if UNPLACED.iter().any(says) {
+    let event = if FAILED.iter().any(says) {
+        Event::Failed
+    } else if GIVEN_UP.iter().any(says) {
         Event::Unplaced
     } else if ["assigned", "trying firmware assignment"].iter().any(says) {
         Event::Placed
@@ -74,12 +71,38 @@ pub fn resource(message: &str) -> Option<Resource> {
     })
 }
 
+/// The number of the BAR that a message is about, if the message has lost its end.
+pub fn cut_bar(message: &str) -> Option<u8> {
+    // A pager marks a line that is too long for it.
+    let message = message.trim_end_matches(['>', '=', '…']).trim_end_matches("...");
+    let (number, rest) = subject(message)
+        .map_or_else(|| subject(&format!("{message} ")).map(|it| (it.0, "")), Some)?;
+    let verb = match rest.rsplit_once(['[', ']']) {
+        _ if rest.contains("[io") => return None,
+        Some((_, behind)) if rest.ends_with(&format!("]{behind}")) => behind.strip_prefix(':')?,
+        Some(_) => "",
+        None => rest,
+    };
+    let verbs = [
+        "no space for ",
+        "failed to assign",
+        "can't assign",
+        "can't claim",
+        "assigned",
+        "releasing",
+    ];
+    // The older wording has its addresses after the verb.
+    let is_whole = |whole: &str| whole == verb.trim() && rest.contains(']');
+    let is_cut = verbs.iter().any(|whole| whole.starts_with(verb.trim()) && !is_whole(whole));
+    number.filter(|&number| is_cut && number < BAR_COUNT)
+}
+
 /// Reads `BAR 1: can't assign mem pref (size 0x400000000)`.
 fn old_failure(message: &str) -> Option<Resource> {
     let kind = after(message, "can't assign mem")?;
     Some(Resource {
         number: Some(subject(message)?.0?),
-        event: Event::Unplaced,
+        event: Event::Failed,
         has_verb: true,
         range: None,
         size: between(kind, "(size ", ')').and_then(hex),

@@ -22,14 +22,17 @@ pub(super) struct LoggedBar {
 pub(super) type LoggedBars = BTreeMap<(PciAddress, u8), LoggedBar>;
 
 impl System {
-    /// Empty if the log cannot be read, or its start has been overwritten.
-    pub(super) fn bars_in_ring(&self) -> LoggedBars {
+    /// The lines that the kernel still has. None if they cannot be read.
+    pub fn kernel_log(&self) -> impl Iterator<Item = String> {
         let mut options = OpenOptions::new();
         let log =
             options.read(true).custom_flags(libc::O_NONBLOCK).open(self.root.join("dev/kmsg"));
-        let lines =
-            log.into_iter().flat_map(|log| BufReader::new(log).lines().map_while(Result::ok));
-        lines.filter_map(|line| bar(&line)).collect()
+        log.into_iter().flat_map(|log| BufReader::new(log).lines().map_while(Result::ok))
+    }
+
+    /// Empty if the log cannot be read, or its start has been overwritten.
+    pub(super) fn bars_in_ring(&self) -> LoggedBars {
+        self.kernel_log().filter_map(|line| bar(&line)).collect()
     }
 
     /// With systemd's copy of the log, if the kernel's own has lost a size that `machine` lacks.

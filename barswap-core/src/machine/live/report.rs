@@ -6,6 +6,7 @@ use std::fs;
 use super::{LiveError, System, read};
 use crate::machine::boards::Boards;
 use crate::machine::lines::fields::hex;
+use crate::machine::platform::{Kind, Platform};
 use crate::machine::report::{Missing, Report, ResizableBar};
 use crate::machine::{Bridge, Device};
 use crate::pci::{BarId, Header, PciAddress};
@@ -47,7 +48,23 @@ impl System {
         facts.iommu = exists("sys/kernel").then(|| groups.is_ok_and(|mut g| g.next().is_some()));
         facts.pci_options = self.pci_options().ok();
         facts.watchers = self.watchers();
+        facts.platform = self.platform();
         Ok(report)
+    }
+
+    fn platform(&self) -> Platform {
+        let text = |path: &str| read(&self.root.join(path));
+        let has = |firmware: &str| self.root.join("sys/firmware").join(firmware).exists();
+        let maker =
+            ["sys_vendor", "product_name"].map(|it| text(&format!("sys/class/dmi/id/{it}")));
+        let kind = match maker {
+            _ if has("devicetree/base") && !has("acpi") => Some(Kind::DeviceTree),
+            [Ok(maker), Ok(model)] => Some(Kind::named(&format!("{maker} {model}"))),
+            _ => None,
+        };
+        let mut platform = Platform { kind, efi: has("efi"), kernel: None };
+        platform.set_kernel(&text("proc/sys/kernel/osrelease").unwrap_or_default());
+        platform
     }
 
     fn add_devices(&self, report: &mut Report, addresses: &[PciAddress]) -> Result<(), LiveError> {

@@ -1,7 +1,8 @@
 //! The kernel's log. Each tool puts its own prefix on a line, so messages are found by their words.
 
+mod allocation;
+mod drivers;
 mod memory;
-mod nvidia;
 mod resource;
 mod roots;
 mod settings;
@@ -11,6 +12,8 @@ use barswap_core::machine::lines::log::{self, Event, device_message};
 use barswap_core::pci::PciAddress;
 
 use super::function::{Function, Functions};
+use allocation::Allocation;
+use drivers::Drivers;
 use memory::Memory;
 use roots::Roots;
 use settings::Settings;
@@ -22,6 +25,9 @@ pub struct Boot {
     pub memory: Memory,
     pub roots: Roots,
     pub settings: Settings,
+    pub allocation: Allocation,
+    pub drivers: Drivers,
+    pub has_cut_line: bool,
     pub boot_display: Option<PciAddress>,
     /// Whether it lists functions, rather than only mentioning some.
     pub enumerates: bool,
@@ -29,15 +35,19 @@ pub struct Boot {
     pub lists_bars: bool,
     /// The function whose BARs are being listed.
     listing: Option<PciAddress>,
-    has_begun: bool,
+    pub has_begun: bool,
     saw_banner: bool,
 }
 
 impl Boot {
     pub fn take(&mut self, line: &str) {
-        if line.contains("NVRM:") {
-            nvidia::take(line, &mut self.functions);
-        } else if let Some((address, message)) = device_message(line) {
+        if let Some(message) = after(line, "NVRM:") {
+            return self.drivers.take_nvrm(message, &mut self.functions);
+        }
+        let device = device_message(line);
+        self.drivers.take(line, device.map(|(address, _)| address), &mut self.functions);
+        self.allocation.take(line);
+        if let Some((address, message)) = device {
             self.take_device_message(address, message);
         } else if line.contains("Linux version ") {
             self.saw_banner = true;
@@ -75,18 +85,27 @@ impl Boot {
         if let Some(listed) = self.listing.take_if(|listed| *listed != address) {
             self.functions.entry(listed).or_default().lists_bars = true;
         }
-        if let Some(function) = found {
+        if let Some(mut function) = found {
+            function.story.is_hot_plugged = self.allocation.is_hot_plugging;
             self.functions.insert(address, function);
             (self.listing, self.enumerates) = (Some(address), true);
         } else if let Some(buses) = between(message, "PCI bridge to [bus ", ']') {
             self.functions.entry(address).or_default().secondary_bus =
                 buses.split('-').next().and_then(hex);
+        } else if let Some(index) = log::cut_bar(message) {
+            self.has_cut_line = true;
+            resource::unsettle(index, message, self.functions.entry(address).or_default());
         } else if let Some(logged) = log::resource(message)
             && logged.event != Event::Other
         {
             let function = self.functions.entry(address).or_default();
             self.lists_bars |= resource::is_listing(&logged);
             function.lists_bars |= self.listing.is_some() && resource::ends_listing(&logged);
+            let (allocation, has_failed) = (&mut self.allocation, logged.event == Event::Failed);
+            function.story.is_hot_plugged |= allocation.is_hot_plugging && has_failed;
+            allocation.has_reallocated |= message.ends_with("released");
+            allocation.has_unplaced_virtual_function |=
+                has_failed && resource::is_virtual(&logged, function);
             resource::apply(&logged, function);
         } else if message.contains("setting as boot") || message.contains("Boot video device") {
             self.boot_display = Some(address);

@@ -1,5 +1,7 @@
 //! What a logged BAR or bridge window means for its function.
 
+use std::ops::RangeInclusive;
+
 use barswap_core::Range;
 use barswap_core::machine::lines::log::{Event, Resource};
 use barswap_core::pci::reg::BAR_COUNT;
@@ -9,6 +11,7 @@ use crate::parse::function::{Function, Width, bar};
 /// A bridge's memory windows are resources 14 and 15, or 8 and 9 in a kernel without SR-IOV.
 const WINDOWS: [u8; 2] = [14, 15];
 const WINDOWS_WITHOUT_IOV: [u8; 2] = [8, 9];
+const VIRTUAL_BARS: RangeInclusive<u8> = 7..=12;
 const BRIDGE_CLASS: u32 = 0x0604;
 
 /// Whether this is a BAR as the kernel first found it.
@@ -22,28 +25,66 @@ pub fn ends_listing(resource: &Resource) -> bool {
     !is_listing(resource) || resource.number.is_some_and(|index| index >= BAR_COUNT - 1 - registers)
 }
 
-pub fn apply(resource: &Resource, function: &mut Function) {
-    let placed =
-        resource.range.filter(|range| resource.event != Event::Unplaced && range.start() != 0);
+/// Whether it is a virtual function's BAR, in the older wording.
+pub fn is_virtual(resource: &Resource, function: &Function) -> bool {
+    resource.number.is_some_and(|it| VIRTUAL_BARS.contains(&it) && !is_window(it, function))
+}
+
+fn is_window(number: u8, function: &Function) -> bool {
     let is_bridge = function.class.is_some_and(|class| class >> 8 == BRIDGE_CLASS);
-    let is_window = |n| WINDOWS.contains(&n) || is_bridge && WINDOWS_WITHOUT_IOV.contains(&n);
+    WINDOWS.contains(&number) || is_bridge && WINDOWS_WITHOUT_IOV.contains(&number)
+}
+
+pub fn apply(resource: &Resource, function: &mut Function) {
+    let has_place = matches!(resource.event, Event::Listed | Event::Placed);
+    let placed = resource.range.filter(|range| has_place && range.start() != 0);
+    let refused = if resource.event == Event::Failed { resource.size } else { None };
     match resource.number {
-        Some(index) if index < BAR_COUNT => {
-            let known = function.bars.get(&index);
-            let size = resource.size.filter(|size| size.is_power_of_two());
-            let size = size.or(known.and_then(|bar| bar.size));
-            let needs_64_bits = size.is_some_and(|size| size > u32::MAX.into());
-            let wide = resource.wide.or(known.map(|bar| bar.wide)).unwrap_or(needs_64_bits);
-            let address = placed.map_or(0, Range::start);
-            function.bars.insert(index, bar(index, address, size, wide, resource.prefetchable));
-        }
-        Some(number) if !is_window(number) => {}
+        Some(index) if index < BAR_COUNT => apply_to_bar(resource, index, placed, function),
+        Some(number) if !is_window(number, function) => {}
         _ if resource.prefetchable => {
-            function.prefetch_window = Some(placed);
+            (function.prefetch_window, function.story.refused_prefetch) = (Some(placed), refused);
             if let Some(wide) = resource.wide {
                 function.show_width(if wide { Width::Shown64 } else { Width::Shown32 });
             }
         }
-        _ => function.memory_window = Some(placed),
+        _ => (function.memory_window, function.story.refused_memory) = (Some(placed), refused),
+    }
+}
+
+fn apply_to_bar(resource: &Resource, index: u8, placed: Option<Range>, function: &mut Function) {
+    let (known, story) = (function.bars.get(&index), &mut function.story);
+    let old_size = known.and_then(|bar| bar.size);
+    let mut size = resource.size.filter(|size| size.is_power_of_two()).or(old_size);
+    if resource.event == Event::Failed && old_size.is_some() {
+        let is_largest = function.bars.values().all(|bar| bar.size <= old_size);
+        if size > old_size {
+            (story.is_resizing, story.is_not_resized, size) = (true, true, old_size);
+        } else if is_largest {
+            story.is_resizing = false;
+        }
+    }
+    if placed.is_some() || resource.event == Event::Failed && !story.is_resizing {
+        story.unsettled.remove(&index);
+    } else {
+        story.unsettled.insert(index);
+    }
+    match resource.event {
+        Event::Listed if placed.is_some() => _ = story.placed_by_firmware.insert(index),
+        Event::Unplaced => _ = story.placed_by_firmware.remove(&index),
+        _ => {}
+    }
+    let needs_64_bits = size.is_some_and(|size| size > u32::MAX.into());
+    let wide = resource.wide.or(known.map(|bar| bar.wide)).unwrap_or(needs_64_bits);
+    let address = placed.map_or(0, Range::start);
+    function.bars.insert(index, bar(index, address, size, wide, resource.prefetchable));
+}
+
+/// A line that has lost its end may have placed the BAR, or taken its place away.
+pub fn unsettle(index: u8, message: &str, function: &mut Function) {
+    let may_be_placed = !["no s", "fail", "can't a"].iter().any(|start| message.contains(start));
+    let has_failed = function.bars.get(&index).is_some_and(|bar| !bar.assigned);
+    if may_be_placed || !has_failed {
+        function.story.unsettled.insert(index);
     }
 }

@@ -13,6 +13,7 @@ pub struct Roots {
     windows: BTreeMap<RootBus, BTreeSet<Range>>,
     /// Whether more windows may have followed the last line.
     is_unfinished: bool,
+    is_cut: bool,
 }
 
 impl Roots {
@@ -40,8 +41,13 @@ impl Roots {
         self.is_unfinished = false;
     }
 
+    /// Notes that lines were left out here.
+    pub fn interrupt(&mut self) {
+        self.is_cut |= self.is_unfinished;
+    }
+
     pub fn is_whole(&self) -> bool {
-        !self.is_unfinished
+        !self.is_unfinished && !self.is_cut
     }
 
     pub fn buses(&self) -> impl Iterator<Item = RootBus> {

@@ -22,6 +22,8 @@ pub struct Entry {
     hides_acs: bool,
     is_unreadable: bool,
     next_bar: u8,
+    /// Some versions print a line for the upper half of a BAR too.
+    next_line: u8,
     virtual_bars: usize,
 }
 
@@ -47,8 +49,18 @@ impl Entry {
             hides_acs: false,
             is_unreadable: false,
             next_bar: 0,
+            next_line: 0,
             virtual_bars: 0,
         }
+    }
+
+    /// Whether a line is about a BAR that this function can no longer have, and so is the next one's.
+    pub fn has_passed(&self, line: &str) -> bool {
+        let number = line.strip_prefix("Region ").and_then(|rest| rest.get(..1)?.parse().ok());
+        let is_counted = line.starts_with("Memory at ") && self.next_bar >= reg::BAR_COUNT;
+        // Regions within a capability belong to virtual functions.
+        let is_earlier = number.is_some_and(|number: u8| number < self.next_line);
+        self.part == Part::Bars && (is_counted || is_earlier)
     }
 
     pub fn take(&mut self, line: &str) -> bool {
@@ -115,7 +127,7 @@ impl Entry {
         if self.part != Part::Bars || index >= reg::BAR_COUNT {
             return;
         }
-        self.next_bar = index + 1;
+        (self.next_bar, self.next_line) = (index + 1, index + 1);
         let place = after(text, "Memory at ").map(first_word);
         let (Some(place), Some(kind)) = (place, between(text, "(", ')')) else { return };
         let size = between(text, "[size=", ']').and_then(size);

@@ -3,12 +3,14 @@
 mod dump;
 mod entry;
 mod heading;
+mod headless;
 mod tree;
 
 pub use tree::Tree;
 
 use super::function::Functions;
 use entry::Entry;
+use headless::Headless;
 
 #[derive(Default)]
 pub struct Listing {
@@ -16,6 +18,7 @@ pub struct Listing {
     pub shows_iommu: bool,
     /// Whether this lspci can tag an open window as 64-bit, so that its 32-bit tags are true.
     pub has_true_tags: bool,
+    pub headless: Headless,
     current: Option<Entry>,
 }
 
@@ -27,7 +30,13 @@ impl Listing {
             self.current = Some(Entry::new(address, function));
             return true;
         }
-        let is_taken = self.current.as_mut().is_some_and(|entry| entry.take(line));
+        if self.current.as_ref().is_some_and(|entry| entry.has_passed(line)) {
+            self.interrupt();
+        }
+        let is_taken = match &mut self.current {
+            Some(entry) => entry.take(line),
+            None => self.headless.take(line),
+        };
         // grep's mark for lines left out, or the next command.
         if !is_taken && (line == "--" || line.contains("lspci")) {
             self.interrupt();
@@ -41,6 +50,7 @@ impl Listing {
     }
 
     fn close(&mut self, is_whole: bool) {
+        self.headless.close();
         let Some(entry) = self.current.take() else { return };
         self.shows_iommu |= entry.has_iommu_group;
         self.has_true_tags |= entry.has_open_64_bit_tag;

@@ -3,6 +3,7 @@
 use std::collections::BTreeSet;
 
 use barswap_core::Range;
+use barswap_core::machine::platform::Kind;
 use barswap_core::machine::report::{Missing, Report};
 use barswap_core::machine::{FIXED_RANGES, Machine, RootWindow};
 use barswap_core::pci::RootBus;
@@ -31,9 +32,11 @@ pub fn add(report: &mut Report, log: &Boot, iomem: Map, gpu_roots: &BTreeSet<Roo
         && logged.is_empty()
         && iomem.root_windows.is_empty()
         || logged.iter().any(|w| w.range.start() == 0 && w.range.end() >= 4 * GIB);
+    // Such a board shows its devices low addresses, wherever the CPU has them.
+    let is_translated = report.facts.platform.kind == Some(Kind::DeviceTree);
     machine.root_windows = if is_unbounded {
         free_space(machine, gpu_roots)
-    } else if log.roots.is_whole() && has_low_windows(&logged, gpu_roots) {
+    } else if log.roots.is_whole() && (is_translated || has_low_windows(&logged, gpu_roots)) {
         logged
     } else if iomem.reaches_the_end
         && has_low_windows(&iomem.root_windows, gpu_roots)

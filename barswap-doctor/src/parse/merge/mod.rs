@@ -1,6 +1,7 @@
 //! One report out of what each source tells.
 
 mod devices;
+mod history;
 mod memory;
 mod tree;
 
@@ -12,7 +13,7 @@ use barswap_core::machine::report::{Missing, Report};
 
 use super::function::Functions;
 use super::{MAX_FUNCTIONS, MAX_RANGES, ParseError, Sources};
-use crate::gpus::DISPLAY_CLASS;
+use crate::gpus::Kind;
 use tree::Buses;
 
 pub fn report(mut sources: Sources) -> Result<Report, ParseError> {
@@ -20,14 +21,17 @@ pub fn report(mut sources: Sources) -> Result<Report, ParseError> {
         || [&sources.lspci.functions, &sources.tree.functions, &sources.hwloc.functions]
             .iter()
             .any(|functions| !functions.is_empty());
+    let history = history::of(&sources);
     let mut functions = merged_functions(&mut sources);
     if functions.len() > MAX_FUNCTIONS {
         return Err(ParseError::TooManyFunctions);
     }
-    let Sources { lspci, tree, log, iomem, hwloc, address_bits } = sources;
+    let Sources { lspci, tree, log, iomem, hwloc, platform, address_bits } = sources;
     let has_memory = !iomem.is_empty() || !log.memory.ram.is_empty();
     let has_roots = log.roots.buses().next().is_some();
-    if functions.is_empty() && !has_memory && !has_roots && address_bits.is_none() {
+    let has_bars =
+        lspci.headless.is_seen || history.nameless_failures > 0 || history.has_nameless_complaint;
+    if functions.is_empty() && !has_bars && !has_memory && !has_roots && address_bits.is_none() {
         let is_hidden = iomem.has_hidden_addresses;
         return Err(if is_hidden { ParseError::IomemNeedsRoot } else { ParseError::NotAReport });
     }
@@ -39,20 +43,23 @@ pub fn report(mut sources: Sources) -> Result<Report, ParseError> {
     devices::size_bars(&mut functions, &map.regions);
 
     let mut report = Report::default();
+    report.facts.history = history;
     let boards = Boards::with(&[]);
     for (&address, function) in &functions {
         let mut device = devices::device(address, function, &boards, lspci.has_true_tags);
         device.parent = buses.bridge_to(address.into());
         device.boot_display = log.boot_display == Some(address);
         devices::add_facts(&mut report.facts, &device, function);
+        history::add_story(&mut report, address, function);
         report.machine.devices.push(device);
     }
+    report.facts.platform = platform.finish(&report.machine.devices);
     report.facts.pci_options.clone_from(&log.settings.pci_options);
     report.facts.lockdown = log.settings.lockdown.map(String::from);
     report.facts.iommu = lspci.shows_iommu.then_some(true).or(log.settings.iommu);
     report.machine.address_bits = address_bits.unwrap_or(0);
 
-    let is_gpu = |d: &&Device| d.class >> 16 == DISPLAY_CLASS || boards.get(d.id).is_some();
+    let is_gpu = |d: &&Device| Kind::of(d, &report).is_some() || boards.get(d.id).is_some();
     let gpus: Vec<_> = report.machine.devices.iter().filter(is_gpu).map(|d| d.address).collect();
     let knows_tree = has_list && gpus.iter().all(|&gpu| buses.reaches_root(gpu, &functions));
     let knows_acs = knows_tree && buses.show_acs(&gpus, &functions);

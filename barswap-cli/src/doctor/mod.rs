@@ -1,0 +1,73 @@
+//! `doctor`, for a person: the verdict and the first fix, and then all that they rest on.
+
+mod machine;
+mod tables;
+
+use std::path::Path;
+use std::process::ExitCode;
+
+use anyhow::Result;
+use barswap_core::text::joined;
+use barswap_doctor::diagnosis::{Diagnosis, Outcome, Remedy, diagnose};
+
+use crate::args::Source;
+use crate::output::Output;
+use crate::source;
+
+pub fn run(socket: &Path, source: &Source, output: Output) -> Result<ExitCode> {
+    let (report, config) = source::load(socket, source)?;
+    let diagnosis = diagnose(&report, &config)?;
+    output.print(&diagnosis, || render(&diagnosis, source.from.is_empty()))?;
+    Ok(if diagnosis.lacking > 0 { ExitCode::FAILURE } else { ExitCode::SUCCESS })
+}
+
+fn render(diagnosis: &Diagnosis, is_live: bool) -> String {
+    let later = (2..).zip(diagnosis.remedies.iter().skip(1));
+    let later = later.map(|(number, remedy): (usize, _)| format!("{number}. {}", steps(remedy)));
+    let indented = |lines: &[String]| joined(lines.iter().map(|line| format!("  {line}")), "\n");
+    let gaps = diagnosis.missing.iter().map(|gap| format!("  {}: {}", gap.what, gap.command));
+    let (settle, gaps_title) = match is_live {
+        true => (None, "What this could not see (`sudo barswap doctor` sees more):"),
+        false => (diagnosis.settling_command, "The report lacks these. Each command adds one:"),
+    };
+    let parts = [
+        Some(headline(diagnosis)),
+        titled("If that does not help:", joined(later, "\n")),
+        titled(
+            "To settle it, run this on that machine, and give doctor the file:",
+            joined(settle.map(|it| format!("     {it}")), ""),
+        ),
+        titled("The report shows:", indented(&diagnosis.shows)),
+        titled("It rules out:", indented(&diagnosis.rules_out)),
+        titled("It leaves open:", indented(&diagnosis.leaves_open)),
+        tables::gpus(diagnosis),
+        machine::figures(diagnosis),
+        machine::picture(diagnosis),
+        tables::checks(diagnosis),
+        titled(gaps_title, joined(gaps, "\n")).filter(|_| settle.is_none()),
+    ];
+    joined(parts.into_iter().flatten(), "\n\n")
+}
+
+fn titled(title: &str, body: String) -> Option<String> {
+    (!body.is_empty()).then(|| format!("{title}\n{body}"))
+}
+
+fn headline(diagnosis: &Diagnosis) -> String {
+    let causes = diagnosis.explanations.iter().map(|text| format!("Cause: {text}"));
+    let lead = match diagnosis.outcome {
+        Outcome::Healthy => "",
+        Outcome::Failing if diagnosis.causes.is_empty() => {
+            "The cause is not in this report.\nLikeliest fix: "
+        }
+        Outcome::Failing => "Fix: ",
+        _ => "Likeliest fix, if so: ",
+    };
+    let first = diagnosis.remedies.first().map(|remedy| format!("{lead}{}", steps(remedy)));
+    joined([diagnosis.verdict.clone()].into_iter().chain(causes).chain(first), "\n")
+}
+
+fn steps(remedy: &Remedy) -> String {
+    let commands = remedy.commands.iter().map(|command| format!("\n     {command}"));
+    format!("{}{}", remedy.text, joined(commands, ""))
+}

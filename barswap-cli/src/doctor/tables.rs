@@ -1,0 +1,88 @@
+//! The GPUs, and the checks.
+
+use barswap_core::size::Size;
+use barswap_core::text::{joined, printable};
+use barswap_doctor::diagnosis::{Diagnosis, Verdict};
+use barswap_doctor::gpus::{Gpu, GpuBar, Kind};
+
+use crate::output::table;
+
+/// GPUs that differ only in their addresses share a row.
+pub fn gpus(diagnosis: &Diagnosis) -> Option<String> {
+    let likeness = |gpu: &Gpu| (gpu.name.clone(), bars(gpu, false));
+    let mut groups: Vec<Vec<&Gpu>> = Vec::new();
+    for gpu in &diagnosis.gpus {
+        match groups.iter_mut().find(|group| likeness(group[0]) == likeness(gpu)) {
+            Some(group) => group.push(gpu),
+            None => groups.push(vec![gpu]),
+        }
+    }
+    let row = |group: &Vec<&Gpu>| {
+        let (first, name) = (group[0], printable(&group[0].name));
+        let dies = group.iter().filter(|gpu| gpu.kind != Kind::BuiltIn);
+        let addresses = match group[..] {
+            [first, _, _, _, .., last] => format!("{}\n...\n{}", first.address, last.address),
+            _ => joined(group.iter().map(|gpu| gpu.address), "\n"),
+        };
+        vec![
+            spans(dies.clone().map(|gpu| gpu.die.0)),
+            spans(dies.map(|gpu| gpu.card.0)),
+            addresses,
+            if group.len() > 1 { format!("{} x {name}", group.len()) } else { name },
+            bars(first, group.len() == 1),
+        ]
+    };
+    let heading = ["DIE", "CARD", "PCI ADDRESS", "GPU", "BARS"];
+    (!groups.is_empty()).then(|| table(&heading, groups.iter().map(row)))
+}
+
+/// Such as `0, 2-5`.
+fn spans(numbers: impl Iterator<Item = usize>) -> String {
+    let numbers: Vec<_> = numbers.collect();
+    let runs = numbers.chunk_by(|a, b| (*a..=a + 1).contains(b)).map(|run| match run {
+        [first, .., last] if first != last => format!("{first}-{last}"),
+        _ => run[0].to_string(),
+    });
+    joined(runs, ", ")
+}
+
+fn bars(gpu: &Gpu, with_addresses: bool) -> String {
+    let bar = |bar: &GpuBar| {
+        let device = bar.id.device;
+        let function =
+            if device == gpu.address { String::new() } else { format!(" of .{}", device.function) };
+        let size = joined(bar.size.map(|size| format!(" {}", Size(size))), "");
+        let place = match bar.base {
+            None => "NOT PLACED".to_owned(),
+            Some(base) if with_addresses => format!("at {base:#x}"),
+            Some(_) => "placed".to_owned(),
+        };
+        format!("BAR{}{function}{size} {place}", bar.id.index)
+    };
+    let mut bars: Vec<_> = gpu.bars.iter().map(bar).collect();
+    match gpu.assigned {
+        None => bars.push("its big BAR is not in the report".to_owned()),
+        Some(false) if gpu.bars.iter().all(|bar| bar.base.is_some()) => {
+            bars.push("its big BAR is NOT PLACED".to_owned())
+        }
+        Some(_) => {}
+    }
+    bars.join("\n")
+}
+
+/// What is unknown matters only to someone who will use barswap.
+pub fn checks(diagnosis: &Diagnosis) -> Option<String> {
+    let wants_barswap = diagnosis.remedies.iter().any(|remedy| remedy.kind == "barswap");
+    let rows = diagnosis.checks.iter().filter_map(|check| {
+        let verdict = match check.verdict {
+            Verdict::Ok => "ok",
+            Verdict::Note => "note",
+            Verdict::Warning => "WARNING",
+            Verdict::Unknown if wants_barswap => "unknown",
+            Verdict::Unknown => return None,
+        };
+        Some(vec![check.check.to_owned(), verdict.to_owned(), check.text.clone()])
+    });
+    let rows: Vec<_> = rows.collect();
+    (!rows.is_empty()).then(|| table(&["CHECK", "RESULT", ""], rows))
+}

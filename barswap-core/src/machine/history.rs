@@ -1,0 +1,53 @@
+//! How the BARs came to be as they are, by the kernel's log, and how far a paste can be believed.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use serde::{Deserialize, Serialize};
+
+use crate::pci::{BarId, PciAddress};
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+#[non_exhaustive]
+pub struct History {
+    /// What the kernel asked for a bridge's prefetchable window, and did not get.
+    pub refused_prefetch: BTreeMap<PciAddress, u64>,
+    /// The same for its other memory window.
+    pub refused_memory: BTreeMap<PciAddress, u64>,
+    /// BARs that firmware had given a usable place.
+    pub placed_by_firmware: BTreeSet<BarId>,
+    /// Whether the kernel gave up firmware's bridge windows, to try again.
+    pub has_reallocated: bool,
+    pub has_unplaced_virtual_function: bool,
+    /// Whether anything was plugged in by Thunderbolt.
+    pub has_thunderbolt: bool,
+    pub hot_plugged: BTreeSet<PciAddress>,
+    /// Functions whose driver asked for a larger BAR, and did not get it.
+    pub not_resized: BTreeSet<PciAddress>,
+    pub complaints: BTreeMap<PciAddress, Complaint>,
+    /// How many GPUs lack a BAR, in lines that name no function.
+    pub nameless_failures: usize,
+    /// Whether a GPU's driver gave up, in such lines.
+    pub has_nameless_complaint: bool,
+    /// The space that Hyper-V's driver asked for, and did not get.
+    pub refused_by_hyper_v: Option<u64>,
+
+    /// BARs whose story breaks off before the kernel has placed them or given up.
+    pub unsettled: BTreeSet<BarId>,
+    /// Whether the list of functions shows signs of a filter or a cut.
+    pub omits_devices: bool,
+    /// Whether the log ends while the kernel may still move what is placed.
+    pub ends_early: bool,
+    /// Whether a line about a BAR has lost its end.
+    pub has_cut_line: bool,
+}
+
+/// What a GPU's driver said as it gave up.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+#[non_exhaustive]
+pub enum Complaint {
+    /// A missing BAR is one of several causes.
+    ProbeFailed,
+    BarIsMissing,
+}

@@ -1,0 +1,187 @@
+//! What the parts of a diagnosis work from.
+
+use barswap_core::Range;
+use barswap_core::config::Config;
+use barswap_core::layout::MIN_SLOT;
+use barswap_core::machine::live::ASSUMED_BIG_BAR;
+use barswap_core::machine::platform::Kind;
+use barswap_core::machine::report::{Missing, Report};
+use barswap_core::pci::PciAddress;
+use barswap_core::size::{GIB, MIB};
+
+use super::potential::Potential;
+use super::shortfall::{self, Shortfall};
+use crate::gpus::Gpu;
+
+pub struct Case<'a> {
+    pub report: &'a Report,
+    pub gpus: &'a [Gpu],
+    /// Not those that have fallen off the bus, which no address would help, nor barswapd's.
+    pub lacking: Vec<&'a Gpu>,
+    /// Those that may lack a BAR: the report breaks off, or has only their driver's failure.
+    pub suspects: Vec<&'a Gpu>,
+    /// `None` if no GPU lacks a BAR, or the report is too thin to lay out.
+    pub potential: Option<Potential>,
+    /// The same with the usual size for each BAR whose own is unknown. It proves no cause.
+    pub assumed: Option<Potential>,
+    pub shortfalls: Vec<Shortfall>,
+}
+
+/// Whether a GPU needs a place above 4 GiB.
+pub fn is_big(gpu: &Gpu) -> bool {
+    gpu.assigned == Some(false) || gpu.big_bar.is_some_and(|size| size >= 4 * GIB)
+}
+
+/// What Linux, up to 6.12 at least, asks for to hold some GPUs. It rounds each bridge's window up to
+/// half of the largest BAR in it.
+pub fn kernel_demand<'a>(gpus: impl IntoIterator<Item = &'a Gpu>) -> u64 {
+    let demand = |gpu: &Gpu| {
+        let big = gpu.big_bar.unwrap_or(0);
+        let has_companion = gpu.bars.iter().filter(|bar| bar.goes_high).count() > 1;
+        big.saturating_add(if has_companion { big / 2 } else { 0 })
+    };
+    total(gpus.into_iter().filter(|gpu| is_big(gpu)).map(demand))
+}
+
+pub fn total(sizes: impl IntoIterator<Item = u64>) -> u64 {
+    sizes.into_iter().fold(0, u64::saturating_add)
+}
+
+impl<'a> Case<'a> {
+    pub fn new(report: &'a Report, config: &Config, gpus: &'a [Gpu]) -> Self {
+        let (facts, history) = (&report.facts, &report.facts.history);
+        let is_served = |gpu: &Gpu| facts.served.iter().any(|dies| dies.contains(&gpu.address));
+        let open = gpus.iter().filter(|gpu| !facts.lost.contains(&gpu.address) && !is_served(gpu));
+        let (lacking, mut suspects): (Vec<_>, Vec<_>) = open.partition(|gpu| gpu.lacks_a_bar());
+        suspects.retain(|gpu| {
+            let has_complaint = history.complaints.contains_key(&gpu.address);
+            history.unsettled.iter().any(|bar| bar.device == gpu.address)
+                || has_complaint && facts.unlisted_bars.contains(&gpu.address)
+        });
+        let potential = if lacking.is_empty() { None } else { Potential::of(report, config, gpus) };
+        let assume = || {
+            let mut report = report.clone();
+            report.machine.assume_bar_sizes(&config.board_table());
+            let mut sized = crate::gpus::gpus(&report, config);
+            for gpu in sized.iter_mut().filter(|gpu| gpu.lacks_a_bar()) {
+                gpu.big_bar.get_or_insert(ASSUMED_BIG_BAR);
+            }
+            Potential::of(&report, config, &sized)
+        };
+        let assumed = (potential.is_none() && !lacking.is_empty()).then(assume).flatten();
+        let shortfalls = shortfall::find(report, &lacking);
+        Self { report, gpus, lacking, suspects, potential, assumed, shortfalls }
+    }
+
+    pub fn platform(&self) -> Option<Kind> {
+        self.report.facts.platform.kind
+    }
+
+    pub fn is_guest(&self) -> bool {
+        self.platform().is_some_and(Kind::is_guest)
+    }
+
+    pub fn address_bits(&self) -> Option<u8> {
+        self.report.knows(Missing::AddressBits).then_some(self.report.machine.address_bits)
+    }
+
+    /// Whether the kernel was booted with `pci=NAME`.
+    pub fn has_option(&self, name: &str) -> bool {
+        let mut options = self.report.facts.pci_options.iter().flatten();
+        options.any(|option| option == name || option.strip_suffix("=on") == Some(name))
+    }
+
+    pub fn kernel_demand(&self) -> u64 {
+        kernel_demand(self.gpus)
+    }
+
+    /// The root windows that the lacking GPUs could use.
+    pub fn windows(&self) -> impl Iterator<Item = Range> {
+        let machine = &self.report.machine;
+        let knows_bus = self.report.knows(Missing::Tree) && !self.has_option("nocrs");
+        let serves = move |bus| self.lacking.iter().any(|gpu| machine.root_bus(gpu.address) == bus);
+        let is_any_theirs = machine.root_windows.iter().any(|window| serves(window.bus));
+        (machine.root_windows.iter())
+            .filter(move |window| !knows_bus || !is_any_theirs || serves(window.bus))
+            .map(|window| window.range)
+    }
+
+    /// Their addresses above RAM and above 4 GiB that the CPU can reach.
+    pub fn high_windows(&self) -> Vec<Range> {
+        let machine = &self.report.machine;
+        let limit = self.address_bits().map_or(u64::MAX, |_| machine.address_limit());
+        let high = Range::new(4 * GIB, limit - 1);
+        let windows = self.windows().filter_map(|window| window.intersection(high?));
+        windows.flat_map(|window| window.without(machine.ram.iter().copied())).collect()
+    }
+
+    /// Those in the first MiB are for VGA and option ROMs.
+    pub fn low_windows(&self) -> Vec<Range> {
+        let low = Range::new(MIB, 4 * GIB - 1);
+        self.windows().filter_map(|window| window.intersection(low?)).collect()
+    }
+
+    /// What is left of some root windows, if the lacking GPUs' root ports gave up what they have.
+    pub fn free(&self, windows: &[Range]) -> Vec<Range> {
+        let ports: Vec<_> = self.lacking.iter().map(|gpu| self.top(gpu.address)).collect();
+        let others = self.report.machine.children(None).filter(|it| !ports.contains(&it.address));
+        let taken: Vec<_> = others.flat_map(|device| device.claims()).collect();
+        windows.iter().flat_map(|window| window.without(taken.iter().copied())).collect()
+    }
+
+    /// The highest known bridge above a function, or else the function.
+    pub fn top(&self, function: PciAddress) -> PciAddress {
+        self.report.machine.ancestors(function).last().map_or(function, |port| port.address)
+    }
+
+    /// Whether the report shows that addresses above 4 GiB are in use, or declared.
+    pub fn has_high_space(&self) -> bool {
+        let mut claims = self.report.machine.devices.iter().flat_map(|device| {
+            device.assigned_ranges().chain(device.bridge.and_then(|bridge| bridge.prefetch))
+        });
+        match self.report.knows(Missing::RootWindows) {
+            true => !self.high_windows().is_empty(),
+            false => claims.any(|range| range.start() >= 4 * GIB),
+        }
+    }
+
+    pub fn is_hot_plugged(&self, gpu: PciAddress) -> bool {
+        let (machine, facts) = (&self.report.machine, &self.report.facts);
+        let is_thunderbolts = machine.ancestors(gpu).any(|bridge| {
+            let name = facts.names.get(&bridge.address).cloned();
+            let name = name.unwrap_or_else(|| {
+                let listed = pci_ids::Device::from_vid_pid(bridge.id.vendor, bridge.id.device);
+                listed.map_or("", pci_ids::Device::name).to_owned()
+            });
+            name.contains("Thunderbolt") || name.contains("USB4")
+        });
+        is_thunderbolts
+            || facts.history.hot_plugged.contains(&gpu)
+            || facts.history.has_thunderbolt && !self.report.knows(Missing::Tree)
+    }
+
+    /// The size of the largest unplaced BAR, if it has no place between RAM and the CPU's limit.
+    pub fn bar_that_ram_shuts_out(&self) -> Option<u64> {
+        let unplaced = self.lacking.iter().filter(|gpu| gpu.assigned == Some(false));
+        let size = unplaced.filter_map(|gpu| gpu.big_bar).max().filter(|&size| size >= MIN_SLOT)?;
+        let space = self.report.machine.high_space();
+        let has_place = space.and_then(|space| space.aligned_blocks(size).next()).is_some();
+        (self.address_bits().is_some() && self.report.knows(Missing::Ram) && !has_place)
+            .then_some(size)
+    }
+
+    /// False only if the kernel could not place them all even with every free address.
+    pub fn could_kernel_fit(&self) -> bool {
+        let space = self.report.machine.high_space();
+        self.bar_that_ram_shuts_out().is_none()
+            && self
+                .potential
+                .as_ref()
+                .is_none_or(|_| space.is_some_and(|space| space.size() >= self.kernel_demand()))
+    }
+
+    pub fn lacks_low_bar(&self) -> bool {
+        let mut bars = self.lacking.iter().flat_map(|gpu| &gpu.bars);
+        bars.any(|bar| !bar.goes_high && bar.base.is_none())
+    }
+}

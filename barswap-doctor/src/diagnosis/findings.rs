@@ -1,0 +1,191 @@
+//! The verdict, and what the report shows, rules out and leaves open.
+
+use barswap_core::machine::history::Complaint;
+use barswap_core::machine::report::Missing;
+use barswap_core::size::{GIB, Size};
+use barswap_core::text::{counted, joined, printable};
+use serde::Serialize;
+
+use super::case::{Case, total};
+use super::shortfall::Exact;
+use crate::gpus::{Gpu, Kind};
+
+/// A rig's GPUs all fail alike.
+const MOST_NAMED: usize = 3;
+/// No GPU has more memory BARs.
+const MOST_BARS: usize = 3;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "kebab-case")]
+#[non_exhaustive]
+pub enum Outcome {
+    /// The report shows that each GPU has its BARs.
+    Healthy,
+    /// barswapd routes each that has not.
+    Served,
+    /// It shows that a GPU lacks a BAR.
+    Failing,
+    /// It shows signs of that, and no proof.
+    Suspect,
+    /// It shows too little.
+    Unknown,
+}
+
+pub fn outcome(case: &Case) -> Outcome {
+    let (report, history) = (case.report, &case.report.facts.history);
+    let is_shown = |gpu: &Gpu| {
+        let is_listed =
+            !report.facts.unlisted_bars.contains(&gpu.address) || gpu.bars.len() >= MOST_BARS;
+        gpu.assigned.is_some() && (is_listed || report.facts.lost.contains(&gpu.address))
+    };
+    // A list with no GPU in it may be the start of a longer one. Only a live report knows the module.
+    let has_subject = !case.gpus.is_empty() || report.facts.module.is_some();
+    let is_whole = report.knows(Missing::Devices)
+        && !(history.omits_devices || history.ends_early || history.has_cut_line);
+    let is_refused = history.refused_prefetch.values().any(|&size| size >= GIB);
+    let mut bars = report.machine.devices.iter().filter(|it| it.class == 0).flat_map(|it| &it.bars);
+    if !case.lacking.is_empty()
+        || history.nameless_failures > 0 && !is_whole
+        || history.refused_by_hyper_v.is_some()
+    {
+        Outcome::Failing
+    } else if report.facts.served.is_some() {
+        Outcome::Served
+    } else if !case.suspects.is_empty() {
+        Outcome::Suspect
+    } else if is_whole && has_subject && case.gpus.iter().all(is_shown) {
+        Outcome::Healthy
+    } else if history.has_nameless_complaint || is_refused || bars.any(|bar| !bar.assigned) {
+        Outcome::Suspect
+    } else {
+        Outcome::Unknown
+    }
+}
+
+pub fn verdict(case: &Case, outcome: Outcome) -> String {
+    let (lacking, gpus) = (case.lacking.len(), counted(case.gpus.len(), "GPU"));
+    let served = case.report.facts.served.as_ref().map(|dies| {
+        format!(
+            "barswapd is running, with {}. `barswap status` shows them.",
+            counted(dies.len(), "die")
+        )
+    });
+    let are_placed = !case.gpus.is_empty() && case.gpus.iter().all(|it| it.assigned == Some(true));
+    let text = match outcome {
+        Outcome::Failing if lacking == 0 => {
+            "A device that looks like a GPU lacks a BAR.".to_owned()
+        }
+        Outcome::Failing if case.gpus.len() == 1 => format!("{}.", lack(case.lacking[0])),
+        Outcome::Failing => format!("A BAR is missing on {lacking} of {gpus}."),
+        Outcome::Served => "No GPU is left without addresses.".to_owned(),
+        Outcome::Suspect => "A BAR may be missing, but this report does not prove it.".to_owned(),
+        Outcome::Healthy if case.gpus.is_empty() => "There is no GPU here.".to_owned(),
+        Outcome::Healthy => format!("Every GPU in this report has its BARs ({gpus})."),
+        Outcome::Unknown if are_placed => {
+            format!(
+                "No BAR is missing in this excerpt ({gpus}), but it cannot clear the whole machine."
+            )
+        }
+        Outcome::Unknown => {
+            "This report shows no missing BAR, but too little to rule one out.".to_owned()
+        }
+    };
+    let lost = case.gpus.iter().filter(|gpu| case.report.facts.lost.contains(&gpu.address));
+    let lost = lost.take(MOST_NAMED).map(|gpu| format!("{} has fallen off the bus.", gpu.address));
+    let is_back = |gpu: &&Gpu| {
+        let was_tried = case.report.facts.history.not_resized.contains(&gpu.address);
+        was_tried && gpu.assigned == Some(true) && !gpu.lacks_a_bar()
+    };
+    let resized = case.gpus.iter().filter(is_back).take(MOST_NAMED).map(|gpu| {
+        format!("Only a resize failed for {}, which has its BARs at their old sizes.", gpu.address)
+    });
+    joined([text].into_iter().chain(served).chain(lost).chain(resized), " ")
+}
+
+fn lack(gpu: &Gpu) -> String {
+    let bars = gpu.bars.iter().filter(|bar| bar.base.is_none()).map(|bar| {
+        format!(
+            "BAR{}{}",
+            bar.id.index,
+            joined(bar.size.map(|size| format!(" ({})", Size(size))), "")
+        )
+    });
+    let bars = Some(joined(bars, ", ")).filter(|text| !text.is_empty());
+    let name = match gpu.kind {
+        Kind::Unknown => "like a GPU, by its BARs".to_owned(),
+        _ => printable(&gpu.name),
+    };
+    format!(
+        "{} ({name}) has no address for {}",
+        gpu.address,
+        bars.as_deref().unwrap_or("its big BAR")
+    )
+}
+
+pub fn shows(case: &Case, has_cause: bool) -> Vec<String> {
+    let history = &case.report.facts.history;
+    let mut found: Vec<_> = case.lacking.iter().take(MOST_NAMED).map(|gpu| lack(gpu)).collect();
+    found.extend(history.complaints.iter().take(MOST_NAMED).map(
+        |(gpu, complaint)| match complaint {
+            Complaint::BarIsMissing => format!("the driver of {gpu} says that a BAR is missing"),
+            _ => format!("the driver of {gpu} gave up"),
+        },
+    ));
+    // A cause names the window that matters, and others are short only because of that one.
+    if has_cause {
+        return found;
+    }
+    found.extend(case.shortfalls.iter().take(MOST_NAMED).map(ToString::to_string));
+    let high = total(case.high_windows().iter().map(|window| window.size()));
+    if !case.lacking.is_empty() && (1..case.kernel_demand()).contains(&high) {
+        let (high, demand) = (Exact(high), Exact(case.kernel_demand()));
+        found.push(format!(
+            "the root window above 4 GiB has {high}, where the kernel asks for {demand}"
+        ));
+    }
+    found
+}
+
+pub fn rules_out(case: &Case, outcome: Outcome) -> Vec<String> {
+    let is_low = case.lacks_low_bar() && case.lacking.iter().all(|gpu| gpu.assigned == Some(true));
+    let is_physical = case.platform().is_some_and(|kind| !kind.is_guest());
+    let is_board = case.platform() == Some(barswap_core::machine::platform::Kind::DeviceTree);
+    let facts = [
+        (
+            case.has_high_space() && !is_board,
+            "Above 4G Decoding being off: there is space above 4 GiB",
+        ),
+        (is_low, "a want of room for the big BAR: it has its place"),
+        (is_physical, "a hypervisor's setting: this is no guest"),
+        (case.has_option("realloc"), "a want of pci=realloc: it is set"),
+        (case.has_option("nocrs"), "a want of pci=nocrs: it is set"),
+    ];
+    let is_asked = matches!(outcome, Outcome::Failing | Outcome::Suspect);
+    facts.into_iter().filter(|(holds, _)| *holds && is_asked).map(|(_, text)| text.into()).collect()
+}
+
+pub fn leaves_open(case: &Case, outcome: Outcome, has_cause: bool) -> Vec<String> {
+    let history = &case.report.facts.history;
+    let is_failing = outcome == Outcome::Failing;
+    let mut open: Vec<_> = (case.suspects.iter().take(MOST_NAMED))
+        .map(|gpu| format!("whether {} got its BARs in the end", gpu.address))
+        .collect();
+    let is_told = case.lacking.iter().any(|gpu| history.complaints.contains_key(&gpu.address));
+    let is_by_log = !history.refused_prefetch.is_empty() || !case.report.knows(Missing::Devices);
+    let facts = [
+        (
+            history.has_cut_line,
+            "what some lines say: the paste is wrapped or cut at the right. Attach it as a file",
+        ),
+        (is_failing && !has_cause, "the cause"),
+        (is_failing && case.lacking.is_empty(), "which device it is"),
+        (history.omits_devices, "what other devices there are"),
+        (history.ends_early && !is_failing, "what the kernel did after the log ends"),
+        (
+            !case.lacking.is_empty() && history.omits_devices && is_by_log && !is_told,
+            "whether a later try of the kernel's placed it",
+        ),
+    ];
+    open.extend(facts.into_iter().filter(|(holds, _)| *holds).map(|(_, text)| text.to_owned()));
+    open
+}

@@ -1,0 +1,122 @@
+//! What can be done with the cards and the RAM, and barswap itself.
+
+use barswap_core::Range;
+use barswap_core::machine::live::ASSUMED_BIG_BAR;
+use barswap_core::machine::platform::Kind;
+use barswap_core::pci::PciId;
+use barswap_core::size::{MIB, Size};
+use barswap_core::text::counted;
+
+use super::firmware::DESKTOP_ADDRESS_BITS;
+use super::{Case, Remedy, remedy};
+use crate::diagnosis::case::is_big;
+use crate::gpus;
+
+/// A resizable BAR of this size fits below 4 GiB on most machines.
+const SMALL_BAR: u64 = 256 * MIB;
+const TESLA_M60: PciId = PciId { vendor: PciId::NVIDIA, device: 0x13f2 };
+
+/// The largest size at which each resizable BAR has an even share of the window that is too small.
+pub fn shrink(case: &Case) -> Option<Remedy> {
+    let machine = &case.report.machine;
+    let largest = |windows: Vec<Range>| windows.into_iter().map(Range::size).max();
+    let mut commands = Vec::new();
+    for resizable in &case.report.facts.resizable {
+        let (device, index) = (resizable.bar.device, resizable.bar.index);
+        let is_beside =
+            |gpu: &&gpus::Gpu| machine.root_bus(gpu.address) == machine.root_bus(device);
+        let short =
+            case.shortfalls.iter().find(|it| it.is_prefetch && machine.is_below(device, it.bridge));
+        let shares =
+            |gpu: &&gpus::Gpu| short.is_none_or(|it| machine.is_below(gpu.address, it.bridge));
+        let dies =
+            case.gpus.iter().filter(is_beside).filter(shares).filter(|gpu| is_big(gpu)).count();
+        let root =
+            || largest(case.high_windows()).or_else(|| largest(case.free(&case.low_windows())));
+        // Half is left for the companions and the kernel's rounding.
+        let share = |space: u64| space / dies.max(1) as u64 / 2;
+        let in_short = short.map(|it| share(it.window.size()));
+        let in_short = in_short.filter(|&share| resizable.sizes.iter().any(|&size| size <= share));
+        let share = in_short.or_else(|| root().map(share)).unwrap_or(SMALL_BAR);
+        let size =
+            resizable.sizes.iter().copied().filter(|size| (MIB..=share).contains(size)).max();
+        let mut bars = case.gpus.iter().flat_map(|gpu| &gpu.bars);
+        let current = bars.find(|bar| bar.id == resizable.bar).and_then(|bar| bar.size);
+        if let Some(size) = size.filter(|&size| current.is_some_and(|current| size < current))
+            && case.lacking.iter().any(is_beside)
+        {
+            let file = format!("/sys/bus/pci/devices/{device}/resource{index}_resize");
+            commands.push(format!(
+                "echo {} | sudo tee {file}   # {}",
+                (size / MIB).ilog2(),
+                Size(size)
+            ));
+        }
+    }
+    let text = "Shrink the resizable BARs, with no driver bound. It takes Linux 6.1, and lasts until the next boot.";
+    (!commands.is_empty()).then(|| remedy("resize", text, commands))
+}
+
+pub fn move_card(_: &Case) -> Option<Remedy> {
+    let text = "Move the card to a socket or riser whose bridges have 64-bit windows, such as the CPU's x16 socket.";
+    Some(remedy("move-card", text, Vec::new()))
+}
+
+pub fn barswap(case: &Case) -> Option<Remedy> {
+    let potential = case.potential.as_ref().or(case.assumed.as_ref())?;
+    // A desktop's chipset forwards whatever lies above RAM. A server forwards only what firmware set up.
+    let is_desktop = case.address_bits().is_some_and(|bits| bits <= DESKTOP_ADDRESS_BITS);
+    let live = if is_desktop { potential.undeclared.live } else { potential.declared.live };
+    let suits = match case.platform() {
+        None | Some(Kind::Pc | Kind::Mac) => true,
+        Some(Kind::Qemu) => is_desktop,
+        Some(_) => false,
+    };
+    let is_fixed =
+        |gpu: &&gpus::Gpu| gpu.kind == gpus::Kind::Gpu && !case.is_hot_plugged(gpu.address);
+    let facts = &case.report.facts;
+    let text = if facts.lockdown.as_ref().is_some_and(|mode| mode != "none") {
+        "Use barswap with the rescan backend, one card at a time.".to_owned()
+    } else if case.potential.is_none() {
+        format!("Use barswap, which would work for a BAR of the usual {}.", Size(ASSUMED_BIG_BAR))
+    } else {
+        format!("Use barswap, for {} at a time, with no BIOS flash.", counted(live, "die"))
+    };
+    (live > 0 && suits && case.lacking.iter().any(is_fixed))
+        .then(|| remedy("barswap", text, vec!["sudo barswap setup".to_owned()]))
+}
+
+pub fn less_ram(case: &Case) -> Option<Remedy> {
+    let (size, limit) = (case.bar_that_ram_shuts_out()?, case.report.machine.address_limit());
+    if size >= limit {
+        let text = "This CPU cannot address such a BAR at all; use a newer one.";
+        return Some(remedy("newer-cpu", text, Vec::new()));
+    }
+    let text = format!(
+        "Take out a memory module: no software helps until RAM ends below {}, and it ends higher than \
+         its size, since some is remapped. mem= does not help.",
+        Size(limit - size)
+    );
+    Some(remedy("less-ram", text, Vec::new()))
+}
+
+pub fn less_ram_for_more_slots(case: &Case) -> Option<Remedy> {
+    let slot = case.potential.as_ref()?.widest.slots().first()?.size();
+    let gained = (case.report.machine.ram_top().checked_sub(1)? / slot).try_into().ok()?;
+    let text = format!(
+        "Take out RAM until it ends below {}, to gain {}.",
+        Size(slot),
+        counted(gained, "slot")
+    );
+    (gained > 0).then(|| remedy("less-ram", text, Vec::new()))
+}
+
+pub fn small_bar_mode(case: &Case) -> Option<Remedy> {
+    let text = "Put the Tesla M60 in graphics mode with NVIDIA's gpumodeswitch, which gives it a BAR of \
+                256 MiB. It rewrites the card's firmware, and may need a machine where the card works.";
+    let commands = vec!["sudo ./gpumodeswitch --gpumode graphics".to_owned()];
+    case.lacking
+        .iter()
+        .any(|gpu| gpu.id == TESLA_M60)
+        .then(|| remedy("small-bar-mode", text, commands))
+}

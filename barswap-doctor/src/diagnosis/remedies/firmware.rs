@@ -1,0 +1,77 @@
+//! Settings of a physical machine's firmware, and its device tree.
+
+use barswap_core::machine::platform::Kind;
+use barswap_core::size::{GIB, Size};
+
+use super::{Case, Remedy, remedy};
+
+/// The CPUs of the boards that were made before the setting was usual.
+const OLD_ADDRESS_BITS: u8 = 36;
+/// Desktop CPUs of Intel's long had no more, and their boards no setting for the window's size.
+pub const DESKTOP_ADDRESS_BITS: u8 = 39;
+
+fn has_settings(case: &Case) -> bool {
+    matches!(case.platform(), None | Some(Kind::Pc))
+}
+
+/// Whether the board is too old to be likely to have the setting, if it could help.
+fn wants_above_4g(case: &Case) -> Option<bool> {
+    let is_old = case.address_bits().is_some_and(|bits| bits <= OLD_ADDRESS_BITS);
+    let could_help = !case.has_high_space() && (!is_old || case.could_kernel_fit());
+    (has_settings(case) && could_help).then_some(is_old)
+}
+
+pub fn above_4g(case: &Case) -> Option<Remedy> {
+    let text = "Turn on Above 4G Decoding in the firmware's settings, and turn off CSM if it is hidden. \
+                Dell calls it Memory Mapped I/O above 4 GB, and HP PCI Express 64-Bit BAR Support, \
+                under Ctrl+A.";
+    (!wants_above_4g(case)?).then(|| remedy("above-4g", text, Vec::new()))
+}
+
+pub fn above_4g_on_an_old_board(case: &Case) -> Option<Remedy> {
+    let text = "Turn on Above 4G Decoding in the firmware's settings, if it is there. Few boards of this \
+                age have it, and some then do not start with the card in.";
+    wants_above_4g(case)?.then(|| remedy("above-4g", text, Vec::new()))
+}
+
+pub fn high_window(case: &Case) -> Option<Remedy> {
+    let demand = case.kernel_demand();
+    let is_server = case.address_bits().is_none_or(|bits| bits > DESKTOP_ADDRESS_BITS);
+    let size = match demand.checked_next_power_of_two()? {
+        _ if case.lacking.iter().any(|gpu| gpu.big_bar.is_none()) => String::new(),
+        _ if case.high_windows().iter().any(|window| window.size() >= demand) => return None,
+        size if size >= 4 * GIB => format!(" to {} or more", Size(size)),
+        _ => return None,
+    };
+    let text = format!(
+        "In the firmware's settings, raise MMIO High Size or MMIO High Granularity{size}, if it has \
+         such a setting."
+    );
+    (has_settings(case) && is_server && case.has_high_space())
+        .then(|| remedy("high-window", text, Vec::new()))
+}
+
+pub fn low_window(case: &Case) -> Option<Remedy> {
+    let text = "Make room below 4 GiB: in the firmware's settings lower Max TOLUD, or turn off the \
+                integrated graphics and other devices that you do not use.";
+    has_settings(case).then(|| remedy("low-window", text, Vec::new()))
+}
+
+pub fn no_sr_iov(case: &Case) -> Option<Remedy> {
+    let text = "If you need the virtual functions, turn on SR-IOV in the firmware's settings, so that \
+                it leaves room for them.";
+    (has_settings(case) && case.report.facts.history.has_unplaced_virtual_function)
+        .then(|| remedy("sr-iov", text, Vec::new()))
+}
+
+pub fn device_tree(case: &Case) -> Option<Remedy> {
+    let size = case.gpus.iter().filter_map(|gpu| gpu.big_bar).max();
+    let size = size.and_then(|size| size.checked_mul(4));
+    let size =
+        size.map(|size| format!(" to {}, where the chip allows", Size(size))).unwrap_or_default();
+    let text = format!(
+        "Enlarge `ranges` of the PCIe controller in the device tree{size}. The board's newest kernel \
+         and device tree may have done so already, so update those first."
+    );
+    (case.platform() == Some(Kind::DeviceTree)).then(|| remedy("device-tree", text, Vec::new()))
+}

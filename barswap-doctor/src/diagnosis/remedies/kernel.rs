@@ -1,0 +1,98 @@
+//! The kernel's options, another kernel, and a rescan.
+
+use barswap_core::machine::platform::Kind;
+use barswap_core::machine::report::Missing;
+use barswap_core::size::{GIB, MIB};
+
+use super::{Case, Remedy, remedy};
+use crate::diagnosis::case::kernel_demand;
+
+/// The first kernel with a hot-plug option for each kind of window.
+const SEPARATE_HOT_PLUG_SIZES: [u32; 2] = [5, 5];
+/// Enough for a GPU's registers, and for a big BAR that is not resized.
+const USUAL_RESERVATIONS: [u64; 2] = [64 * MIB, GIB];
+
+/// `None` on a board that has no GRUB, and whose windows no option changes.
+fn option(case: &Case, kind: &'static str, option: &str, text: &str) -> Option<Remedy> {
+    let edit = format!("sudo sed -i 's/^GRUB_CMDLINE_LINUX=\"/&{option} /' /etc/default/grub");
+    let commands = vec![edit, "sudo update-grub && sudo reboot".into()];
+    (case.platform() != Some(Kind::DeviceTree))
+        .then(|| remedy(kind, format!("Boot with {option}. {text}"), commands))
+}
+
+pub fn realloc(case: &Case) -> Option<Remedy> {
+    let text = "The kernel may then resize the bridge windows that firmware set up.";
+    option(case, "pci=realloc", "pci=realloc", text).filter(|_| !case.has_option("realloc"))
+}
+
+pub fn realloc_if_it_fits(case: &Case) -> Option<Remedy> {
+    let fits = case.high_windows().iter().any(|window| window.size() >= case.kernel_demand());
+    realloc(case).filter(|_| fits)
+}
+
+pub fn no_realloc(case: &Case) -> Option<Remedy> {
+    let also = if case.has_option("realloc") { " Take pci=realloc out." } else { "" };
+    let text = format!("The kernel then keeps what firmware set up.{also}");
+    option(case, "pci=realloc=off", "pci=realloc=off", &text)
+}
+
+/// An excerpt may show the retry, but not where firmware had the BAR.
+pub fn no_realloc_if_suspected(case: &Case) -> Option<Remedy> {
+    let history = &case.report.facts.history;
+    no_realloc(case).filter(|_| history.has_reallocated && history.has_unplaced_virtual_function)
+}
+
+pub fn nocrs(case: &Case) -> Option<Remedy> {
+    let text = "The kernel may then use space that firmware does not declare, so you may need no \
+                barswap, and no BIOS flash. If the machine misbehaves, take it out again.";
+    let is_cramped = !case.has_high_space() || case.report.knows(Missing::RootWindows);
+    let could_help = is_cramped && case.could_kernel_fit() && !case.has_option("nocrs");
+    option(case, "pci=nocrs", "pci=nocrs", text).filter(|_| could_help && !case.is_guest())
+}
+
+pub fn hot_plug(case: &Case) -> Option<Remedy> {
+    let plugged =
+        || case.lacking.iter().chain(&case.suspects).filter(|gpu| case.is_hot_plugged(gpu.address));
+    plugged().next()?;
+    let needed = |is_prefetch: bool| {
+        let short = case.shortfalls.iter().filter(|it| it.is_prefetch == is_prefetch);
+        let demand = if is_prefetch { kernel_demand(plugged().copied()) } else { 0 };
+        let usual = || USUAL_RESERVATIONS[usize::from(is_prefetch)].max(demand);
+        short.map(|it| it.needed).max().unwrap_or_else(usual).div_ceil(MIB)
+    };
+    let (memory, prefetch) = (needed(false), needed(true));
+    let sizes = match case.report.facts.platform.kernel {
+        Some(version) if version < SEPARATE_HOT_PLUG_SIZES => {
+            format!("hpmemsize={}M", memory.max(prefetch))
+        }
+        _ => format!("hpmmiosize={memory}M,hpmmioprefsize={prefetch}M"),
+    };
+    let text =
+        "Hot-plug ports then reserve enough. Plugging the card in before you switch on may do too.";
+    option(case, "hot-plug", &format!("pci=realloc,{sizes}"), text)
+}
+
+pub fn rescan(case: &Case) -> Option<Remedy> {
+    let port = case.top(case.shortfalls.first()?.gpu);
+    let text = "Remove the root port and rescan, so that the kernel sizes its windows afresh. That \
+                disconnects all below the port, disks too, and lasts until the next boot.";
+    let commands = vec![
+        format!("echo 1 | sudo tee /sys/bus/pci/devices/{port}/remove"),
+        "echo 1 | sudo tee /sys/bus/pci/rescan".to_owned(),
+    ];
+    case.report.knows(Missing::Tree).then(|| remedy("rescan", text, commands))
+}
+
+pub fn another(case: &Case) -> Option<Remedy> {
+    let version = case.report.facts.platform.kernel;
+    let text = match version.filter(|&version| version > [6, 12]) {
+        Some([major, minor]) => format!(
+            "Boot another kernel than {major}.{minor}, such as 6.12, which rounds such a window up. \
+             Or try a newer one."
+        ),
+        None => "Boot another kernel: releases differ in how they size such a window.".to_owned(),
+    };
+    // Without that option an older kernel keeps firmware's window, and is not to blame.
+    let is_firmwares = version.is_some_and(|it| it <= [6, 12]) && !case.has_option("realloc");
+    (!is_firmwares).then(|| remedy("another-kernel", text, Vec::new()))
+}

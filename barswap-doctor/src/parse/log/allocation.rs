@@ -1,0 +1,46 @@
+//! The kernel's passes over all BARs, and what is plugged in afterwards.
+
+use barswap_core::machine::lines::fields::{after, first_word, hex};
+
+/// Each comes after the kernel has placed what it found at boot.
+const ENDS: [&str; 4] = [
+    "PCI: CLS ",
+    "Freeing unused kernel",
+    "Trying to unpack rootfs",
+    "Some PCI device resources are unassigned",
+];
+
+#[derive(Default)]
+pub struct Allocation {
+    pub has_reallocated: bool,
+    pub has_unplaced_virtual_function: bool,
+    pub has_thunderbolt: bool,
+    pub refused_by_hyper_v: Option<u64>,
+    /// Whether what is found from now on was plugged in.
+    pub is_hot_plugging: bool,
+    /// Whether the kernel has reason to move what is placed.
+    pub may_retry: bool,
+    pub has_ended: bool,
+}
+
+impl Allocation {
+    pub fn take(&mut self, line: &str) {
+        let says = |words: &str| line.contains(words);
+        if says("VF BAR ") || says("VF(n) BAR") {
+            self.may_retry = true;
+            self.has_unplaced_virtual_function |= says("no space") || says("failed to assign");
+        } else if says("try to assign unassigned res") {
+            self.has_reallocated = true;
+        } else if let Some(tries) = after(line, "pci_try_num: ") {
+            self.may_retry |= tries != "1";
+        } else if says("thunderbolt ") && says("new device found") {
+            (self.has_thunderbolt, self.is_hot_plugging) = (true, true);
+        } else if says("pciehp") && (says("Card present") || says("Link Up") || says("Attention")) {
+            self.is_hot_plugging = true;
+        } else if let Some(size) = after(line, "Need 0x").filter(|_| says("MMIO space")) {
+            self.refused_by_hyper_v = self.refused_by_hyper_v.max(hex(first_word(size)));
+        } else if !self.has_ended {
+            self.has_ended = ENDS.into_iter().any(says) || says("pci_bus ") && says(": resource ");
+        }
+    }
+}

@@ -1,0 +1,40 @@
+//! Lines about BARs that grep has parted from their function's heading.
+
+use barswap_core::pci::PciAddress;
+
+use super::entry::Entry;
+use crate::gpus::bars::{has_lost_big_bar, look_like_a_gpus};
+use crate::parse::function::Function;
+
+#[derive(Default)]
+pub struct Headless {
+    /// Whether there were any.
+    pub is_seen: bool,
+    /// How many of their functions look like a GPU that lacks a BAR.
+    pub failures: usize,
+    current: Option<Entry>,
+}
+
+impl Headless {
+    pub fn take(&mut self, line: &str) -> bool {
+        if !line.contains("Memory at ") && !line.contains("I/O ports at ") {
+            return false;
+        }
+        if self.current.as_ref().is_some_and(|entry| entry.has_passed(line)) {
+            self.close();
+        }
+        let nowhere = PciAddress { domain: 0, bus: 0, device: 0, function: 0 };
+        let entry = self.current.get_or_insert_with(|| Entry::new(nowhere, Function::default()));
+        let is_taken = entry.take(line);
+        self.is_seen |= is_taken;
+        is_taken
+    }
+
+    pub fn close(&mut self) {
+        let Some(function) = self.current.take().map(|entry| entry.finish(false)) else { return };
+        let bars: Vec<_> = function.bars.into_values().collect();
+        let has_failed = look_like_a_gpus(&bars) && bars.iter().any(|bar| !bar.assigned);
+        self.failures +=
+            usize::from(has_failed || !function.counted_bars && has_lost_big_bar(&bars));
+    }
+}

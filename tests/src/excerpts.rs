@@ -1,0 +1,94 @@
+//! Cutting a report as people do, to see that no part gets an answer that contradicts the whole's.
+
+use barswap_core::config::Config;
+use barswap_doctor::diagnosis::{Diagnosis, Outcome, diagnose};
+use barswap_doctor::parse;
+use fastrand::Rng;
+
+const PATTERNS: [&str; 22] = [
+    "bar", "pci", "nvrm", "nvidia", "amdgpu", "region", "memory", "no space", "fail", "assign",
+    "bridge", "mem", "vga", "3d", "64bit", "64-bit", "prefetch", "root bus", "e820", "address",
+    "error", "class",
+];
+
+fn diagnosis(lines: &[&str]) -> Option<Diagnosis> {
+    let report = parse::report(&[lines.join("\n")]).ok()?;
+    Some(diagnose(&report, &Config::default()).expect("there are few GPUs"))
+}
+
+/// One command of a pipeline, and what it leaves of `lines`.
+fn cut<'a>(lines: &[&'a str], gpus: &[String], random: &mut Rng) -> (String, Vec<&'a str>) {
+    let count = random.usize(..=lines.len());
+    match random.u8(..4) {
+        0 => (format!("head -{count}"), lines[..count].to_vec()),
+        1 => (format!("tail -{count}"), lines[lines.len() - count..].to_vec()),
+        _ => {
+            let all: Vec<_> = PATTERNS.into_iter().chain(gpus.iter().map(String::as_str)).collect();
+            let count = random.usize(1..=3);
+            let words = random.choose_multiple(all, count);
+            let after = if random.bool() { 0 } else { random.usize(..20) };
+            let (mut kept, mut end) = (Vec::new(), None);
+            for (at, line) in lines.iter().enumerate() {
+                let lower = line.to_lowercase();
+                if words.iter().any(|word| lower.contains(word)) {
+                    kept.extend((after > 0 && end.is_some_and(|end| end + 1 < at)).then_some("--"));
+                    end = Some(at + after);
+                }
+                kept.extend(end.is_some_and(|end| at <= end).then_some(*line));
+            }
+            (format!("grep -iE -A{after} '{}'", words.join("|")), kept)
+        }
+    }
+}
+
+fn contradiction(whole: &Diagnosis, part: &Diagnosis) -> Option<String> {
+    let offers = |it: &Diagnosis, kind| it.remedies.iter().any(|remedy| remedy.kind == kind);
+    // The kernel may fail and then succeed, and an excerpt may hold only the failure.
+    let admits_a_retry = part.leaves_open.iter().any(|it| it.contains("a later try"));
+    let lacks =
+        |it: &Diagnosis, at| it.gpus.iter().any(|gpu| gpu.address == at && gpu.lacks_a_bar());
+    let mut blamed = part.gpus.iter().filter(|gpu| gpu.lacks_a_bar() && !admits_a_retry);
+    if whole.outcome != Outcome::Healthy && offers(part, "none") {
+        Some("all is well".into())
+    } else if let Some(gpu) = blamed.find(|gpu| !lacks(whole, gpu.address)) {
+        Some(format!("{} lacks a BAR", gpu.address))
+    } else if whole.lacking == 0 && part.lacking > 0 && !admits_a_retry {
+        Some("some GPU lacks a BAR".into())
+    } else if let Some(cause) = part.causes.iter().find(|it| !whole.causes.contains(it)) {
+        Some(format!("the cause is {cause:?}"))
+    } else if offers(part, "barswap") && !offers(whole, "barswap") {
+        Some("barswap would help".into())
+    } else {
+        let differs = whole.max_live_dies.zip(part.max_live_dies).is_some_and(|(a, b)| a != b);
+        (differs && part.lacking > 0).then(|| format!("{:?} dies can be live", part.max_live_dies))
+    }
+}
+
+/// Tries `count` seeded excerpts. Returns the whole's diagnosis, and how many of them prove a failure.
+#[track_caller]
+pub fn assert_none_contradicts(name: &str, report: &str, count: u64) -> (Diagnosis, usize) {
+    let lines: Vec<_> = report.lines().collect();
+    let whole = diagnosis(&lines).expect("the whole is a report");
+    let gpus: Vec<_> =
+        whole.gpus.iter().map(|gpu| gpu.address.to_string()[5..].to_owned()).collect();
+    let (mut failing, mut wrong) = (0, Vec::new());
+    for mut random in (0..count).map(Rng::with_seed) {
+        let (mut command, mut excerpt) = cut(&lines, &gpus, &mut random);
+        if random.bool() {
+            let second = cut(&excerpt, &gpus, &mut random);
+            (command, excerpt) = (format!("{command} | {}", second.0), second.1);
+        }
+        let Some(part) = diagnosis(&excerpt) else { continue };
+        failing += usize::from(part.lacking > 0);
+        wrong.extend(
+            contradiction(&whole, &part).map(|claim| format!("`{command}` says that {claim}")),
+        );
+    }
+    assert!(
+        wrong.is_empty(),
+        "{name}, {} times:\n{}",
+        wrong.len(),
+        wrong[..wrong.len().min(6)].join("\n")
+    );
+    (whole, failing)
+}
