@@ -1,7 +1,8 @@
 //! Cutting a report as people do, to see that no part gets an answer that contradicts the whole's.
 
 use barswap_core::config::Config;
-use barswap_doctor::diagnosis::{Diagnosis, Outcome, diagnose};
+use barswap_core::size::GIB;
+use barswap_doctor::diagnosis::{Cause, Diagnosis, Outcome, diagnose};
 use barswap_doctor::parse;
 use fastrand::Rng;
 
@@ -48,13 +49,23 @@ fn contradiction(whole: &Diagnosis, part: &Diagnosis) -> Option<String> {
     let lacks =
         |it: &Diagnosis, at| it.gpus.iter().any(|gpu| gpu.address == at && gpu.lacks_a_bar());
     let mut blamed = part.gpus.iter().filter(|gpu| gpu.lacks_a_bar() && !admits_a_retry);
+    // With no root window in sight, a full low window means only that a BAR found no room below 4 GiB.
+    let lacks_low_bar =
+        whole.gpus.iter().flat_map(|it| &it.bars).any(|it| !it.goes_high && it.base.is_none());
+    let is_true = |cause: &Cause| match cause {
+        _ if whole.causes.contains(cause) => true,
+        Cause::LowWindowFull => part.root_windows.is_none() && lacks_low_bar,
+        // A nearer cause takes its place in the whole.
+        Cause::NoHighWindow => whole.root_windows.iter().flatten().all(|it| it.base < 4 * GIB),
+        _ => false,
+    };
     if whole.outcome != Outcome::Healthy && offers(part, "none") {
         Some("all is well".into())
     } else if let Some(gpu) = blamed.find(|gpu| !lacks(whole, gpu.address)) {
         Some(format!("{} lacks a BAR", gpu.address))
     } else if whole.lacking == 0 && part.lacking > 0 && !admits_a_retry {
         Some("some GPU lacks a BAR".into())
-    } else if let Some(cause) = part.causes.iter().find(|it| !whole.causes.contains(it)) {
+    } else if let Some(cause) = part.causes.iter().find(|it| !is_true(it)) {
         Some(format!("the cause is {cause:?}"))
     } else if offers(part, "barswap") && !offers(whole, "barswap") {
         Some("barswap would help".into())

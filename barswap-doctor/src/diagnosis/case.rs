@@ -77,6 +77,10 @@ impl<'a> Case<'a> {
         self.report.facts.platform.kind
     }
 
+    pub fn is_lost(&self, gpu: &Gpu) -> bool {
+        self.report.facts.lost.contains(&gpu.address)
+    }
+
     pub fn is_guest(&self) -> bool {
         self.platform().is_some_and(Kind::is_guest)
     }
@@ -178,6 +182,10 @@ impl<'a> Case<'a> {
                 .potential
                 .as_ref()
                 .is_none_or(|_| space.is_some_and(|space| space.size() >= self.kernel_demand()))
+    }
+
+    pub fn lacks_only_low_bars(&self) -> bool {
+        self.lacks_low_bar() && self.lacking.iter().all(|gpu| gpu.assigned == Some(true))
     }
 
     pub fn lacks_low_bar(&self) -> bool {

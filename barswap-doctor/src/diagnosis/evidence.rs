@@ -101,7 +101,11 @@ pub fn no_high_window(case: &Case) -> Option<String> {
     let text =
         "Firmware declares no window above 4 GiB, so the kernel has nowhere to put a big BAR.";
     let is_pc = case.platform() != Some(Kind::DeviceTree);
-    (is_pc && case.report.knows(Missing::RootWindows) && case.high_windows().is_empty())
+    // Small BARs may fit below 4 GiB, and an excerpt does not show what else is there.
+    let low = size_of(&case.low_windows());
+    let is_small = case.lacking.iter().all(|gpu| gpu.big_bar.is_some_and(|size| size <= low / 2));
+    let is_moot = is_small && case.report.facts.history.omits_devices;
+    (is_pc && !is_moot && case.report.knows(Missing::RootWindows) && case.high_windows().is_empty())
         .then(|| text.to_owned())
 }
 
@@ -150,7 +154,8 @@ fn declared_space(case: &Case) -> Option<(Exact, bool)> {
     let (Potential { declared, undeclared, .. }, dies) = capacity(case)?;
     let high = size_of(&case.high_windows());
     let is_known = high > 0 && undeclared.raw >= dies && !case.report.facts.history.omits_devices;
-    let bars = case.lacking.iter().flat_map(|gpu| &gpu.bars).filter(|bar| bar.goes_high);
+    let devices = case.lacking.iter().filter_map(|gpu| case.report.machine.device(gpu.address));
+    let bars = devices.flat_map(|device| &device.bars).filter(|bar| bar.goes_high());
     let holds_sum = total(bars.filter_map(|bar| bar.size)) <= high;
     let is_enough = holds_sum && declared.raw >= dies && declared.live >= undeclared.live;
     is_known.then_some((Exact(high), is_enough))
@@ -204,9 +209,15 @@ pub fn low_window_full(case: &Case) -> Option<String> {
             fit.raw >= dies && (case.lacks_low_bar() || lacks_companions)
         }
         // It takes no layout to see that BARs fit where they are.
-        None => case.lacks_low_bar() && case.lacking.iter().all(|gpu| gpu.assigned == Some(true)),
+        None => case.lacks_only_low_bars(),
     };
-    if !is_full || case.platform() == Some(Kind::DeviceTree) {
+    // Where the root's room is unknown, a short window or a retry is as likely to be the cause.
+    let history = &case.report.facts.history;
+    let has_rival = root_has_room(case).is_none()
+        && (history.has_reallocated
+            || history.has_unplaced_virtual_function
+            || case.shortfalls.iter().any(|it| !it.is_prefetch));
+    if !is_full || has_rival || case.platform() == Some(Kind::DeviceTree) {
         return None;
     }
     let mut text =

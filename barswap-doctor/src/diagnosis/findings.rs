@@ -36,7 +36,7 @@ pub fn outcome(case: &Case) -> Outcome {
     let is_shown = |gpu: &Gpu| {
         let is_listed =
             !report.facts.unlisted_bars.contains(&gpu.address) || gpu.bars.len() >= MOST_BARS;
-        gpu.assigned.is_some() && (is_listed || report.facts.lost.contains(&gpu.address))
+        gpu.assigned.is_some() && (is_listed || case.is_lost(gpu))
     };
     // A list with no GPU in it may be the start of a longer one. Only a live report knows the module.
     let has_subject = !case.gpus.is_empty() || report.facts.module.is_some();
@@ -90,7 +90,7 @@ pub fn verdict(case: &Case, outcome: Outcome) -> String {
             "This report shows no missing BAR, but too little to rule one out.".to_owned()
         }
     };
-    let lost = case.gpus.iter().filter(|gpu| case.report.facts.lost.contains(&gpu.address));
+    let lost = case.gpus.iter().filter(|gpu| case.is_lost(gpu));
     let lost = lost.take(MOST_NAMED).map(|gpu| format!("{} has fallen off the bus.", gpu.address));
     let is_back = |gpu: &&Gpu| {
         let was_tried = case.report.facts.history.not_resized.contains(&gpu.address);
@@ -147,7 +147,6 @@ pub fn shows(case: &Case, has_cause: bool) -> Vec<String> {
 }
 
 pub fn rules_out(case: &Case, outcome: Outcome) -> Vec<String> {
-    let is_low = case.lacks_low_bar() && case.lacking.iter().all(|gpu| gpu.assigned == Some(true));
     let is_physical = case.platform().is_some_and(|kind| !kind.is_guest());
     let is_board = case.platform() == Some(barswap_core::machine::platform::Kind::DeviceTree);
     let facts = [
@@ -155,7 +154,7 @@ pub fn rules_out(case: &Case, outcome: Outcome) -> Vec<String> {
             case.has_high_space() && !is_board,
             "Above 4G Decoding being off: there is space above 4 GiB",
         ),
-        (is_low, "a want of room for the big BAR: it has its place"),
+        (case.lacks_only_low_bars(), "a want of room for the big BAR: it has its place"),
         (is_physical, "a hypervisor's setting: this is no guest"),
         (case.has_option("realloc"), "a want of pci=realloc: it is set"),
         (case.has_option("nocrs"), "a want of pci=nocrs: it is set"),
@@ -171,7 +170,9 @@ pub fn leaves_open(case: &Case, outcome: Outcome, has_cause: bool) -> Vec<String
         .map(|gpu| format!("whether {} got its BARs in the end", gpu.address))
         .collect();
     let is_told = case.lacking.iter().any(|gpu| history.complaints.contains_key(&gpu.address));
-    let is_by_log = !history.refused_prefetch.is_empty() || !case.report.knows(Missing::Devices);
+    // Only the log gives the size of a BAR that has no place.
+    let mut bars = case.lacking.iter().flat_map(|gpu| &gpu.bars);
+    let is_by_log = bars.any(|bar| bar.base.is_none() && bar.size.is_some());
     let facts = [
         (
             history.has_cut_line,
@@ -182,7 +183,7 @@ pub fn leaves_open(case: &Case, outcome: Outcome, has_cause: bool) -> Vec<String
         (history.omits_devices, "what other devices there are"),
         (history.ends_early && !is_failing, "what the kernel did after the log ends"),
         (
-            !case.lacking.is_empty() && history.omits_devices && is_by_log && !is_told,
+            history.omits_devices && is_by_log && !is_told,
             "whether a later try of the kernel's placed it",
         ),
     ];

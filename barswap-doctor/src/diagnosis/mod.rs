@@ -83,16 +83,15 @@ pub fn diagnose(report: &Report, config: &Config) -> Result<Diagnosis, TooManyGp
     let case = Case::new(report, config, &gpus);
     let outcome = findings::outcome(&case);
 
+    let is_settled = |gpu: &Gpu| {
+        let is_sized = gpu.big_bar.is_some() || !gpu.bars.iter().any(|bar| bar.goes_high);
+        is_sized && gpu.assigned.is_some() && (!gpu.lacks_a_bar() || case.is_lost(gpu))
+    };
     let max_live_dies = match &case.potential {
-        // Where every die has its BARs they are all live, and barswap only hands out leases.
-        None if case.lacking.is_empty() => {
-            let is_sized =
-                |gpu: &Gpu| gpu.big_bar.is_some() || !gpu.bars.iter().any(|bar| bar.goes_high);
-            (outcome == Outcome::Healthy && gpus.iter().all(is_sized))
-                .then(|| gpus.iter().filter(|gpu| is_big(gpu)).count())
-        }
-        None => None,
+        _ if report.facts.history.omits_devices || !report.knows(Missing::Devices) => None,
         Some(potential) => potential.max_live_dies,
+        // Where every die has its BARs they are all live, and barswap only hands out leases.
+        None => gpus.iter().all(is_settled).then(|| gpus.iter().filter(|gpu| is_big(gpu)).count()),
     };
     let (causes, remedies) = match outcome {
         Outcome::Failing | Outcome::Suspect => rules::apply(&case),
@@ -103,7 +102,7 @@ pub fn diagnose(report: &Report, config: &Config) -> Result<Diagnosis, TooManyGp
         _ => Default::default(),
     };
     let (causes, explanations): (Vec<_>, _) = causes.into_iter().unzip();
-    let is_settled = !causes.is_empty() || matches!(outcome, Outcome::Healthy | Outcome::Served);
+    let is_answered = !causes.is_empty() || matches!(outcome, Outcome::Healthy | Outcome::Served);
     let nameless =
         if outcome == Outcome::Failing { report.facts.history.nameless_failures } else { 0 };
     let machine = &report.machine;
@@ -113,7 +112,7 @@ pub fn diagnose(report: &Report, config: &Config) -> Result<Diagnosis, TooManyGp
         shows: findings::shows(&case, !causes.is_empty()),
         rules_out: findings::rules_out(&case, outcome),
         leaves_open: findings::leaves_open(&case, outcome, !causes.is_empty()),
-        settling_command: (!is_settled).then_some(REPORT_COMMAND),
+        settling_command: (!is_answered).then_some(REPORT_COMMAND),
         address_bits: case.address_bits(),
         ram_top: report.knows(Missing::Ram).then(|| machine.ram_top()),
         root_windows: (report.knows(Missing::RootWindows))

@@ -160,6 +160,7 @@ const LIKELY: &[Fix] = &[
     firmware::above_4g_on_an_old_board,
     card::shrink,
     card::barswap,
+    firmware::low_window_if_suspected,
 ];
 
 /// The proved causes with their sentences, and the remedies in the order to try them.

@@ -94,7 +94,7 @@ impl Sources {
             || self.lspci.take(line);
         // grep's mark for lines left out.
         if line == "--" {
-            self.log.roots.interrupt();
+            self.log.interrupt();
         }
         if !is_taken && line.len() >= SHORTEST_MESSAGE {
             self.log.take(line);

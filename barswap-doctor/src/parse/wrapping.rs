@@ -75,7 +75,10 @@ pub fn join(line: &mut String, next: &str) -> bool {
         || is_id(first)
         || next.split(' ').skip(is_one_word.into()).all(is_known);
     let is_heading = || (is_open || is_id(first)) && line.contains("]: ") | line.contains("r: ");
-    if !goes_on || matters(next) || !matters(line) && !is_heading() {
+    // grep may have left the second half of another line.
+    let is_whole = line.ends_with("]: assigned")
+        || line.ends_with(']') && line.contains(": BAR ") && !next.starts_with(':');
+    if !goes_on || is_whole || matters(next) || !matters(line) && !is_heading() {
         return false;
     }
     line.extend((!is_one_word).then_some(' '));

@@ -1,5 +1,6 @@
 //! What `doctor` prints, and its answers to excerpts.
 
+use std::collections::BTreeSet;
 use std::fs;
 
 use barswap_core::config::Config;
@@ -90,7 +91,7 @@ fn no_excerpt_of_a_paste_contradicts_the_whole() {
     let folders = own.into_iter().chain(std::env::var_os("BARSWAP_REPORTS").map(Into::into));
     let files = folders.flat_map(|it| fs::read_dir(it).unwrap()).map(|it| it.unwrap().path());
     let mut failing = 0;
-    for file in files.filter(|file| file.extension().is_some_and(|it| it == "txt")) {
+    for file in BTreeSet::from_iter(files.filter(|it| it.extension() == Some("txt".as_ref()))) {
         let text = String::from_utf8_lossy(&fs::read(&file).unwrap()).into_owned();
         failing += assert_none_contradicts(&file.display().to_string(), &text, EXCERPTS).1;
     }

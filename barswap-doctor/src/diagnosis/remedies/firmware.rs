@@ -57,6 +57,10 @@ pub fn low_window(case: &Case) -> Option<Remedy> {
     has_settings(case).then(|| remedy("low-window", text, Vec::new()))
 }
 
+pub fn low_window_if_suspected(case: &Case) -> Option<Remedy> {
+    low_window(case).filter(|_| case.lacks_only_low_bars())
+}
+
 pub fn no_sr_iov(case: &Case) -> Option<Remedy> {
     let text = "If you need the virtual functions, turn on SR-IOV in the firmware's settings, so that \
                 it leaves room for them.";

@@ -39,7 +39,8 @@ pub fn no_realloc(case: &Case) -> Option<Remedy> {
 /// An excerpt may show the retry, but not where firmware had the BAR.
 pub fn no_realloc_if_suspected(case: &Case) -> Option<Remedy> {
     let history = &case.report.facts.history;
-    no_realloc(case).filter(|_| history.has_reallocated && history.has_unplaced_virtual_function)
+    let is_retry = history.has_reallocated || case.lacks_only_low_bars();
+    no_realloc(case).filter(|_| is_retry && history.has_unplaced_virtual_function)
 }
 
 pub fn nocrs(case: &Case) -> Option<Remedy> {

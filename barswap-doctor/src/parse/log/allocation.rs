@@ -18,8 +18,6 @@ pub struct Allocation {
     pub refused_by_hyper_v: Option<u64>,
     /// Whether what is found from now on was plugged in.
     pub is_hot_plugging: bool,
-    /// Whether the kernel has reason to move what is placed.
-    pub may_retry: bool,
     pub has_ended: bool,
 }
 
@@ -27,12 +25,9 @@ impl Allocation {
     pub fn take(&mut self, line: &str) {
         let says = |words: &str| line.contains(words);
         if says("VF BAR ") || says("VF(n) BAR") {
-            self.may_retry = true;
             self.has_unplaced_virtual_function |= says("no space") || says("failed to assign");
         } else if says("try to assign unassigned res") {
             self.has_reallocated = true;
-        } else if let Some(tries) = after(line, "pci_try_num: ") {
-            self.may_retry |= tries != "1";
         } else if says("thunderbolt ") && says("new device found") {
             (self.has_thunderbolt, self.is_hot_plugging) = (true, true);
         } else if says("pciehp") && (says("Card present") || says("Link Up") || says("Attention")) {

@@ -28,6 +28,9 @@ pub struct Boot {
     pub allocation: Allocation,
     pub drivers: Drivers,
     pub has_cut_line: bool,
+    /// Whether lines were left out between two that are about functions.
+    pub has_hole: bool,
+    is_interrupted: bool,
     pub boot_display: Option<PciAddress>,
     /// Whether it lists functions, rather than only mentioning some.
     pub enumerates: bool,
@@ -64,6 +67,12 @@ impl Boot {
         }
     }
 
+    /// Notes that lines were left out here.
+    pub fn interrupt(&mut self) {
+        self.roots.interrupt();
+        (self.listing, self.is_interrupted) = (None, self.roots.buses().next().is_some());
+    }
+
     /// Starts afresh. A banner alone is not enough for that, since /proc/version reads the same.
     fn begin(&mut self) {
         if self.has_begun {
@@ -80,8 +89,9 @@ impl Boot {
         if found.is_some() && self.saw_banner {
             self.begin();
         }
+        self.has_hole |= self.is_interrupted;
         self.memory.move_on();
-        self.roots.move_on();
+        self.roots.move_on(address);
         if let Some(listed) = self.listing.take_if(|listed| *listed != address) {
             self.functions.entry(listed).or_default().lists_bars = true;
         }

@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use barswap_core::Range;
 use barswap_core::machine::RootWindow;
 use barswap_core::machine::lines::fields::{after, between, bus, first_word, range};
-use barswap_core::pci::RootBus;
+use barswap_core::pci::{PciAddress, RootBus};
 use barswap_core::size::GIB;
 
 #[derive(Default)]
@@ -14,6 +14,8 @@ pub struct Roots {
     /// Whether more windows may have followed the last line.
     is_unfinished: bool,
     is_cut: bool,
+    /// Older kernels print them before the windows.
+    has_bus_numbers: bool,
 }
 
 impl Roots {
@@ -27,6 +29,7 @@ impl Roots {
         let Some(resource) = after(line, ": root bus resource") else { return false };
         let name = after(line, "pci_bus ").map(|rest| first_word(rest).trim_end_matches(':'));
         let Some(bus) = name.and_then(bus) else { return false };
+        self.has_bus_numbers |= resource.contains("[bus ");
         let windows = self.windows.entry(bus).or_default();
         let window = between(resource, "[mem ", ']').map(first_word).and_then(range);
         windows.extend(window);
@@ -36,8 +39,11 @@ impl Roots {
         true
     }
 
-    /// Notes that the log goes on after the windows.
-    pub fn move_on(&mut self) {
+    /// Notes that the log goes on with a function. In a whole log the first is on the root bus.
+    pub fn move_on(&mut self, function: PciAddress) {
+        if !self.has_bus_numbers && !self.windows.contains_key(&function.into()) {
+            self.interrupt();
+        }
         self.is_unfinished = false;
     }
 

@@ -84,9 +84,10 @@ impl Entry {
         let function = &mut self.function;
         match label {
             "Control" if value.starts_with("I/O") => {
-                self.is_verbose = true;
                 function.decodes = flag(value, "Mem");
             }
+            // The line before is no sign, since `grep VGA` finds its VGASnoop.
+            "Status" if value.starts_with("Cap") => self.is_verbose = true,
             "Flags" if value.contains("devsel") => {
                 self.is_verbose = true;
                 self.has_iommu_group |= value.contains("IOMMU group");
@@ -192,9 +193,17 @@ impl Entry {
     pub fn finish(self, is_whole: bool) -> Function {
         let mut function = self.function;
         let is_whole = is_whole || self.part == Part::Driver;
-        function.lists_bars = self.is_verbose && (is_whole || self.part != Part::Bars);
-        if self.is_verbose && is_whole && !self.hides_acs {
+        let is_verbose = self.is_verbose
+            || function.decodes.is_some()
+                && (self.next_line > 0 || function.secondary_bus.is_some());
+        function.lists_bars = is_verbose && (is_whole || self.part != Part::Bars);
+        if is_verbose && is_whole && !self.hides_acs {
             function.acs_redirect.get_or_insert(false);
+        }
+        // grep may have kept another function's line, and dropped the heading between.
+        if !self.is_verbose && !function.bars.values().any(|bar| bar.prefetchable) {
+            let unplaced = function.bars.values().filter(|bar| !bar.assigned);
+            function.story.unsettled.extend(unplaced.map(|bar| bar.index));
         }
         // A card that dropped off and came back has blank registers under a bound driver. So does
         // a virtual function, but that is never the first on its bus.

@@ -1,15 +1,11 @@
 //! What the log tells beyond how things stand, and the signs that a paste is only an excerpt.
 
-use std::collections::BTreeSet;
-
-use barswap_core::machine::Bar;
 use barswap_core::machine::history::{Complaint, History};
 use barswap_core::machine::report::Report;
 use barswap_core::pci::{BarId, PciAddress};
 
 use crate::parse::Sources;
 use crate::parse::function::{Function, Functions};
-use crate::parse::log::Boot;
 
 const BRIDGE_CLASS: u32 = 0x0604;
 const HOST_CLASS: u32 = 0x0600;
@@ -34,26 +30,13 @@ pub fn of(sources: &Sources) -> History {
     // The kernel lists all of a bus before it goes below the bridges there.
     let is_followed = |it: &Function| !has_class(it, BRIDGE_CLASS) || it.secondary_bus.is_some();
     let has_start = log.roots.buses().next().is_some_and(|it| it.bus == 0 || log.has_begun);
-    let has_log = has_start && log.enumerates && log.functions.values().all(is_followed);
+    let has_log =
+        has_start && !log.has_hole && log.enumerates && log.functions.values().all(is_followed);
     let has_tree = !sources.tree.functions.is_empty() || !sources.hwloc.functions.is_empty();
     history.omits_devices = !has_lspci && !has_log && !has_tree;
     let has_end = log.allocation.has_ended || lspci.functions.values().any(|it| it.lists_bars);
-    history.ends_early = !has_end && has_work_left(log);
+    history.ends_early = log.enumerates && !has_end;
     history
-}
-
-/// Whether the kernel, where the log ends, has yet to look below a bridge or to place something.
-fn has_work_left(log: &Boot) -> bool {
-    let buses = BTreeSet::from_iter(log.functions.keys().map(|it| (it.domain, it.bus)));
-    let windows = log.roots.windows();
-    let is_outside =
-        |bar: &Bar| bar.assigned && !windows.iter().any(|it| it.range.has(bar.address));
-    log.allocation.may_retry
-        || log.functions.iter().any(|(address, function)| {
-            function.secondary_bus.is_some_and(|bus| !buses.contains(&(address.domain, bus)))
-                || !function.story.unsettled.is_empty()
-                || !windows.is_empty() && function.bars.values().any(is_outside)
-        })
 }
 
 fn has_class(function: &Function, class: u32) -> bool {

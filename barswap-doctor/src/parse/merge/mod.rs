@@ -87,7 +87,9 @@ pub fn report(mut sources: Sources) -> Result<Report, ParseError> {
 /// lspci comes first, since it shows how things stand after all that the log tells.
 fn merged_functions(sources: &mut Sources) -> Functions {
     for function in sources.log.functions.values_mut() {
-        function.lists_bars &= sources.log.lists_bars;
+        // The log lists a BAR even if it has no place, and every display has one.
+        let is_bare = function.bars.is_empty() && function.class.is_some_and(|it| it >> 16 == 3);
+        function.lists_bars &= sources.log.lists_bars && !is_bare;
     }
     let mut merged = std::mem::take(&mut sources.lspci.functions);
     let others =

@@ -1,4 +1,4 @@
-//! What the fuzz targets share. Run one with `cargo +nightly fuzz run lspci` in `barswap-doctor`.
+//! What the targets for reports share. Run one with `cargo +nightly fuzz run lspci`.
 
 use barswap_core::config::Config;
 use barswap_doctor::{diagnosis, parse, topo};
@@ -18,6 +18,7 @@ pub fn check(text: String) {
     if let Ok(diagnosis) = diagnosis::diagnose(&report, &config) {
         assert!(diagnosis.max_live_dies.is_none_or(|dies| dies <= diagnosis.gpus.len()));
         assert!(diagnosis.lacking > 0 || diagnosis.causes.is_empty());
+        assert_eq!(diagnosis.lacking > 0, diagnosis.outcome == diagnosis::Outcome::Failing);
     }
     assert!(topo::svg(&report, &config).contains("</svg>"));
 }

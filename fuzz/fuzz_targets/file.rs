@@ -2,6 +2,6 @@
 
 libfuzzer_sys::fuzz_target!(|input: &[u8]| {
     if let Ok(text) = barswap_doctor::parse::read(input) {
-        barswap_doctor_fuzz::check(text);
+        barswap_fuzz::check(text);
     }
 });

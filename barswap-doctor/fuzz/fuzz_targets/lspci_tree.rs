@@ -1,6 +1,0 @@
-#![no_main]
-
-libfuzzer_sys::fuzz_target!(|input: &[u8]| {
-    let sample = include_str!("../../tests/parse/fixtures/tree.txt");
-    barswap_doctor_fuzz::check_within(sample, input);
-});
