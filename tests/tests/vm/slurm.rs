@@ -23,7 +23,7 @@ ReturnToService=2
 ";
 const PARTITION: &str = "PartitionName=all Nodes=ALL Default=YES";
 /// So little memory that the model needs both machines.
-const FIGURES: &str = "[[gpu]]\nid = '1af4:1110'\nmemory = '600MiB'\npeak_bandwidth = '240GB/s'\n\
+const FIGURES: &str = "[[gpu]]\nid = '1af4:1110'\nmemory = '585MiB'\npeak_bandwidth = '240GB/s'\n\
                        peak_tflops = 4\nflash_attention = false";
 
 fn boot(number: u8, name: &str, cable: &Path) -> Vm {

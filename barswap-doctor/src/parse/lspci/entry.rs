@@ -194,8 +194,7 @@ impl Entry {
         let mut function = self.function;
         let is_whole = is_whole || self.part == Part::Driver;
         let is_verbose = self.is_verbose
-            || function.decodes.is_some()
-                && (self.next_line > 0 || function.secondary_bus.is_some());
+            || function.decodes.is_some() && (self.next_line > 0 || self.part != Part::Bars);
         function.lists_bars = is_verbose && (is_whole || self.part != Part::Bars);
         if is_verbose && is_whole && !self.hides_acs {
             function.acs_redirect.get_or_insert(false);

@@ -66,6 +66,13 @@ fn a_released_journal_keeps_its_reservations_spills_time_limits_and_jobs() {
         if old["shared"] == true {
             old["parked"] = new[at]["parked"].clone();
         }
+        // The stored holder of a job is long gone, and a live process of the job stands for it.
+        if old["job"] == true {
+            assert_eq!(new[at]["holder"]["command"], "sh");
+            for key in ["pid", "command"] {
+                old["holder"][key] = new[at]["holder"][key].clone();
+            }
+        }
         assert_eq!(&without_additions(old, &new[at]), old);
     }
 
