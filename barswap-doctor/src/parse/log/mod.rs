@@ -45,7 +45,9 @@ pub struct Boot {
 impl Boot {
     pub fn take(&mut self, line: &str) {
         if let Some(message) = after(line, "NVRM:") {
-            return self.drivers.take_nvrm(message, &mut self.functions);
+            // syslog puts a message of several lines on one.
+            let parts = message.split("NVRM:");
+            return parts.for_each(|part| self.drivers.take_nvrm(part, &mut self.functions));
         }
         let device = device_message(line);
         self.drivers.take(line, device.map(|(address, _)| address), &mut self.functions);
