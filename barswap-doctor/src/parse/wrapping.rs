@@ -26,8 +26,8 @@ const MARKS: [&str; 9] = [
 ];
 
 /// The words of those lines, but for numbers. Anything else is prose, or another message.
-const WORDS: &str = "0M 32-bit 64-bit 64bit @ BAR Downstream Endpoint I/O Legacy MMIO Need NVIDIA PCI PCIe Port \
-    ROM Root Switch Upstream VF VFs VM Consider address assign assigned at base bridge bus can't claim class \
+const WORDS: &str = "0M 32-bit 64-bit 64bit @ BAR BAR0 BAR1 BAR2 BAR3 Downstream Endpoint I/O Legacy MMIO Need \
+    NVIDIA PCI PCIe Port ROM Root Switch Upstream VF VFs VM Consider address assign assigned at base bridge bus can't claim class \
     compatible conflict contains device disabled driver error failed for high ignored invalid io is \
     low mem mmio no non-prefetchable of pref prefetchable probe quiet reconfiguring reg region released releasing \
     reserved resource ro root size space splash the to type unassigned usable virtual window with your";
@@ -126,6 +126,7 @@ fn is_one_word(last: &str, first: &str) -> bool {
         || last.ends_with(['[', '('])
         || last.contains("(P") && !last.contains(')')
         || last.starts_with("[s") && !last.contains(']')
+        || !is_closed && whole.ends_with("#012NVRM:")
         || last.starts_with('<') && !last.contains('>')
         || !is_closed && is_word(&whole) && !(is_word(last) && is_word(first))
         || !is_closed && bare(&whole).starts_with("0x") && is_address(&whole) && !is_word(first)

@@ -129,7 +129,7 @@ fn a_sleeping_job_gives_up_its_turn_and_asks_for_no_other() {
     assert_eq!((status.leases[0].parked, status.counters.swaps), (true, 2));
 
     let table = sandbox.text("status");
-    let row = table.lines().find(|line| line.starts_with("lease 1 ")).unwrap();
+    let row = table.lines().rfind(|line| line.starts_with("lease 1 ")).unwrap();
     let words: Vec<_> = row.split_whitespace().collect();
     assert!(
         matches!(words[2..], ["asleep", share, "0", _, "ms"] if share.ends_with('%')),
