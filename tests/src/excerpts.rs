@@ -12,9 +12,9 @@ const PATTERNS: [&str; 22] = [
     "error", "class",
 ];
 
-fn diagnosis(lines: &[&str]) -> Option<Diagnosis> {
+fn diagnosis(lines: &[&str], config: &Config) -> Option<Diagnosis> {
     let report = parse::report(&[lines.join("\n")]).ok()?;
-    Some(diagnose(&report, &Config::default()).expect("there are few GPUs"))
+    Some(diagnose(&report, config).expect("there are few GPUs"))
 }
 
 /// One command of a pipeline, and what it leaves of `lines`.
@@ -77,9 +77,14 @@ fn contradiction(whole: &Diagnosis, part: &Diagnosis) -> Option<String> {
 
 /// Tries `count` seeded excerpts. Returns the whole's diagnosis, and how many of them prove a failure.
 #[track_caller]
-pub fn assert_none_contradicts(name: &str, report: &str, count: u64) -> (Diagnosis, usize) {
+pub fn assert_none_contradicts(
+    name: &str,
+    report: &str,
+    config: &Config,
+    count: u64,
+) -> (Diagnosis, usize) {
     let lines: Vec<_> = report.lines().collect();
-    let whole = diagnosis(&lines).expect("the whole is a report");
+    let whole = diagnosis(&lines, config).expect("the whole is a report");
     let gpus: Vec<_> =
         whole.gpus.iter().map(|gpu| gpu.address.to_string()[5..].to_owned()).collect();
     let (mut failing, mut wrong) = (0, Vec::new());
@@ -89,7 +94,7 @@ pub fn assert_none_contradicts(name: &str, report: &str, count: u64) -> (Diagnos
             let second = cut(&excerpt, &gpus, &mut random);
             (command, excerpt) = (format!("{command} | {}", second.0), second.1);
         }
-        let Some(part) = diagnosis(&excerpt) else { continue };
+        let Some(part) = diagnosis(&excerpt, config) else { continue };
         failing += usize::from(part.lacking > 0);
         wrong.extend(
             contradiction(&whole, &part).map(|claim| format!("`{command}` says that {claim}")),

@@ -110,7 +110,13 @@ const RULES: [Rule; 13] = [
     Rule {
         cause: Cause::TooManyDies,
         evidence: evidence::too_many_dies,
-        fixes: &[guest::wider_cpu, card::shrink, card::barswap, card::less_ram_for_more_slots],
+        fixes: &[
+            guest::wider_cpu,
+            card::shrink,
+            card::barswap,
+            card::less_ram_for_more_slots,
+            card::fewer_cards,
+        ],
         is_whole: false,
     },
     Rule {

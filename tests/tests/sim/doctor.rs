@@ -77,7 +77,8 @@ fn no_excerpt_of_a_simulated_machines_log_contradicts_the_whole() {
     ] {
         let mut truth = barswap_core::machine::report::Report::default();
         truth.machine = machine(&format!("address_bits = 36; {rig}"));
-        let (whole, failing) = assert_none_contradicts(&rig, &report_of(&truth.machine), EXCERPTS);
+        let (whole, failing) =
+            assert_none_contradicts(&rig, &report_of(&truth.machine), &Config::default(), EXCERPTS);
         assert_eq!(whole.causes, diagnose(&truth, &Config::default()).unwrap().causes, "{rig}");
         assert!(!whole.causes.is_empty() && failing > 30, "{rig}: {failing}");
     }
@@ -93,7 +94,13 @@ fn no_excerpt_of_a_paste_contradicts_the_whole() {
     let mut failing = 0;
     for file in BTreeSet::from_iter(files.filter(|it| it.extension() == Some("txt".as_ref()))) {
         let text = String::from_utf8_lossy(&fs::read(&file).unwrap()).into_owned();
-        failing += assert_none_contradicts(&file.display().to_string(), &text, EXCERPTS).1;
+        failing += assert_none_contradicts(
+            &file.display().to_string(),
+            &text,
+            &Config::default(),
+            EXCERPTS,
+        )
+        .1;
     }
     assert!(failing > 1000, "{failing}");
 }

@@ -50,7 +50,11 @@ fn a_rescan_is_repaired_with_no_call(vm: &Vm) {
     let windows = format!("echo $({}; {})", window(ports[0]), window(ports[1]));
     let right = vm.sh(&windows);
     for rescan in [
-        format!("echo 1 >{DEVICES}/{switch}/remove; echo 1 >/sys/bus/pci/rescan"),
+        // A rescan of an empty bus rewrites the bridge above it.
+        format!(
+            "echo 1 >{DEVICES}/{switch}/remove; echo 1 | tee {DEVICES}/{}/pci_bus/*/rescan",
+            ports[0]
+        ),
         format!("{}=0; echo 1 >{DEVICES}/{}/rescan", window(ports[1]), ports[1]),
     ] {
         unseen(vm, &format!("{rescan}; {windows} >/tmp/upset"));
@@ -101,8 +105,11 @@ fn sleep_rescans_and_stray_writes_never_put_a_lease_on_the_wrong_die() {
 
 #[test]
 fn with_a_wrapped_log_and_a_translating_iommu_barswap_still_says_what_to_do() {
-    let rig = Rig::new().high_window(false).iommu(true).cards(1, Card::M40).test_driver();
-    let vm = rig.setting(ALLOW_UNDECLARED).kernel_arg("printk.devkmsg=on").boot();
+    let rig = || {
+        let rig = Rig::new().high_window(false).iommu(true).cards(1, Card::M40);
+        rig.test_driver().setting(ALLOW_UNDECLARED)
+    };
+    let vm = rig().kernel_arg("printk.devkmsg=on").boot();
     vm.sh("i=0; while [ $((i += 1)) -lt 900 ]; do printf '<7>%0900d\\n' 0; done >/dev/kmsg
         while dmesg | grep -q 1af4:1110; do printf '<7>%0900d\\n' 0 >/dev/kmsg; done");
     vm.run("barswap doctor >&2").assert_exit(1, "sudo barswap setup");
@@ -114,13 +121,9 @@ fn with_a_wrapped_log_and_a_translating_iommu_barswap_still_says_what_to_do() {
     vm.sh("daemon start");
     vm.run("barswap reserve --die 0").assert_exit(1, "iommu=pt");
     vm.release(&vm.reserve("--die 0 --raw"));
-    // What that argument does for every device.
-    let die = vm.functions(EMULATED_DIE)[0];
-    vm.sh(&format!(
-        "for it in {DEVICES}/{die}/iommu_group/devices/*/driver; do
-          if [ -e $it ]; then basename $(dirname $it) >$it/unbind; fi
-        done; echo identity >{DEVICES}/{die}/iommu_group/type"
-    ));
+
+    let vm = rig().kernel_arg("iommu=pt").boot();
+    vm.sh("daemon start");
     assert_eq!(grant_in(&vm.run("barswap reserve --die 0 --json")).dies[0].nodes.len(), 1);
 }
 

@@ -1,7 +1,8 @@
 //! `doctor` on a real kernel: live, from that machine's pasted output, and against the daemon.
 
+use barswap_core::config::Config;
 use barswap_tests::excerpts::assert_none_contradicts;
-use barswap_tests::vm::{Card, GIB, Kernel, Rig, Vm};
+use barswap_tests::vm::{CONFIG, Card, GIB, Kernel, Rig, Vm};
 use serde_json::{Value, json};
 
 use crate::guest::{ALLOW_UNDECLARED, BUSY, Guest};
@@ -32,9 +33,11 @@ fn agrees_with_its_paste_and_the_daemon(rig: Rig, causes: &[&str], live: usize) 
     for files in ["/tmp/cpu /tmp/dmesg", "/tmp/all.gz", "/tmp/iomem /tmp/all.gz", "/tmp/snapshot"] {
         assert_eq!(doctor(&vm, &format!("--from {files}")), found, "{files}");
     }
+    // Its board says that the emulated dies are GPUs, which their class does not.
+    let config = Config::parse(&vm.sh(&format!("cat {CONFIG}"))).expect("the daemon reads it too");
     for files in ["cpu dmesg", "cpu iomem lspci", "cpu dmesg lspci iomem"] {
         let report = vm.sh(&format!("cd /tmp; cat {files}"));
-        let (whole, failing) = assert_none_contradicts(files, &report, 150);
+        let (whole, failing) = assert_none_contradicts(files, &report, &config, 150);
         assert!(whole.lacking > 0 && failing > 15, "{files}: {failing}");
     }
     vm.run_as("outsider", "barswap doctor >&2").assert_exit(1, "could not see");

@@ -100,6 +100,16 @@ pub fn less_ram(case: &Case) -> Option<Remedy> {
     Some(remedy("less-ram", text, Vec::new()))
 }
 
+pub fn fewer_cards(case: &Case) -> Option<Remedy> {
+    let unless = if case.lacking.iter().any(|gpu| gpu.kind == gpus::Kind::Unknown) {
+        " But first add `lspci -nn` to the report: if they are GPUs, barswap may serve them all."
+    } else {
+        ""
+    };
+    let text = format!("Take out cards, or move them to a machine with more address bits.{unless}");
+    barswap(case).is_none().then(|| remedy("fewer-cards", text, Vec::new()))
+}
+
 pub fn less_ram_for_more_slots(case: &Case) -> Option<Remedy> {
     let slot = case.potential.as_ref()?.widest.slots().first()?.size();
     let gained = (case.report.machine.ram_top().checked_sub(1)? / slot).try_into().ok()?;
