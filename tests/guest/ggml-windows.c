@@ -57,7 +57,9 @@ static const char *device_name(ggml_backend_dev_t device) {
 }
 
 static void memory(ggml_backend_dev_t device, size_t *available, size_t *total) {
-  *available = *total = ((struct die *)device->context)->size;
+  // So that a small model needs several dies.
+  const char *mib = getenv("DIE_MIB");
+  *available = *total = mib ? strtoull(mib, NULL, 10) << 20 : (size_t)((struct die *)device->context)->size;
 }
 
 static enum ggml_backend_dev_type device_type(ggml_backend_dev_t device) {

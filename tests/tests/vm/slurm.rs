@@ -22,7 +22,7 @@ KillWait=5
 ReturnToService=2
 ";
 const PARTITION: &str = "PartitionName=all Nodes=ALL Default=YES";
-/// So little memory that the model needs both machines.
+/// So little memory that the model needs both machines. A worker's dies report `DIE_MIB`.
 const FIGURES: &str = "[[gpu]]\nid = '1af4:1110'\nmemory = '585MiB'\npeak_bandwidth = '240GB/s'\n\
                        peak_tflops = 4\nflash_attention = false";
 
@@ -111,7 +111,7 @@ fn scancel_and_a_time_limit_free_the_card(vm: &Vm) {
 }
 
 fn one_model_is_served_on_both(vms: &[Vm; 2]) {
-    let recipe = "cd /tmp; GGML_BACKEND_PATH=/usr/lib/ggml-windows.so sbatch --parsable \
+    let recipe = "cd /tmp; DIE_MIB=585 GGML_BACKEND_PATH=/usr/lib/ggml-windows.so sbatch --parsable \
         /usr/lib/barswap/serve-on-two-nodes /usr/share/model.gguf --measured /etc/figures.toml \
         --ctx 512 --ubatch 32 -- --no-warmup";
     let job = vms[0].run_as("member", recipe).success();
