@@ -42,10 +42,11 @@ pub fn outcome(case: &Case) -> Outcome {
     let has_subject = !case.gpus.is_empty() || report.facts.module.is_some();
     let is_whole = report.knows(Missing::Devices)
         && !(history.omits_devices || history.ends_early || history.has_cut_line);
+    let is_clear = is_whole && has_subject && case.gpus.iter().all(is_shown);
     let is_refused = history.refused_prefetch.values().any(|&size| size >= GIB);
     let mut bars = report.machine.devices.iter().filter(|it| it.class == 0).flat_map(|it| &it.bars);
     if !case.lacking.is_empty()
-        || history.nameless_failures > 0 && !is_whole
+        || history.nameless_failures > 0 && !is_clear
         || history.refused_by_hyper_v.is_some()
     {
         Outcome::Failing
@@ -53,7 +54,7 @@ pub fn outcome(case: &Case) -> Outcome {
         Outcome::Served
     } else if !case.suspects.is_empty() {
         Outcome::Suspect
-    } else if is_whole && has_subject && case.gpus.iter().all(is_shown) {
+    } else if is_clear {
         Outcome::Healthy
     } else if history.has_nameless_complaint || is_refused || bars.any(|bar| !bar.assigned) {
         Outcome::Suspect

@@ -94,7 +94,7 @@ pub fn diagnose(report: &Report, config: &Config) -> Result<Diagnosis, TooManyGp
         None => gpus.iter().all(is_settled).then(|| gpus.iter().filter(|gpu| is_big(gpu)).count()),
     };
     let (causes, remedies) = match outcome {
-        Outcome::Failing | Outcome::Suspect => rules::apply(&case),
+        Outcome::Failing | Outcome::Suspect => rules::apply(&case, outcome == Outcome::Failing),
         Outcome::Healthy => {
             let text = "You do not need barswap: no GPU here lacks a BAR.";
             (Vec::new(), vec![remedies::remedy("none", text, Vec::new())])

@@ -170,10 +170,9 @@ const LIKELY: &[Fix] = &[
 ];
 
 /// The proved causes with their sentences, and the remedies in the order to try them.
-pub fn apply(case: &Case) -> (Vec<(Cause, String)>, Vec<Remedy>) {
+pub fn apply(case: &Case, is_failing: bool) -> (Vec<(Cause, String)>, Vec<Remedy>) {
     let (mut causes, mut fixes) = (Vec::new(), Vec::new());
-    let has_failure = !case.lacking.is_empty() || case.report.facts.history.nameless_failures > 0;
-    for rule in RULES.iter().filter(|_| has_failure) {
+    for rule in RULES.iter().filter(|_| is_failing) {
         let Some(text) = (rule.evidence)(case) else { continue };
         causes.push((rule.cause, text));
         fixes.extend(rule.fixes);

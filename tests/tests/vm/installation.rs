@@ -138,5 +138,7 @@ fn eight_cards_work_under_ubuntus_rule_and_undo_and_purge_leave_no_trace() {
     vm.sh_slowly("barswap setup --undo --yes");
     assert_same(&[installed, vec!["/var/lib/barswap".to_owned()]].concat(), &state(&vm));
     vm.sh_slowly("dpkg --purge barswap");
-    assert_same(&bare, &state(&vm));
+    // DKMS makes this pair at its first build, and signs every module with it.
+    let keys = ["key", "pub"].map(|it| format!("/var/lib/dkms/mok.{it}"));
+    assert_same(&[bare, keys.into()].concat(), &state(&vm));
 }
