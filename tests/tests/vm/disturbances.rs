@@ -99,8 +99,9 @@ fn sleep_rescans_and_stray_writes_never_put_a_lease_on_the_wrong_die() {
     a_bar_that_moves_during_the_bind_fails_the_lease(&vm);
     a_rescan_is_repaired_with_no_call(&vm);
     vm.assert_each_die_was_used_only_as_itself();
-    a_start_that_never_finished_is_not_repeated(&vm);
+    // Before the stop, when the module warns that it cannot give a rescanned card its old places.
     vm.assert_kernel_is_sound();
+    a_start_that_never_finished_is_not_repeated(&vm);
 }
 
 #[test]
