@@ -91,3 +91,38 @@ fn wrapping_changes_no_bar_and_no_outcome() {
         }
     }
 }
+
+#[test]
+fn the_tail_of_a_listing_is_no_all_clear_but_one_device_asked_for_is() {
+    let die = |bus: u8| {
+        format!(
+            "{bus:02x}:00.0 3D controller [0302]: NVIDIA Corporation GK210GL [Tesla K80] [10de:102d]\n\
+             \tRegion 0: Memory at f{bus:x}000000 (32-bit, non-prefetchable) [size=16M]\n\
+             \tRegion 1: Memory at {bus:x}000000000 (64-bit, prefetchable) [size=16G]\n\
+             \tRegion 3: Memory at {bus:x}400000000 (64-bit, prefetchable) [size=32M]\n\
+             \tKernel driver in use: nvidia\n\n"
+        )
+    };
+    let tails =
+        [die(4), die(3) + &die(4), "\tKernel driver in use: pcieport\n\n".to_owned() + &die(4)];
+    assert_eq!(
+        tails.map(|it| diagnosis(&it)["outcome"].clone()),
+        ["healthy", "unknown", "unknown"]
+    );
+    let start = "00:1f.0 ISA bridge [0601]: Intel Corporation Z77 [8086:1e44]\n\n";
+    let outcomes =
+        ["", "--\n"].map(|hole| diagnosis(&format!("{start}{hole}{}", die(4)))["outcome"].clone());
+    assert_eq!(outcomes, ["healthy", "unknown"]);
+    assert!(diagnosis(&die(4)).to_string().contains("whether there are others"));
+}
+
+#[test]
+fn a_window_with_nothing_in_it_is_not_called_misaligned() {
+    let whole = include_str!("pastes/misaligned-window.txt");
+    let refused = [(0, "800000000"), (2, "00200000")].map(|(bar, size)| {
+        format!("pci 0000:35:00.0: BAR {bar} [mem size 0x{size} 64bit pref]: failed to assign\n")
+    });
+    let causes = |paste: &str| diagnosis(paste)["causes"].to_string();
+    assert!(causes(whole).contains("misaligned"));
+    assert!(!causes(&(whole.to_owned() + &refused.concat())).contains("misaligned"));
+}

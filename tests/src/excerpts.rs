@@ -1,8 +1,9 @@
 //! Cutting a report as people do, to see that no part gets an answer that contradicts the whole's.
 
 use barswap_core::config::Config;
+use barswap_core::pci::PciAddress;
 use barswap_core::size::GIB;
-use barswap_doctor::diagnosis::{Cause, Diagnosis, Outcome, diagnose};
+use barswap_doctor::diagnosis::{Cause, Diagnosis, Outcome, Remedy, diagnose};
 use barswap_doctor::parse;
 use fastrand::Rng;
 
@@ -44,11 +45,20 @@ fn cut<'a>(lines: &[&'a str], gpus: &[String], random: &mut Rng) -> (String, Vec
 
 fn contradiction(whole: &Diagnosis, part: &Diagnosis) -> Option<String> {
     let offers = |it: &Diagnosis, kind| it.remedies.iter().any(|remedy| remedy.kind == kind);
+    let clears_all = |it: &Remedy| it.kind == "none" && !it.text.starts_with("This GPU ");
     // The kernel may fail and then succeed, and an excerpt may hold only the failure.
     let admits_a_retry = part.leaves_open.iter().any(|it| it.contains("a later try"));
     let lacks =
         |it: &Diagnosis, at| it.gpus.iter().any(|gpu| gpu.address == at && gpu.lacks_a_bar());
-    let mut blamed = part.gpus.iter().filter(|gpu| gpu.lacks_a_bar() && !admits_a_retry);
+    // An emulated die is two functions with one id, and the second alone passes for a die.
+    let is_a_half = |at: PciAddress| {
+        at.function > 0
+            && whole.gpus.iter().any(|it| it.address == PciAddress { function: 0, ..at })
+    };
+    let mut blamed = part
+        .gpus
+        .iter()
+        .filter(|gpu| gpu.lacks_a_bar() && !admits_a_retry && !is_a_half(gpu.address));
     // With no root window in sight, a full low window means only that a BAR found no room below 4 GiB.
     let lacks_low_bar =
         whole.gpus.iter().flat_map(|it| &it.bars).any(|it| !it.goes_high && it.base.is_none());
@@ -59,7 +69,7 @@ fn contradiction(whole: &Diagnosis, part: &Diagnosis) -> Option<String> {
         Cause::NoHighWindow => whole.root_windows.iter().flatten().all(|it| it.base < 4 * GIB),
         _ => false,
     };
-    if whole.outcome != Outcome::Healthy && offers(part, "none") {
+    if whole.outcome != Outcome::Healthy && part.remedies.iter().any(clears_all) {
         Some("all is well".into())
     } else if let Some(gpu) = blamed.find(|gpu| !lacks(whole, gpu.address)) {
         Some(format!("{} lacks a BAR", gpu.address))

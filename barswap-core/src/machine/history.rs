@@ -36,6 +36,7 @@ pub struct History {
     pub unsettled: BTreeSet<BarId>,
     /// Whether the list of functions shows signs of a filter or a cut.
     pub omits_devices: bool,
+    pub lists_one_device: bool,
     /// Whether the log ends while the kernel may still move what is placed.
     pub ends_early: bool,
     /// Whether a line about a BAR has lost its end.

@@ -96,7 +96,11 @@ pub fn diagnose(report: &Report, config: &Config) -> Result<Diagnosis, TooManyGp
     let (causes, remedies) = match outcome {
         Outcome::Failing | Outcome::Suspect => rules::apply(&case, outcome == Outcome::Failing),
         Outcome::Healthy => {
-            let text = "You do not need barswap: no GPU here lacks a BAR.";
+            let text = if gpus.len() == 1 && report.facts.history.lists_one_device {
+                "This GPU does not need barswap. The report does not show whether there are others."
+            } else {
+                "You do not need barswap: no GPU here lacks a BAR."
+            };
             (Vec::new(), vec![remedies::remedy("none", text, Vec::new())])
         }
         _ => Default::default(),

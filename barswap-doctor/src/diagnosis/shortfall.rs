@@ -59,7 +59,10 @@ pub fn find(report: &Report, lacking: &[&Gpu]) -> Vec<Shortfall> {
             let needs = tree.needs_below(bridge, is_prefetch);
             let (sum, needed) = (total(needs.iter().map(|need| need.size)), packed(&needs).size);
             let big = needs.iter().filter(|need| need.alignment >= LEAST_BIG_BAR).count();
-            let is_misaligned = big > 1 && sum <= window.size();
+            // With nothing in it, it may be firmware's, and the kernel's refusal of it cut away.
+            let mut placed = report.machine.devices.iter().flat_map(Device::assigned_ranges);
+            let is_used = placed.any(|range| window.intersection(range).is_some());
+            let is_misaligned = big > 1 && sum <= window.size() && is_used;
             Shortfall { gpu: gpu.address, bridge, is_prefetch, window, needed, is_misaligned }
         });
     }

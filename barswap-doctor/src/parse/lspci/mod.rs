@@ -19,12 +19,16 @@ pub struct Listing {
     /// Whether this lspci can tag an open window as 64-bit, so that its 32-bit tags are true.
     pub has_true_tags: bool,
     pub headless: Headless,
+    /// Whether lines were left out before an entry.
+    pub has_hole: bool,
+    is_interrupted: bool,
     current: Option<Entry>,
 }
 
 impl Listing {
     pub fn take(&mut self, line: &str) -> bool {
         if let Some((address, function)) = heading::read(line) {
+            self.has_hole |= self.is_interrupted;
             // A lower address begins another listing, and this one may have been cut off.
             self.close(self.current.as_ref().is_some_and(|entry| entry.address < address));
             self.current = Some(Entry::new(address, function));
@@ -33,6 +37,11 @@ impl Listing {
         if self.current.as_ref().is_some_and(|entry| entry.has_passed(line)) {
             self.interrupt();
         }
+        self.has_hole |= self.current.is_none()
+            && self.functions.is_empty()
+            && ["Capabilities: ", "Kernel driver in use: ", "Kernel modules: "]
+                .iter()
+                .any(|it| line.starts_with(it));
         let is_taken = match &mut self.current {
             Some(entry) => entry.take(line),
             None => self.headless.take(line),
@@ -40,6 +49,7 @@ impl Listing {
         // grep's mark for lines left out, or the next command.
         if !is_taken && (line == "--" || line.contains("lspci")) {
             self.interrupt();
+            self.is_interrupted = line == "--" && !self.functions.is_empty();
         }
         is_taken
     }

@@ -1,5 +1,7 @@
 //! What the log tells beyond how things stand, and the signs that a paste is only an excerpt.
 
+use std::collections::BTreeSet;
+
 use barswap_core::machine::history::{Complaint, History};
 use barswap_core::machine::report::Report;
 use barswap_core::pci::{BarId, PciAddress};
@@ -25,16 +27,27 @@ pub fn of(sources: &Sources) -> History {
         lspci.headless.failures.max((is_said || history.refused_by_hyper_v.is_some()).into());
     history.has_nameless_complaint = log.drivers.pending.is_some();
 
-    let has_lspci =
-        !lspci.functions.is_empty() && !lspci.headless.is_seen && !is_cut(&lspci.functions);
+    let devices = BTreeSet::from_iter(lspci.functions.keys().map(|it| (it.bus, it.device)));
+    // One device alone is what `lspci -s` prints, and all that its poster asks about.
+    let starts_late = devices.len() > 1 && devices.iter().all(|&(bus, _)| bus > 0);
+    let has_lspci = !lspci.functions.is_empty()
+        && !lspci.headless.is_seen
+        && !lspci.has_hole
+        && !starts_late
+        && !is_cut(&lspci.functions);
     // The kernel lists all of a bus before it goes below the bridges there.
     let is_followed = |it: &Function| !has_class(it, BRIDGE_CLASS) || it.secondary_bus.is_some();
     let has_start = log.roots.buses().next().is_some_and(|it| it.bus == 0 || log.has_begun);
     let has_log =
         has_start && !log.has_hole && log.enumerates && log.functions.values().all(is_followed);
     let has_tree = !sources.tree.functions.is_empty() || !sources.hwloc.functions.is_empty();
+    history.lists_one_device = devices.len() == 1 && !has_log && !has_tree;
     history.omits_devices = !has_lspci && !has_log && !has_tree;
-    let has_end = log.allocation.has_ended || lspci.functions.values().any(|it| it.lists_bars);
+    // The log begins with firmware's addresses, which the kernel may then refuse.
+    let is_listed = |address| lspci.functions.get(address).is_some_and(|it| it.lists_bars);
+    let has_end = log.allocation.has_ended && !log.has_hole
+        || log.functions.iter().all(|(address, it)| it.bars.is_empty() || is_listed(address))
+            && lspci.functions.keys().any(is_listed);
     history.ends_early = log.enumerates && !has_end;
     history
 }
