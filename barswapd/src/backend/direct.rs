@@ -13,7 +13,6 @@ use log::warn;
 
 use super::describe::tell_kernel;
 use super::host::Host;
-use super::settings::hold_again;
 use super::{Backend, Hardware, Session, binding};
 use crate::linux::drivers::{self, Attach, Binding, Detach};
 use crate::linux::helper::Task;
@@ -56,7 +55,10 @@ impl Backend for Direct {
         lease: &Lease,
     ) -> Result<Option<Attach>> {
         let task = binding::attach(&*hardware.host, scheduler.layout(), lease, None);
-        task.iter().try_for_each(|task| prepare_bind(hardware, scheduler, &task.dies))?;
+        if let Some(task) = &task {
+            prepare_bind(hardware, scheduler, &task.dies)?;
+            hardware.settings.note_bind(scheduler, lease.id);
+        }
         Ok(task)
     }
 
@@ -142,7 +144,7 @@ fn prepare_bind(hardware: &mut Hardware, scheduler: &Scheduler, dies: &[Binding]
         return Ok(());
     }
     // A driver that loads takes every die that is open to it.
-    hold_again(&*hardware.host, layout)?;
+    hardware.settings.hold_again(&*hardware.host, scheduler)?;
     check_bars(hardware, scheduler, unbound.iter().copied())?;
     let has_begun = |it: &&Lease| it.mode.access != Access::Raw && it.stage != Stage::Granted;
     let leased = scheduler.leases().filter(has_begun).flat_map(Lease::dies);

@@ -2,13 +2,13 @@
 
 use std::rc::Rc;
 
-use barswap_core::layout::{Layout, Seat};
+use barswap_core::layout::Seat;
 use barswap_core::pci::{BarId, Header, PciAddress, PrefetchWindow};
 use barswap_core::routing::PlanCache;
 use barswap_core::routing::bus::{Bus, BusError};
 use barswap_core::routing::check::Checked;
 use barswap_core::routing::plan::{Plan, PlanError};
-use barswap_core::seating::Seating;
+use barswap_core::schedule::Scheduler;
 use barswap_core::{Range, routing};
 use log::{debug, error};
 use nix::errno::Errno;
@@ -16,7 +16,7 @@ use nix::sys::signal::{Signal, raise};
 
 use crate::backend::drift::Drift;
 use crate::backend::host::{ConfigSpace, Host};
-use crate::backend::settings::hold_again;
+use crate::backend::settings::Settings;
 use crate::journal::Found;
 use crate::linux::notices::Notices;
 use crate::options::Trials;
@@ -28,6 +28,7 @@ pub struct Hardware {
     pub host: Rc<dyn Host>,
     /// `None` on the simulator, and until the hardware has been taken over.
     pub notices: Option<Notices>,
+    pub settings: Settings,
     space: ConfigSpace,
     checker: Option<Checked<ConfigSpace>>,
     trials: Trials,
@@ -43,6 +44,7 @@ impl Hardware {
             space: ConfigSpace(host.clone()),
             host,
             notices: None,
+            settings: Settings::default(),
             checker: None,
             trials,
             writes: 0,
@@ -77,17 +79,15 @@ impl Hardware {
         }
     }
 
-    /// Routes or parks `seats`, as `seating` has them. If a bridge has been changed behind
+    /// Routes or parks `seats`, as the scheduler has them. If a bridge has been changed behind
     /// barswap's back, others may have been too, so every register is put right first.
-    pub fn change(
-        &mut self,
-        layout: &Layout,
-        seating: &Seating,
-        seats: &[Seat],
-    ) -> Result<(), PlanError> {
+    pub fn change(&mut self, scheduler: &Scheduler, seats: &[Seat]) -> Result<(), PlanError> {
+        let (layout, seating) = (scheduler.layout(), scheduler.seating());
         // A function that has fallen asleep would take the writes, and undo them when it wakes.
-        if self.notices.as_mut().is_some_and(Notices::has_written_attribute) {
-            self.hold_again(layout);
+        if self.notices.as_mut().is_some_and(Notices::has_written_attribute)
+            || self.settings.is_due()
+        {
+            self.hold_again(scheduler);
         }
         let mut plans = std::mem::take(&mut self.plans);
         let plan = plans.plan_change(self, layout, seating, seats);
@@ -96,22 +96,25 @@ impl Hardware {
             return self.carry_out(|_| plan);
         }
         let counted = self.repairs + 1;
-        let repaired = self.repair(layout, seating);
+        let repaired = self.repair(scheduler);
         self.repairs = counted;
         repaired?;
         self.carry_out(|bus| routing::plan_change(bus, layout, seating, seats))
     }
 
-    /// Wakes every managed function, and makes its registers follow `seating`.
-    pub fn repair(&mut self, layout: &Layout, seating: &Seating) -> Result<(), PlanError> {
-        self.hold_again(layout);
+    /// Wakes every managed function, and makes its registers follow the scheduler.
+    pub fn repair(&mut self, scheduler: &Scheduler) -> Result<(), PlanError> {
+        let (layout, seating) = (scheduler.layout(), scheduler.seating());
+        self.hold_again(scheduler);
         let repaired = self.carry_out(|bus| routing::plan_all(bus, layout, seating));
         self.repairs += u64::from(self.drift.take_news());
         repaired
     }
 
-    fn hold_again(&self, layout: &Layout) {
-        hold_again(&*self.host, layout).unwrap_or_else(|error| error!("{error:#}"));
+    fn hold_again(&mut self, scheduler: &Scheduler) {
+        self.settings
+            .hold_again(&*self.host, scheduler)
+            .unwrap_or_else(|error| error!("{error:#}"));
     }
 
     /// Makes a plan from the registers as they are, and carries it out.

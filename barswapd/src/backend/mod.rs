@@ -43,7 +43,7 @@ pub trait Backend {
     fn route_all(&self, session: &mut Session, scheduler: &Scheduler) -> Result<()> {
         let (layout, seating) = (scheduler.layout(), scheduler.seating());
         if layout.residents().is_empty() || session.found.is_complete {
-            Ok(session.hardware.repair(layout, seating)?)
+            Ok(session.hardware.repair(scheduler)?)
         } else {
             Ok(session.hardware.carry_out(|bus| routing::plan_start(bus, layout, seating))?)
         }
@@ -51,7 +51,7 @@ pub trait Backend {
 
     /// Routes or parks `seats`, as the scheduler has them.
     fn route(&self, hardware: &mut Hardware, scheduler: &Scheduler, seats: &[Seat]) -> Result<()> {
-        Ok(hardware.change(scheduler.layout(), scheduler.seating(), seats)?)
+        Ok(hardware.change(scheduler, seats)?)
     }
 
     /// Fails if a lease would, as far as that shows before anything is written.

@@ -1,21 +1,62 @@
 //! The settings that barswap gave a function are lost in a rescan, and udev's rules may change them.
 
+use std::collections::BTreeSet;
+
 use anyhow::Result;
-use barswap_core::layout::Layout;
+use barswap_core::LeaseId;
+use barswap_core::layout::Access;
+use barswap_core::pci::PciAddress;
+use barswap_core::schedule::{Lease, Scheduler, Stage};
 
 use super::host::Host;
 use crate::linux::setting::{Attribute, NO_DRIVER, Setting};
 
-/// Keeps every managed function awake again, and drivers off the dies that no lease has opened.
-pub fn hold_again(host: &dyn Host, layout: &Layout) -> Result<()> {
-    let awake = layout.managed().into_iter().map(|it| (it, Attribute::PowerControl, "auto", "on"));
-    let functions = layout.swapped_dies().flat_map(|die| &die.functions);
-    let unbound = functions.map(|&it| (it, Attribute::DriverOverride, "", NO_DRIVER));
-    for (device, attribute, fresh, held) in awake.chain(unbound) {
-        // One that cannot be read has not come back yet.
-        if host.get(device, attribute).is_ok_and(|value| value == fresh) {
-            host.set(&Setting { device, attribute, value: held.to_owned() })?;
-        }
+#[derive(Default)]
+pub struct Settings {
+    /// The leases whose bind has been started.
+    bound: BTreeSet<LeaseId>,
+    is_due: bool,
+}
+
+impl Settings {
+    /// Whether the last [`Self::hold_again`] left some function out.
+    pub fn is_due(&self) -> bool {
+        self.is_due
     }
-    Ok(())
+
+    pub fn note_bind(&mut self, scheduler: &Scheduler, lease: LeaseId) {
+        self.bound.retain(|&id| scheduler.leases().any(|it| it.id == id));
+        self.bound.insert(lease);
+    }
+
+    /// Keeps every managed function awake again, and drivers off the dies that no lease has opened.
+    pub fn hold_again(&mut self, host: &dyn Host, scheduler: &Scheduler) -> Result<()> {
+        let (layout, locked) = (scheduler.layout(), self.locked(scheduler));
+        self.is_due = !locked.is_empty();
+        let awake =
+            layout.managed().into_iter().map(|it| (it, Attribute::PowerControl, "auto", "on"));
+        let functions = layout.swapped_dies().flat_map(|die| &die.functions);
+        let unbound = functions.map(|&it| (it, Attribute::DriverOverride, "", NO_DRIVER));
+        for (device, attribute, fresh, held) in awake.chain(unbound) {
+            // One that cannot be read has not come back yet.
+            if !locked.contains(&device)
+                && host.get(device, attribute).is_ok_and(|value| value == fresh)
+            {
+                host.set(&Setting { device, attribute, value: held.to_owned() })?;
+            }
+        }
+        Ok(())
+    }
+
+    /// The functions whose driver may be coming or going. The kernel locks each for as long as that
+    /// takes, which may be for ever, and even a read of `driver_override` waits for the lock.
+    fn locked(&self, scheduler: &Scheduler) -> BTreeSet<PciAddress> {
+        let is_changing = |it: &&Lease| match it.stage {
+            Stage::Starting => self.bound.contains(&it.id),
+            Stage::Ending => it.mode.access != Access::Raw,
+            Stage::Granted | Stage::Active => false,
+        };
+        let dies = scheduler.leases().filter(is_changing).flat_map(Lease::dies);
+        dies.flat_map(|die| &scheduler.layout().inventory().die(die).functions).copied().collect()
+    }
 }

@@ -98,7 +98,7 @@ fn engines_that_sleep_at_random_keep_to_their_dies_through_a_soak_and_a_kill_at_
             .assert_exit(137, "");
         vm.sh("daemon start");
     }
-    (0..20).for_each(|_| wait_for_swaps(&vm, 500));
+    (0..100).for_each(|_| wait_for_swaps(&vm, 100));
     let turns: Vec<_> = vm.status().leases.iter().map(|lease| lease.turns.unwrap()).collect();
     assert!(turns.len() == 8 && turns.iter().all(|it| it.count > 500), "{turns:?}");
     vm.sh("kill -USR1 $(pidof engine)");

@@ -60,6 +60,9 @@ fn the_slot_waits_for(vm: &Vm, name: &str, keep: fn(Steps) -> Steps, stubborn: f
         assert_eq!(vm.status().leases[0].stage, Stage::Ending);
     };
     assert_held();
+    // The unbind that waits holds the die's lock in the kernel, and the repair must not wait for it.
+    vm.sh("echo 1 >/sys/bus/pci/devices/0000:00:1f.0/rescan");
+    assert_held();
     vm.sh(&format!("touch /tmp/{name}-released"));
     vm.wait_until(&format!("test -e /tmp/{name}-restarted.reached"));
     vm.run("daemon signal KILL").assert_exit(137, "");
