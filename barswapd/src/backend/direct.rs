@@ -57,17 +57,20 @@ impl Backend for Direct {
         let task = binding::attach(&*hardware.host, scheduler.layout(), lease, None);
         if let Some(task) = &task {
             prepare_bind(hardware, scheduler, &task.dies)?;
-            hardware.settings.note_bind(scheduler, lease.id);
+            hardware.settings.begin_bind(scheduler, lease.id);
         }
         Ok(task)
     }
 
     fn confirm(&self, hardware: &mut Hardware, scheduler: &Scheduler, lease: &Lease) -> Result<()> {
         if lease.mode.access == Access::Raw {
-            Ok(())
-        } else {
-            check_bars(hardware, scheduler, lease.dies())
+            return Ok(());
         }
+        hardware.settings.end_bind(lease.id);
+        if hardware.settings.is_due() {
+            hardware.settings.hold_again(&*hardware.host, scheduler)?;
+        }
+        check_bars(hardware, scheduler, lease.dies())
     }
 
     fn bind_residents(&self, session: &mut Session, scheduler: &Scheduler) -> Result<()> {

@@ -13,8 +13,8 @@ use crate::linux::setting::{Attribute, NO_DRIVER, Setting};
 
 #[derive(Default)]
 pub struct Settings {
-    /// The leases whose bind has been started.
-    bound: BTreeSet<LeaseId>,
+    /// The leases whose bind is under way.
+    binding: BTreeSet<LeaseId>,
     is_due: bool,
 }
 
@@ -24,9 +24,13 @@ impl Settings {
         self.is_due
     }
 
-    pub fn note_bind(&mut self, scheduler: &Scheduler, lease: LeaseId) {
-        self.bound.retain(|&id| scheduler.leases().any(|it| it.id == id));
-        self.bound.insert(lease);
+    pub fn end_bind(&mut self, lease: LeaseId) {
+        self.binding.remove(&lease);
+    }
+
+    pub fn begin_bind(&mut self, scheduler: &Scheduler, lease: LeaseId) {
+        self.binding.retain(|&id| scheduler.leases().any(|it| it.id == id));
+        self.binding.insert(lease);
     }
 
     /// Keeps every managed function awake again, and drivers off the dies that no lease has opened.
@@ -52,7 +56,7 @@ impl Settings {
     /// takes, which may be for ever, and even a read of `driver_override` waits for the lock.
     fn locked(&self, scheduler: &Scheduler) -> BTreeSet<PciAddress> {
         let is_changing = |it: &&Lease| match it.stage {
-            Stage::Starting => self.bound.contains(&it.id),
+            Stage::Starting => self.binding.contains(&it.id),
             Stage::Ending => it.mode.access != Access::Raw,
             Stage::Granted | Stage::Active => false,
         };
