@@ -169,14 +169,10 @@ fn shared_engines_stay_on_their_dies_through_kills_and_stalls() {
     an_outsider_is_named_and_keeps_its_die(&vm);
 
     // The control: with the freezer undone by hand, an engine reads the wrong die.
-    let engines = start(&vm, &["engine --for 3 --wait none"; 2]);
-    vm.sh(&format!(
-        "while [ -e /proc/{0}/exe ]; do
-           for it in /sys/fs/cgroup/barswap/lease-*; do echo 0 >$it/cgroup.freeze; done 2>/dev/null || true
-           usleep 20000
-         done",
-        engines[0].pid()
-    ));
+    let engines = start(&vm, &[busy; 2]);
+    vm.sh("kill -STOP $(cat /run/daemon/pid)
+        for it in /sys/fs/cgroup/barswap/lease-*; do echo 0 >$it/cgroup.freeze; done
+        sleep 2; kill -USR1 $(pidof engine); kill -CONT $(cat /run/daemon/pid)");
     assert!(engines.iter().any(|engine| engine.counts()["wrong_reads"] != 0));
 }
 
