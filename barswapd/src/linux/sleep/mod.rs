@@ -94,9 +94,6 @@ impl Sleeper {
         self.nap = None;
         let ids = job.threads()?;
         let Some(samples) = self.sample(&ids) else { return Ok(false) };
-        if self.threads.values().any(Thread::is_held_up) {
-            return Ok(false);
-        }
         let (until, countdowns) = Default::default();
         let mut nap = Nap {
             threads: ids.clone(),
@@ -125,7 +122,8 @@ impl Sleeper {
         )?;
         self.is_latched()?;
         // A thread that could not be read may be running.
-        if self.sample(&ids) != Some(samples)
+        if self.threads.values().any(Thread::will_run)
+            || self.sample(&ids) != Some(samples)
             || job.threads()? != ids
             || !nap.is_watched && job.is_busy()?
         {

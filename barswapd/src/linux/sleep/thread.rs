@@ -65,10 +65,13 @@ impl Thread {
         })
     }
 
-    /// Whether it waits for a lock or a disk. That ends by itself, whatever call it is in.
-    pub fn is_held_up(&self) -> bool {
+    /// Whether it waits for a lock or a disk, which ends by itself, or has been woken and is not yet
+    /// on a CPU's queue. Either way its sample is that of a thread that sleeps.
+    pub fn will_run(&self) -> bool {
         let stat = self.with_files(|[_, _, stat]| start_of(stat));
-        stat.is_some_and(|stat| stat.rsplit(") ").next().is_some_and(|rest| rest.starts_with('D')))
+        stat.is_some_and(|stat| {
+            stat.rsplit(") ").next().is_some_and(|rest| rest.starts_with(['D', 'R']))
+        })
     }
 
     /// How long ago it last ran, by the scheduler's clock. That leaves out interrupts and stolen
