@@ -19,7 +19,9 @@ fn rig() -> Rig {
 /// How many events the kernel sends in two seconds.
 fn events(vm: &Vm) -> u32 {
     let count = "cat /sys/kernel/uevent_seqnum";
-    vm.sh(&format!("before=$({count}); sleep 2; echo $(($({count}) - before))")).parse().unwrap()
+    vm.sh(&format!("before=$({count}); sleep 2; echo $(($({count}) - before))"))
+        .parse()
+        .expect("it is a count")
 }
 
 pub fn leases_survive_the_packages(vm: &Vm, last_card: usize) {

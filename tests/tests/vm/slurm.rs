@@ -44,9 +44,10 @@ fn boot(number: u8, name: &str, cable: &Path) -> Vm {
 
 fn form_cluster(vms: &[Vm; 2]) {
     let exports = vms.each_ref().map(|vm| vm.json("barswap export slurm --json"));
-    let lines = |key: &str| exports.each_ref().map(|it| it[key].as_str().unwrap().to_owned());
+    let lines =
+        |key: &str| exports.each_ref().map(|it| it[key].as_str().expect("it is text").to_owned());
     let [first, second] = lines("slurm_conf");
-    let node = second.lines().last().unwrap();
+    let node = second.lines().last().expect("it has a node");
     let slurm_conf = format!(
         "{CLUSTER}{first} CPUs=8 NodeAddr=10.0.0.1\n{node} CPUs=8 NodeAddr=10.0.0.2\n{PARTITION}"
     );
