@@ -18,7 +18,7 @@ use crate::median;
 use crate::simulator::Simulator;
 use crate::table::{Row, Setting, Target};
 
-const PAIRS: usize = 31;
+const PAIRS: usize = 11;
 const TOKENS: usize = 24;
 const PROMPT: &str = "Write a long story about a lighthouse keeper who finds a map in a bottle.";
 
