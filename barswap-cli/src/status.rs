@@ -48,13 +48,14 @@ pub fn jobs(status: &Status) -> Option<String> {
         let more = lease.processes.get(SHOWN_PROCESSES).map(|_| "...".to_owned());
         let pids =
             lease.processes.iter().take(SHOWN_PROCESSES).map(|process| process.pid.to_string());
+        // A script after `sh -c` has line breaks and indentation.
+        let words = lease.command.as_deref().unwrap_or_default().split_whitespace();
         vec![
             format!("lease {}", lease.lease),
             printable(&lease.holder.user),
             age.map_or("unknown".to_owned(), |age| age.to_string()),
             joined(pids.chain(more), " "),
-            truncate_str(&printable(lease.command.as_deref().unwrap_or_default()), 60, "...")
-                .into_owned(),
+            truncate_str(&printable(&joined(words, " ")), 60, "...").into_owned(),
         ]
     };
     let rows: Vec<_> = status.leases.iter().filter(|lease| lease.job).map(row).collect();

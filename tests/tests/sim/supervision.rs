@@ -42,7 +42,7 @@ fn a_tied_job_ends_when_run_is_killed_even_while_the_daemon_is_down() {
 fn status_shows_the_command_and_no_dead_pid_and_force_ends_the_job() {
     let sandbox = Sandbox::k80x8();
     let _daemon = sandbox.start();
-    let mut run = start_job(&sandbox, "--card 0", "echo $$ >pid");
+    let mut run = start_job(&sandbox, "--card 0", "\n\techo $$ >pid");
     let (holder, shell) = (run.pid(), fs::read_to_string(sandbox.path("pid")).unwrap());
     assert!(sandbox.text("status").contains(&format!("pid {holder}")));
     run.signal(Signal::SIGKILL);
