@@ -203,6 +203,8 @@ impl Scheduler {
         let lease = self.leases.remove(&id)?;
         match lease.lingers && self.allows_idle() {
             true => self.seating.leave_idle(&self.layout, &lease.seats),
+            // If its seat is routed all the same, an idle die there would not park.
+            false if self.is_parked(id) => {}
             false => self.seating.park(&lease.seats),
         }
         self.may_prefetch = true;

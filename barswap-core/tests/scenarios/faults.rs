@@ -133,3 +133,19 @@ fn a_journal_that_could_not_be_written_is_written_later() {
     host.wait(SECOND);
     assert_eq!((host.world.journal.1.len(), host.engine.deadline()), (0, None));
 }
+
+#[test]
+fn the_end_of_a_parked_lease_frees_no_slot_that_is_in_quarantine() {
+    let mut host = Host::started(k80x8_with("8G", "1280M", SHARED_DRIVER));
+    host.run(Event::Prefetch(ClientId(0), vec![DieIndex(0)]));
+    host.settle();
+    let idle: Vec<_> = host.scheduler().seating().idle().copied().collect();
+    // The shared request displaces the idle die, which will not park.
+    host.world.wire.failing = Countdown(0..1000);
+    host.submit(request(1, Need::new(dies(&[0]), Mode { shared: true, ..Mode::RAW })));
+    let holders: Vec<_> = host.scheduler().leases().map(|it| it.quarantine.is_some()).collect();
+    assert_eq!(holders, [false, true]);
+    host.release(LeaseId(1));
+    assert!(host.scheduler().lease(LeaseId(1)).is_none());
+    assert_eq!(host.scheduler().seating().routed(), idle);
+}
