@@ -79,6 +79,23 @@ fn a_release_spares_a_minor_that_has_moved_on(vm: &Vm) {
     vm.release(&new);
 }
 
+/// The kernel holds the die's lock meanwhile, so a read of its `driver_override` hangs too.
+fn a_bind_that_hangs_holds_up_no_other_lease(vm: &Vm) {
+    let parameters = "/sys/module/testgpu/parameters";
+    vm.sh(&format!("echo 1 >{parameters}/hang_next_probe"));
+    vm.sh("(barswap reserve --die 0 --json >/tmp/late; touch /tmp/late.done) >/dev/null 2>&1 &");
+    vm.wait_until(&format!("grep Y {parameters}/probe_hangs"));
+    let other = reserve_as(vm, "member", "--card 1");
+    assert_usable(vm, "member", &[&other]);
+    vm.release(&other);
+
+    vm.sh(&format!("test ! -e /tmp/late.done && echo 0 >{parameters}/probe_hangs"));
+    vm.wait_until("test -e /tmp/late.done");
+    let late = grant_in(&vm.run("cat /tmp/late"));
+    assert_usable(vm, "root", &[&late]);
+    vm.release(&late);
+}
+
 fn an_open_handle_holds_the_slot(vm: &Vm, only_mapped: bool) {
     let grant = reserve_as(vm, "member", "--card 1");
     let name = format!("holding-{only_mapped}");
@@ -162,6 +179,7 @@ fn exclusive_leases_work(kernel: Kernel, class_device: bool) {
     assert_eq!(vm.run("test -d /sys/class/testgpu").status == 0, class_device);
     three_dies_are_live_and_minors_change(&vm);
     a_release_spares_a_minor_that_has_moved_on(&vm);
+    a_bind_that_hangs_holds_up_no_other_lease(&vm);
     an_open_handle_holds_the_slot(&vm, class_device);
     a_window_ends_with_its_lease(&vm, false);
     a_window_ends_with_its_lease(&vm, true);
