@@ -56,7 +56,7 @@ pub enum Command {
     /// Write another program's config from plans
     #[command(subcommand)]
     Export(export::Export),
-    /// Swap 16 simulated dies through 3 slots. Needs no daemon, root or GPU
+    /// Shrink 16 simulated dies, and swap them through 3 slots. Needs no daemon, root or GPU
     Demo,
     /// Show the slots, cards and leases
     Status(Status),

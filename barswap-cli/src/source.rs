@@ -1,6 +1,5 @@
 //! Getting a report: from this machine, a snapshot, or what someone pasted.
 
-use std::collections::BTreeSet;
 use std::fs::File;
 use std::io;
 use std::path::Path;
@@ -12,7 +11,6 @@ use barswap_core::machine::inventory::Inventory;
 use barswap_core::machine::live::System;
 use barswap_core::machine::report::Report;
 use barswap_core::machine::snapshot;
-use barswap_core::pci::PciAddress;
 use barswap_core::text::{joined, printable};
 use barswap_doctor::parse;
 
@@ -24,7 +22,7 @@ pub fn load(socket: &Path, source: &Source) -> Result<(Report, Config)> {
         let system = System::default();
         let mut report = system.report(&config.board_table())?;
         parse::add_history(&mut report, system.kernel_log());
-        report.facts.served = served(socket, &report, &config);
+        ask_daemon(socket, &mut report, &config);
         return Ok((report, config));
     }
     let mut texts = Vec::new();
@@ -42,20 +40,22 @@ pub fn load(socket: &Path, source: &Source) -> Result<(Report, Config)> {
     Ok((parse::report(&texts).with_context(names)?, config))
 }
 
-/// The dies that a running barswapd can route.
-fn served(socket: &Path, report: &Report, config: &Config) -> Option<BTreeSet<PciAddress>> {
+/// Adds the dies that a running barswapd can route, and those that it has shrunk.
+fn ask_daemon(socket: &Path, report: &mut Report, config: &Config) {
     match Client::connect(socket).and_then(|mut client| client.status()) {
-        Ok(status) if status.simulated => None,
-        Ok(status) => {
-            let dies = status.cards.iter().flat_map(|card| &card.dies);
-            Some(dies.filter(|die| die.unavailable.is_none()).map(|die| die.address).collect())
+        Ok(status) if !status.simulated => {
+            let dies = || status.cards.iter().flat_map(|card| &card.dies);
+            let served = dies().filter(|die| die.unavailable.is_none());
+            report.facts.served = Some(served.map(|die| die.address).collect());
+            let shrunk = dies().filter(|die| die.shrunk_from.is_some());
+            report.facts.shrunk = shrunk.map(|die| die.address).collect();
         }
         // It takes all that are in the board table.
         Err(Error::NoPermission(_)) => {
             let inventory = Inventory::of(&report.machine, &config.board_table());
-            Some(inventory.dies.iter().map(|die| die.address).collect())
+            report.facts.served = Some(inventory.dies.iter().map(|die| die.address).collect());
         }
-        Err(_) => None,
+        _ => {}
     }
 }
 

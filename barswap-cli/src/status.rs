@@ -1,16 +1,16 @@
 //! `status`, for a person: a map of the slots, then the cards, the leases and the queue.
 
+use std::collections::BTreeSet;
 use std::time::Duration;
 
 use anstyle::{AnsiColor, Style};
 use barswap_core::DieIndex;
-use barswap_core::config::Backend;
 use barswap_core::lease::Activity;
 use barswap_core::protocol::status::{CardStatus, DieStatus, LeaseStatus, SlotStatus, Status};
 use barswap_core::schedule::{Holder, Stage};
 use barswap_core::seating::need::Access;
 use barswap_core::size::Size;
-use barswap_core::text::{counted, joined, printable};
+use barswap_core::text::{counted, joined, named, printable};
 use console::truncate_str;
 
 use crate::output::table;
@@ -27,14 +27,21 @@ pub fn render(status: &Status) -> String {
     let mut parts = Vec::new();
     parts.extend(status.simulated.then(|| SIMULATED.to_owned()));
     parts.push(slot_map(status));
-    parts.push(table(&["CARD", "BOARD", "LINK", "DIES"], status.cards.iter().map(card_row)));
+    parts.push(cards(status));
     parts.extend(leases(status));
     parts.extend(jobs(status));
     parts.extend(shared_jobs(status));
     parts.extend(queue(status));
-    let notes = unavailable(status).chain(quarantines(status)).chain(limits(status));
+    let notes = not_shrunk(status)
+        .chain(unavailable(status))
+        .chain(quarantines(status))
+        .chain(limits(status));
     parts.push(joined(notes.chain([totals(status)]), "\n"));
     parts.join("\n\n")
+}
+
+pub fn cards(status: &Status) -> String {
+    table(&["CARD", "BOARD", "LINK", "DIES"], status.cards.iter().map(card_row))
 }
 
 pub fn leases(status: &Status) -> Option<String> {
@@ -92,8 +99,19 @@ pub fn queue(status: &Status) -> Option<String> {
     (!status.queue.is_empty()).then(|| table(&["QUEUE", "WANTS", "CLIENT"], rows))
 }
 
+fn dies(status: &Status) -> impl Iterator<Item = &DieStatus> + Clone {
+    status.cards.iter().flat_map(|card| &card.dies)
+}
+
+fn not_shrunk(status: &Status) -> impl Iterator<Item = String> {
+    dies(status).filter_map(|die| {
+        let reason = printable(die.not_shrunk.as_ref()?);
+        Some(format!("Die {} ({}) did not shrink: {reason}.", die.index, die.address))
+    })
+}
+
 pub fn unavailable(status: &Status) -> impl Iterator<Item = String> {
-    status.cards.iter().flat_map(|card| &card.dies).filter_map(|die| {
+    dies(status).filter_map(|die| {
         let reason = printable(die.unavailable.as_ref()?);
         Some(format!("Die {} ({}) is unavailable: {reason}.", die.index, die.address))
     })
@@ -123,15 +141,38 @@ fn limits(status: &Status) -> Vec<String> {
     let capacity = &status.capacity;
     let (live, shared) =
         (counted(capacity.live_dies, "die"), counted(capacity.shared_cards, "card"));
-    let mut lines = vec![
-        format!("{live} can be live at once: {}.", capacity.live_limit),
-        format!("{shared} can be shared: {}.", capacity.shared_limit),
-    ];
-    let has_driver = status.cards.iter().flat_map(|card| &card.dies).any(|d| d.driver.is_some());
-    if has_driver && status.backend == Backend::Direct && !status.module && !status.simulated {
-        lines.push("The barswap kernel module is not loaded, so only raw leases work.".to_owned());
+    let mut lines = vec![format!("{live} can be live at once: {}.", capacity.live_limit)];
+    if !dies(status).all(|die| die.fixed) {
+        lines.push(format!("{shared} can be shared: {}.", capacity.shared_limit));
+    }
+    let needy: Vec<_> = dies(status).filter(|die| die.needs_module).map(|die| die.index).collect();
+    if !needy.is_empty() && !status.module && !status.simulated {
+        let are_all = dies(status).all(|die| die.needs_module || die.driver.is_none());
+        let which = if are_all { String::new() } else { format!(" on {}", named("die", needy)) };
+        lines.push(format!(
+            "The barswap kernel module is not loaded, so only raw leases work{which}."
+        ));
     }
     lines
+}
+
+/// Without those that a fixed die has for good, which never change.
+fn swapped_slots(status: &Status) -> Vec<&SlotStatus> {
+    let is_fixed =
+        |slot: &SlotStatus| dies(status).any(|die| die.fixed && die.slot == Some(slot.index));
+    status.slots.iter().filter(|slot| !is_fixed(slot)).collect()
+}
+
+/// Such as "16 dies on 8 cards, 15 shrunk to 256 MiB, 2 slots".
+fn headline(status: &Status) -> String {
+    let (all, cards) = (counted(dies(status).count(), "die"), counted(status.cards.len(), "card"));
+    let shrunk = dies(status).filter(|die| die.shrunk_from.is_some());
+    let sizes: BTreeSet<_> = shrunk.clone().filter_map(|die| die.bar_size.map(Size)).collect();
+    let shrunk = (!sizes.is_empty())
+        .then(|| format!(", {} shrunk to {}", shrunk.count(), joined(sizes, " or ")));
+    let slots = swapped_slots(status).len();
+    let slots = (slots > 0 || shrunk.is_none()).then(|| format!(", {}", counted(slots, "slot")));
+    format!("{all} on {cards}{}{}", shrunk.unwrap_or_default(), slots.unwrap_or_default())
 }
 
 pub fn slot_map(status: &Status) -> String {
@@ -140,7 +181,8 @@ pub fn slot_map(status: &Status) -> String {
 
 pub fn slot_map_within(status: &Status, columns: usize) -> String {
     let per_row = (columns.saturating_sub(1) / (BOX_WIDTH + 1)).max(1);
-    let rows = status.slots.chunks(per_row).map(|slots| {
+    let slots = swapped_slots(status);
+    let rows = slots.chunks(per_row).map(|slots| {
         let boxes: Vec<_> = slots.iter().map(|slot| slot_box(status, slot)).collect();
         let rule = |joint| joined(slots.iter().map(|_| "─".repeat(BOX_WIDTH)), joint);
         let lines = (0..4).map(|line| {
@@ -151,14 +193,16 @@ pub fn slot_map_within(status: &Status, columns: usize) -> String {
         });
         format!("┌{}┐\n{}└{}┘", rule("┬"), joined(lines, ""), rule("┴"))
     });
-    let dies = counted(status.cards.iter().map(|card| card.dies.len()).sum(), "die");
-    let (cards, slots) = (counted(status.cards.len(), "card"), counted(status.slots.len(), "slot"));
-    format!("{dies} on {cards}, {slots}\n{}", joined(rows, "\n"))
+    joined([headline(status)].into_iter().chain(rows), "\n")
 }
 
 /// The slot map in one line.
 pub fn slot_line(status: &Status) -> String {
-    let cells = status.slots.iter().map(|slot| {
+    let slots = swapped_slots(status);
+    if slots.is_empty() {
+        return headline(status);
+    }
+    let cells = slots.iter().map(|slot| {
         let (style, _) = slot_box(status, slot);
         let vacant = if slot.companion_of.is_some() { "flank" } else { "free" };
         let occupant = slot.die.map_or(vacant.to_owned(), |die| format!("die {die}"));
@@ -194,13 +238,16 @@ pub fn lease_on(status: &Status, die: DieIndex) -> Option<&LeaseStatus> {
 
 fn card_row(card: &CardStatus) -> Vec<String> {
     let die = |die: &DieStatus| {
-        let state = match (die.slot, &die.unavailable) {
-            (Some(slot), _) if die.resident => format!("resident in slot {slot}"),
-            (Some(slot), _) => format!("slot {slot}"),
-            (None, Some(_)) => "unavailable".to_owned(),
-            (None, None) => "parked".to_owned(),
+        let place = match die.slot {
+            _ if die.unavailable.is_some() => Some("unavailable".to_owned()),
+            _ if die.fixed && die.resident => Some("resident".to_owned()),
+            _ if die.fixed => die.shrunk_from.is_none().then(|| "routed".to_owned()),
+            Some(slot) if die.resident => Some(format!("resident in slot {slot}")),
+            Some(slot) => Some(format!("slot {slot}")),
+            None => Some("parked".to_owned()),
         };
-        format!("{:>2} {} {state}", die.index, die.address)
+        let size = die.shrunk_from.map(|_| "shrunk".to_owned());
+        format!("{:>2} {} {}", die.index, die.address, joined(size.into_iter().chain(place), ", "))
     };
     let link = card.link.map_or("unknown".to_owned(), |link| link.to_string());
     vec![

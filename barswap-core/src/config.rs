@@ -1,5 +1,6 @@
 //! The config file.
 
+use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
@@ -27,6 +28,9 @@ pub struct Config {
     pub allow_undeclared_space: bool,
     /// Lets programs take turns on a slot while their dies stay bound.
     pub allow_shared: bool,
+    /// Shrinks the big BARs that the kernel could not place, on the boards that are known to allow it.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub shrink: Option<bool>,
     /// The dies that are routed and bound from the start.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub resident: Option<Resident>,
@@ -101,6 +105,9 @@ impl Config {
         if config.has_residents() && config.backend == Backend::Rescan {
             return Err("resident dies need backend = \"direct\"".to_owned());
         }
+        if config.shrinks() && config.backend == Backend::Rescan {
+            return Err("shrink needs backend = \"direct\"".to_owned());
+        }
         let Quota { connections, leases, waiting, dies } = config.quota();
         if [connections, leases, waiting].into_iter().chain(dies).any(|most| most == 0) {
             return Err("a limit for each user must be 1 or more".to_owned());
@@ -144,6 +151,20 @@ impl Config {
             }
             result => result,
         }
+    }
+
+    /// Whether it asks for any board to be shrunk.
+    pub fn shrinks(&self) -> bool {
+        self.shrink == Some(true) || self.boards.iter().any(|board| board.shrink == Some(true))
+    }
+
+    /// Whether it asks for the same boards to be shrunk as `other` does.
+    pub fn shrinks_like(&self, other: &Self) -> bool {
+        let own_keys = |config: &Self| -> BTreeMap<_, _> {
+            config.boards.iter().filter_map(|board| Some((board.id, board.shrink?))).collect()
+        };
+        self.shrink.unwrap_or(false) == other.shrink.unwrap_or(false)
+            && own_keys(self) == own_keys(other)
     }
 
     pub fn has_residents(&self) -> bool {
@@ -220,6 +241,7 @@ mod tests {
             ("max_leases_per_user = 0", "must be 1 or more"),
             ("resident = 'yes'", "a list of die numbers"),
             ("resident = [0]\nbackend = 'rescan'", "need backend"),
+            ("shrink = true\nbackend = 'rescan'", "shrink needs backend"),
             ("slice_ms = 0", "slice_ms must be"),
             ("version = 2\nnew_key = 1", "reads only version 1"),
             ("[[board]]\nid = '10de102d'", "not a PCI id"),

@@ -5,7 +5,7 @@
 //! [`protocol`] is free of I/O and clocks:
 //!
 //! ```text
-//! pci -> machine -> config -> layout -> seating -> routing -> schedule -> lease -> protocol -> sim
+//! pci -> machine -> config -> layout -> seating -> routing -> shrink -> schedule -> lease -> protocol -> sim
 //! ```
 //!
 //! ```
@@ -45,6 +45,7 @@ mod released;
 pub mod routing;
 pub mod schedule;
 pub mod seating;
+pub mod shrink;
 pub mod sim;
 pub mod size;
 pub mod text;

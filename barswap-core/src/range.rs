@@ -1,6 +1,7 @@
 //! Ranges of physical addresses.
 
 use std::fmt;
+use std::str::FromStr;
 
 use serde::{Deserialize, Serialize};
 
@@ -123,6 +124,24 @@ impl TryFrom<[u64; 2]> for Range {
 
     fn try_from([start, last]: [u64; 2]) -> Result<Self, String> {
         Self::new(start, last).ok_or_else(|| format!("range {start:#x}-{last:#x} is backwards"))
+    }
+}
+
+impl FromStr for Range {
+    type Err = String;
+
+    /// Reads the first and last address in hexadecimal, as barswap and /proc/iomem print them.
+    fn from_str(text: &str) -> Result<Self, String> {
+        let address = |text: &str| {
+            let digits = text.trim().to_ascii_lowercase();
+            u64::from_str_radix(digits.strip_prefix("0x").unwrap_or(&digits), 16).ok()
+        };
+        let range = || {
+            let (start, last) = text.split_once('-')?;
+            Self::new(address(start)?, address(last)?)
+        };
+        range()
+            .ok_or_else(|| format!("{text:?} is not a range such as \"0x800000000-0xbffffffff\""))
     }
 }
 

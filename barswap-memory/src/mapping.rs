@@ -84,6 +84,21 @@ impl Mapping {
         Ok(value)
     }
 
+    /// One write of just 32 bits. It may still be on its way when this returns.
+    ///
+    /// # Errors
+    /// If the window is revoked.
+    ///
+    /// # Panics
+    /// If the word passes the end of the mapping, or is not aligned.
+    pub fn write_register(&self, offset: usize, value: u32) -> Result<(), Revoked> {
+        self.access(offset, size_of::<u32>(), |place| {
+            assert!(place.cast::<u32>().is_aligned());
+            // SAFETY: `access` checks the range, and the line above the alignment.
+            unsafe { place.cast::<u32>().write_volatile(value) };
+        })
+    }
+
     /// Returns once the device has it all.
     ///
     /// # Errors

@@ -3,7 +3,7 @@
 use barswap_core::text::joined;
 
 use crate::place::last_true;
-use crate::request::{DEFAULT_MARGIN, MAX_RPC_DIES, Request};
+use crate::request::{DEFAULT_MARGIN, MAX_DIES, Request};
 use crate::settings::{CacheType, SplitMode};
 
 /// llama.cpp rounds each sequence's context up to a multiple of this.
@@ -123,7 +123,7 @@ impl<Attempt: FnMut(&Request) -> Outcome> Search<'_, Attempt> {
                 r.split = Some(SplitMode::Layer)
             });
         }
-        let more: Vec<_> = (max_dies.unwrap_or(usize::MAX)..MAX_RPC_DIES).map(|n| n + 1).collect();
+        let more: Vec<_> = (max_dies.unwrap_or(usize::MAX)..MAX_DIES).map(|n| n + 1).collect();
         self.mildest(&more, "more dies", |r, count| r.max_dies = Some(count));
         self.mildest(&[()], "leaving the choice of dies to the planner", |r, ()| choose_freely(r));
 

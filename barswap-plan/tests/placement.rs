@@ -129,7 +129,7 @@ fn the_limit_that_was_hit_is_named() {
     type Change = fn(&mut Request);
     let cases: [(u64, Change, &str); 5] = [
         (200, |_| {}, "on 15 dies"),
-        (200, |_| {}, "14 in one process, and 15 through RPC"),
+        (200, |_| {}, "the most that llama.cpp takes"),
         (
             60,
             |r| r.max_dies = Some(3),

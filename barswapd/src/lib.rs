@@ -75,8 +75,7 @@ fn run(options: &Options) -> Result<()> {
         return server::serve(options, None, &Config::default());
     }
     let mut config = config?;
-    let rig =
-        options.sim.as_ref().map(|rig| Rig::load_with_boards(rig, &mut config)).transpose()?;
+    let rig = options.sim.as_ref().map(|rig| Rig::simulate(rig, &mut config)).transpose()?;
     if options.dry_run {
         dry_run::print(rig, &config)
     } else {

@@ -13,7 +13,7 @@ pub const RUN_DIR: &str = "/run/barswap";
 #[derive(Debug, Parser)]
 #[command(version)]
 pub struct Options {
-    /// Drive a simulated machine: a built-in rig such as k80x8, a rig file or a snapshot. Needs no root
+    /// Drive a simulated machine: a built-in rig such as k80x8 or btc-s37, a rig file or a snapshot. Needs no root
     #[arg(long, value_name = "RIG")]
     pub sim: Option<PathBuf>,
 
@@ -45,7 +45,7 @@ pub struct Options {
     #[arg(long, conflicts_with_all = ["dry_run", "hold_drivers"])]
     pub check_sleep: bool,
 
-    /// Unbind the resident dies, put every register back, and exit. Stop the daemon first
+    /// Unbind the resident dies, put every register and strap back, and exit. Stop the daemon first
     #[arg(long, conflicts_with_all = ["dry_run", "hold_drivers", "check_sleep"])]
     pub give_back: bool,
 

@@ -72,7 +72,8 @@ fn bars(gpu: &Gpu, with_addresses: bool) -> String {
 
 /// What is unknown matters only to someone who will use barswap.
 pub fn checks(diagnosis: &Diagnosis) -> Option<String> {
-    let wants_barswap = diagnosis.remedies.iter().any(|remedy| remedy.kind == "barswap");
+    let wants_barswap =
+        diagnosis.remedies.iter().any(|remedy| ["barswap", "shrink"].contains(&remedy.kind));
     let rows = diagnosis.checks.iter().filter_map(|check| {
         let verdict = match check.verdict {
             Verdict::Ok => "ok",

@@ -143,7 +143,7 @@ impl Daemon {
 
 fn lack_of_a_driver(rig: &Rig, config: &Config) -> Option<String> {
     let layout = barswap_core::layout::Layout::new(rig.machine().clone(), config);
-    let lacks = layout.swapped_dies().any(|die| layout.driver_for(die.index).is_none());
+    let lacks = layout.managed_dies().any(|die| layout.driver_for(die.index).is_none());
     lacks.then(|| {
         "CUDA will find no die until barswapd's config has driver = \"nvidia\".".to_owned()
     })

@@ -6,7 +6,6 @@ use std::time::{Duration, Instant};
 
 use barswap_client::Client;
 use barswap_core::DieIndex;
-use barswap_core::config::Backend;
 use barswap_core::protocol::status::Status;
 
 use super::cuda::Cuda;
@@ -71,12 +70,14 @@ impl Modes<'_> {
 
     /// All that keeps CUDA from being tried.
     fn obstacle(&self) -> Option<String> {
-        let Status { simulated, module, backend, .. } = *self.status;
+        let Status { simulated, module, .. } = *self.status;
+        let dies = self.status.cards.iter().flat_map(|card| &card.dies);
+        let need_module = dies.filter(|die| die.driver.is_some()).all(|die| die.needs_module);
         let obstacles = [
             (Cuda::load().is_none(), "libcuda.so.1 is not installed, or does not load"),
-            (self.cards().is_empty(), "no `driver` is configured for any die that barswap swaps"),
+            (self.cards().is_empty(), "no `driver` is configured for any die that barswap manages"),
             (
-                !simulated && !module && backend == Backend::Direct,
+                !simulated && !module && need_module && !self.cards().is_empty(),
                 "the barswap kernel module is not loaded",
             ),
         ];

@@ -2,18 +2,22 @@
 
 use std::collections::BTreeSet;
 
-use anyhow::{Context, Result, anyhow, bail};
+use anyhow::{Context, Result, anyhow, bail, ensure};
+use barswap_core::DieIndex;
 use barswap_core::config::{Backend, Config};
 use barswap_core::layout::{Layout, LayoutError};
 use barswap_core::machine::Machine;
+use barswap_core::machine::inventory::Die;
 use barswap_core::machine::report::Report;
 use barswap_core::pci::PciId;
 use barswap_core::seating::capacity::Capacity;
+use barswap_core::shrink::{ports_to_rescan, predict};
 use barswap_core::size::GIB;
 use barswap_core::text::{counted, named, printable};
 use barswap_doctor::gpus::gpus;
 
 use super::config_text::ConfigText;
+use super::shrinking::{self, Shrink};
 
 pub struct Rig {
     pub report: Report,
@@ -29,16 +33,36 @@ pub struct Choice {
 }
 
 impl Choice {
-    /// Those to which barswap binds NVIDIA's driver.
+    /// The dies to which barswap binds NVIDIA's driver.
+    fn dies_of_nvidia(&self) -> impl Iterator<Item = DieIndex> {
+        let dies = self.layout.managed_dies().map(|die| die.index);
+        dies.filter(|&die| self.layout.driver_for(die) == Some("nvidia"))
+    }
+
     pub fn boards_of_nvidia(&self) -> impl Iterator<Item = PciId> {
-        let layout = &self.layout;
-        let dies =
-            layout.swapped_dies().filter(|die| layout.driver_for(die.index) == Some("nvidia"));
-        dies.map(|die| layout.inventory().card_of(die.index).board.id)
+        self.dies_of_nvidia().map(|die| self.layout.inventory().card_of(die).board.id)
+    }
+
+    pub fn has_resident_nvidia(&self) -> bool {
+        self.dies_of_nvidia().any(|die| self.layout.is_resident(die))
+    }
+
+    pub fn shrinks_nvidia(&self) -> bool {
+        let inventory = self.layout.inventory();
+        self.shrunk_dies().any(|die| inventory.card_of(die).board.id.vendor == PciId::NVIDIA)
+    }
+
+    fn shrunk_dies(&self) -> impl Iterator<Item = DieIndex> {
+        self.layout.managed_dies().map(|die| die.index).filter(|&die| self.layout.is_shrunk(die))
     }
 
     pub fn has_leased_dies(&self) -> bool {
-        self.layout.swapped_dies().any(|die| !self.layout.is_resident(die.index))
+        self.layout.managed_dies().any(|die| self.layout.is_bound_by_lease(die.index))
+    }
+
+    /// Whether a container could want barswap to choose its dies.
+    pub fn has_dies_to_share_out(&self) -> bool {
+        self.has_leased_dies() || self.shrunk_dies().count() > 1
     }
 
     /// Whether NVIDIA's driver also serves a GPU that barswap leaves alone, such as the display.
@@ -49,37 +73,52 @@ impl Choice {
         })
     }
 
+    /// Without it, barswapd has the kernel place the shrunk dies wherever that can be done.
     pub fn needs_module(&self) -> bool {
-        let layout = &self.layout;
-        !layout.is_by_kernel()
-            && layout.swapped_dies().any(|die| layout.driver_for(die.index).is_some())
+        let (layout, machine) = (&self.layout, self.layout.machine());
+        let ports = ports_to_rescan(machine);
+        let is_rescanned =
+            |die: &Die| ports.iter().any(|&port| machine.is_below(die.address, port));
+        layout.managed_dies().any(|die| layout.needs_module(die.index) && !is_rescanned(die))
     }
 
     pub fn summary(&self) -> String {
         let (layout, inventory) = (&self.layout, self.layout.inventory());
         let names = BTreeSet::from_iter(inventory.cards.iter().map(|card| printable(&card.name)));
-        let found = format!(
+        let mut found = format!(
             "Found {} on {} ({}).",
             counted(inventory.dies.len(), "die"),
             counted(inventory.cards.len(), "card"),
             Vec::from_iter(names).join(", ")
         );
+        let shrunk: Vec<_> = self.shrunk_dies().collect();
+        if shrunk.len() == inventory.dies.len() {
+            found += "\nEach die's big BAR will be shrunk at boot.";
+        } else if !shrunk.is_empty() {
+            found += &format!("\nThe big BARs of {} will be shrunk at boot.", named("die", shrunk));
+        }
         let live = counted(Capacity::of(layout).live_dies, "die");
         let leased =
             format!("a program gets them with `barswap run` or `barswap serve`, {live} at a time");
-        match (layout.residents(), self.has_leased_dies()) {
+        let residents: Vec<_> = layout.resident_dies().map(|die| die.index).collect();
+        match (&residents[..], self.has_leased_dies()) {
             ([], _) => format!("{found}\nThey will be leased: {leased}."),
             (_, false) => format!("{found}\nEach will be resident: an ordinary GPU from boot on."),
             (residents, true) => {
-                let residents = named("die", residents.iter().map(|seat| seat.die));
+                let residents = named("die", residents);
                 format!("{found}\nResident: {residents}. The rest will be leased: {leased}.")
             }
         }
     }
 }
 
-/// It only adds keys to the user's config, unless `resident` is given. `None` if no GPU needs barswap.
-pub fn choose(rig: &Rig, config_text: &str, resident: Option<bool>) -> Result<Option<Choice>> {
+/// It only adds keys to the user's config, unless a flag asks for more. `None` if no GPU needs barswap.
+pub fn choose(
+    rig: &Rig,
+    config_text: &str,
+    resident: Option<bool>,
+    shrink: Shrink,
+) -> Result<Option<Choice>> {
     let mut text = ConfigText::parse(config_text)?;
     let found = gpus(&rig.report, &text.config()?);
     if !found.iter().any(|gpu| gpu.lacks_a_bar()) {
@@ -108,14 +147,21 @@ pub fn choose(rig: &Rig, config_text: &str, resident: Option<bool>) -> Result<Op
         }
     }
     if text.config()?.backend == Backend::Rescan {
+        ensure!(
+            shrink != Shrink::EveryBoard,
+            "the rescan backend cannot shrink a BAR; turn off Secure Boot and take `backend` out of the config, or leave out --try-shrink"
+        );
         kernel_arguments.extend(widen_root_windows(&mut machine, &text.config()?));
     } else {
+        let resizable = &rig.report.facts.resizable;
+        notes.extend(shrinking::add_keys(&mut text, &machine, resizable, shrink)?);
+        machine = predict(machine, &text.config()?, resizable);
         add_placing(&mut text, &machine)?;
     }
 
     let layout = Layout::new(machine, &text.config()?);
     layout.check_usable().map_err(|error| match error {
-        LayoutError::Resident(_) => anyhow!("{error}: `sudo barswap setup --leased` does that"),
+        LayoutError::Resident(_) => anyhow!("{error}: setup does that if you add --leased"),
         _ => anyhow!(
             "barswap cannot help this machine as it is: {error}. `sudo barswap doctor` has more"
         ),
@@ -204,21 +250,26 @@ mod tests {
 
     fn rig(machine: &str, cards: &str) -> Rig {
         let text = format!("address_bits = 36\n{}\n{cards}", machine.replace("; ", "\n"));
-        let mut report = Report::default();
-        report.machine =
-            barswap_core::sim::Rig::machine(&text, &Config::default().board_table()).unwrap();
+        let file = tempfile::NamedTempFile::new().unwrap();
+        std::fs::write(&file, text).unwrap();
+        let boards = Config::default().board_table();
+        let report = barswap_core::sim::Rig::describe(file.path(), &boards).unwrap().report;
         Rig { report, is_locked_down: false, has_iommu: false }
     }
 
     fn chosen(rig: &Rig, config: &str) -> Choice {
-        let choice = choose(rig, config, None).unwrap().unwrap();
-        let again = choose(rig, &choice.config_text, None).unwrap().unwrap();
+        chosen_with(rig, config, Shrink::KnownBoards)
+    }
+
+    fn chosen_with(rig: &Rig, config: &str, shrink: Shrink) -> Choice {
+        let choice = choose(rig, config, None, shrink).unwrap().unwrap();
+        let again = choose(rig, &choice.config_text, None, Shrink::KnownBoards).unwrap().unwrap();
         assert_eq!(again.config_text, choice.config_text);
         choice
     }
 
     fn error(rig: &Rig, config: &str, resident: Option<bool>) -> String {
-        choose(rig, config, resident).err().unwrap().to_string()
+        choose(rig, config, resident, Shrink::Nothing).err().unwrap().to_string()
     }
 
     #[test]
@@ -239,12 +290,18 @@ mod tests {
             ("ram = '8G'; high_window = false", &k80x8, format!("{driver}{undeclared}")),
             ("ram = '8G'", &mixed, format!("resident = true\n{boards}")),
         ] {
-            assert_eq!(chosen(&rig(machine, cards), "").config_text, config, "{cards}");
+            let text = chosen(&rig(machine, cards), "shrink = false\n").config_text;
+            assert_eq!(text, format!("shrink = false\n{config}"), "{cards}");
         }
         assert!(
-            choose(&rig("ram = '8G'", "[[card]]\nid = '10de:15f7'\nplaced = true"), "", None)
-                .unwrap()
-                .is_none()
+            choose(
+                &rig("ram = '8G'", "[[card]]\nid = '10de:15f7'\nplaced = true"),
+                "",
+                None,
+                Shrink::KnownBoards
+            )
+            .unwrap()
+            .is_none()
         );
     }
 
@@ -271,6 +328,49 @@ mod tests {
     }
 
     #[test]
+    fn k80s_are_shrunk_and_need_the_module_only_where_firmware_declares_no_room() {
+        let shrunk = "driver = \"nvidia\"\nshrink = true\n";
+        let (k80x8, undeclared) = (format!("{K80}count = 8"), "allow_undeclared_space = true\n");
+        for (machine, cards, more, needs_module) in [
+            ("ram = '8G'", &k80x8[..], "", false),
+            ("ram = '8G'; high_window = '16G'; low_window = '363M'", &k80x8, "", false),
+            ("ram = '8G'; high_window = false", &k80x8, undeclared, true),
+            ("ram = '8G'; high_window = false", K80, "", false),
+            // The kernel rounds its windows up, and barswap does not.
+            ("ram = '8G'; high_window = false; low_window = '800M'", K80, "", true),
+        ] {
+            let choice = chosen(&rig(machine, cards), "");
+            assert_eq!(choice.config_text, format!("{shrunk}{more}resident = true\n"), "{machine}");
+            assert_eq!(choice.needs_module(), needs_module, "{machine}");
+            assert!(choice.shrinks_nvidia() && !choice.has_leased_dies(), "{machine}");
+        }
+    }
+
+    #[test]
+    fn no_shrink_is_remembered_and_takes_back_a_try() {
+        let rig = rig("ram = '8G'", &format!("{M40}{K80}count = 8"));
+        let tried = chosen_with(&rig, "resident = false\n", Shrink::EveryBoard);
+        assert_eq!(tried.shrunk_dies().count(), 17);
+        assert!(tried.config_text.ends_with("[[board]]\nid = \"10de:17fd\"\nshrink = true\n"));
+        assert!(tried.notes.iter().any(|note| note.contains("nobody has") && note.contains("M40")));
+
+        assert_eq!(chosen(&rig, "").shrunk_dies().count(), 16);
+        for config in ["", &tried.config_text] {
+            assert_eq!(chosen_with(&rig, config, Shrink::Nothing).shrunk_dies().count(), 0);
+        }
+    }
+
+    #[test]
+    fn resizable_bars_are_shrunk_only_if_they_do_not_fit_as_they_are() {
+        for (count, shrunk) in [(1, 0), (3, 3)] {
+            let choice =
+                chosen(&rig("ram = '8G'", &format!("{M40}resizable = true\ncount = {count}")), "");
+            assert_eq!(choice.shrunk_dies().count(), shrunk);
+            assert_eq!(choice.layout.resident_dies().count(), count);
+        }
+    }
+
+    #[test]
     fn an_unlisted_gpu_joins_the_table() {
         let mut rig = rig("ram = '8G'", M40);
         rig.report.machine.devices.last_mut().unwrap().id = "10de:2204".parse().unwrap();
@@ -288,7 +388,8 @@ mod tests {
             (false, true, &["pci=nocrs"]),
         ] {
             let plain = rig(&format!("ram = '8G'; high_window = {high_window}"), K80);
-            let choice = chosen(&Rig { is_locked_down, has_iommu: true, ..plain }, "");
+            let choice =
+                chosen(&Rig { is_locked_down, has_iommu: true, ..plain }, "shrink = false");
             assert_eq!(choice.kernel_arguments, arguments);
             assert_eq!(choice.layout.is_by_kernel(), is_locked_down);
         }

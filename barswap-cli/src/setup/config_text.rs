@@ -4,6 +4,7 @@ use std::fmt;
 
 use anyhow::{Context, Result, anyhow, bail};
 use barswap_core::config::Config;
+use barswap_core::machine::boards::Board;
 use barswap_core::pci::PciId;
 use toml_edit::{ArrayOfTables, DocumentMut, InlineTable, Item, Value};
 
@@ -53,6 +54,23 @@ impl ConfigText {
         Ok(())
     }
 
+    /// Sets a board's `shrink`, or with `None` takes it out. The board is added if it is not there.
+    pub fn set_board_shrink(&mut self, id: PciId, shrink: Option<bool>) -> Result<()> {
+        let boards = self.config()?.boards;
+        let position = boards.iter().position(|board| board.id == id);
+        if position.is_none() {
+            self.add_board(id, None)?;
+        }
+        let board = &mut self.document[BOARDS][position.unwrap_or(boards.len())];
+        let board =
+            board.as_table_like_mut().context("the config's `board` is not a list of tables")?;
+        match shrink {
+            Some(shrink) => board.insert("shrink", Item::Value(shrink.into())),
+            None => board.remove("shrink"),
+        };
+        Ok(())
+    }
+
     /// Takes back what turned `before` into `after`, as far as it is still so.
     pub fn revert(&mut self, before: &Self, after: &Self) -> Result<()> {
         let value = |text: &Self, key: &str| text.document.get(key)?.as_value().cloned();
@@ -67,6 +85,13 @@ impl ConfigText {
         }
         let [old, new, own] =
             [before.config()?, after.config()?, self.config()?].map(|it| it.boards);
+        for board in &old {
+            let shrink =
+                |boards: &[Board]| boards.iter().find(|it| it.id == board.id).map(|it| it.shrink);
+            if shrink(&own).is_some_and(|now| now != board.shrink) && shrink(&own) == shrink(&new) {
+                self.set_board_shrink(board.id, board.shrink)?;
+            }
+        }
         let mut stays =
             own.iter().map(|board| !new.contains(board) || old.iter().any(|it| it.id == board.id));
         match self.document.get_mut(BOARDS) {
@@ -106,7 +131,12 @@ mod tests {
             after.add("driver", "nvidia");
             after.add("allow_undeclared_space", true);
             after.add_board("10de:2204".parse().unwrap(), None).unwrap();
-            assert_eq!(after.config().unwrap().boards.len(), 2);
+            for id in ["1af4:1110", "10de:1b38"] {
+                after.set_board_shrink(id.parse().unwrap(), Some(true)).unwrap();
+            }
+            let shrinks: Vec<_> =
+                after.config().unwrap().boards.iter().map(|it| it.shrink).collect();
+            assert_eq!(shrinks, [Some(true), None, Some(true)]);
 
             let mut now =
                 text(&format!("slice_ms = 5\n{}", after.to_string().replace("nvidia", "nouveau")));

@@ -9,11 +9,11 @@ use super::tools;
 pub const GRUB: &str = "/etc/default/grub.d/barswap.cfg";
 /// modprobe reads files in order, and the last value of an option counts.
 pub const MODPROBE: &str = "/etc/modprobe.d/zz-barswap.conf";
-/// These open every GPU, and so would touch parked dies and keep drivers from unbinding.
-const UNITS: [&str; 2] = [
-    "/etc/systemd/system/nvidia-persistenced.service.d/barswap.conf",
-    "/etc/systemd/system/nvidia-cdi-refresh.service.d/barswap.conf",
-];
+/// It opens every GPU that is bound when it starts. That keeps a resident die from powering down, but
+/// would keep a leased one from being unbound.
+const PERSISTENCED: &str = "/etc/systemd/system/nvidia-persistenced.service.d/barswap.conf";
+/// It opens every GPU whenever the driver loads, and so would touch parked dies.
+const CDI_REFRESH: &str = "/etc/systemd/system/nvidia-cdi-refresh.service.d/barswap.conf";
 pub const HEADING: &str = "# Written by `barswap setup`, whose --undo removes it.\n";
 
 const DRIVER_OPTIONS: &str = "\
@@ -21,6 +21,12 @@ const DRIVER_OPTIONS: &str = "\
 options nvidia NVreg_ModifyDeviceFiles=0
 # With 1, a die could never be unbound.
 options nvidia-drm modeset=0
+";
+const SHRUNK_OPTIONS: &str = "\
+# A die that the driver powers down loses its shrunk BAR.
+options nvidia NVreg_DynamicPowerManagement=0
+# It takes a K80 for a much older card, and can hang the boot.
+blacklist nvidiafb
 ";
 const SKIP_UNIT: &str = "\
 # It would touch dies that are parked, or another's.
@@ -39,8 +45,14 @@ pub fn wanted(
         notes.push("NVIDIA's driver has another GPU here, so its options stay as they are. Load nvidia-drm only while no die is leased".to_owned());
     }
     let text = |is_wanted: bool, text: &str| is_wanted.then(|| format!("{HEADING}{text}"));
-    let mut files = vec![(MODPROBE, text(has_options, DRIVER_OPTIONS))];
-    files.extend(UNITS.map(|unit| (unit, text(leases_nvidia, SKIP_UNIT))));
+    let options = [(has_options, DRIVER_OPTIONS), (choice.shrinks_nvidia(), SHRUNK_OPTIONS)];
+    let options: String =
+        options.iter().filter(|(is_wanted, _)| *is_wanted).map(|(_, it)| *it).collect();
+    let mut files = vec![
+        (MODPROBE, text(!options.is_empty(), &options)),
+        (PERSISTENCED, text(leases_nvidia && !choice.has_resident_nvidia(), SKIP_UNIT)),
+        (CDI_REFRESH, text(leases_nvidia, SKIP_UNIT)),
+    ];
 
     // Once an argument is in effect, the need for it no longer shows.
     let written = tools::read(GRUB)?.unwrap_or_default();

@@ -11,6 +11,7 @@ mod containers;
 mod files;
 mod packages;
 mod record;
+mod shrinking;
 mod survey;
 mod tools;
 
@@ -25,6 +26,7 @@ use serde::Serialize;
 
 use self::changes::Change;
 use self::record::Record;
+use self::shrinking::Shrink;
 use self::survey::Survey;
 use crate::output::Output;
 
@@ -49,6 +51,14 @@ pub struct Args {
     /// Give dies only to the programs that ask barswap for them [default: if they do not all fit]
     #[arg(long, conflicts_with = "undo")]
     leased: bool,
+
+    /// Swap the big BARs as they are [default: shrink those of K80s]
+    #[arg(long, conflicts_with_all = ["undo", "try_shrink"])]
+    no_shrink: bool,
+
+    /// Also try to shrink NVIDIA boards on which nobody has tried that yet
+    #[arg(long, conflicts_with = "undo")]
+    try_shrink: bool,
 
     /// Do not register barswap-runtime with Docker and podman
     #[arg(long, conflicts_with = "undo")]
@@ -94,7 +104,12 @@ pub fn run(socket: &Path, args: &Args, output: Output) -> Result<()> {
 fn propose(socket: &Path, args: &Args, record: &Record) -> Result<Proposal> {
     let survey = Survey::take(socket)?;
     let resident = (args.resident || args.leased).then_some(args.resident);
-    let Some(choice) = choice::choose(&survey.rig, &survey.config_text, resident)? else {
+    let shrink = match (args.no_shrink, args.try_shrink) {
+        (true, _) => Shrink::Nothing,
+        (_, true) => Shrink::EveryBoard,
+        _ => Shrink::KnownBoards,
+    };
+    let Some(choice) = choice::choose(&survey.rig, &survey.config_text, resident, shrink)? else {
         let summary = "Every GPU here has its BARs, so barswap has nothing to set up.".to_owned();
         return Ok(Proposal { summary, ..Proposal::default() });
     };
@@ -104,7 +119,8 @@ fn propose(socket: &Path, args: &Args, record: &Record) -> Result<Proposal> {
     notes.extend(survey.driver_advice(&choice));
     let wanted = files::wanted(&choice, &mut notes)?;
     let wanted = [(DEFAULT_CONFIG, Some(choice.config_text.clone()))].into_iter().chain(wanted);
-    let wanted = wanted.chain(containers::wanted(choice.has_leased_dies() && !args.no_runtime)?);
+    let wanted =
+        wanted.chain(containers::wanted(choice.has_dies_to_share_out() && !args.no_runtime)?);
     let changes = changes::to_set_up(wanted, &choice, record)?;
     Ok(Proposal { summary: choice.summary(), changes, notes, applied: false })
 }

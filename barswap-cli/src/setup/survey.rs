@@ -26,14 +26,15 @@ impl Survey {
         let config_text = tools::read(DEFAULT_CONFIG)?.unwrap_or_default();
         let system = System::default();
         let mut report = system.report(&boards)?;
-        // What a running daemon has moved would look as if it needed nothing.
+        // What a running daemon has moved or shrunk would look as if it needed nothing.
         if let Ok(mut client) = Client::connect(socket) {
             ensure!(
                 !client.status()?.simulated,
                 "{} is a simulator's socket; leave it out",
                 socket.display()
             );
-            report.machine = snapshot::parse(&client.describe()?.snapshot)?.machine;
+            report.machine =
+                snapshot::parse(&client.describe()?.snapshot)?.machine.before_shrinking();
         }
         let notes = Vec::from_iter(report.machine.assume_bar_sizes(&boards));
         let has_iommu = report.facts.iommu == Some(true);

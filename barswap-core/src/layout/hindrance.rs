@@ -65,6 +65,11 @@ pub enum Hindrance {
          firmware's settings"
     )]
     NoCompanionSpace,
+    #[error(
+        "its BAR has been shrunk to {0}, but firmware declares no room for it; set \
+         `allow_undeclared_space = true` in the config to use the free space above RAM"
+    )]
+    ShrunkButUndeclared(Size),
     #[error("the resident dies leave no slot for it; make fewer dies resident")]
     ResidentsInTheWay,
 }
@@ -90,7 +95,24 @@ pub enum LayoutError {
     Resident(#[from] ResidentError),
 }
 
-/// What stops a die from being swapped, however much space there is.
+/// Whether a die is free for barswap to write to, behind a bridge that is its alone.
+pub fn can_be_moved(machine: &Machine, die: &Die) -> bool {
+    !die.is_boot_display(machine) && die.driver(machine).is_none() && has_own_bridge(machine, die)
+}
+
+fn has_own_bridge(machine: &Machine, die: &Die) -> bool {
+    let parent = machine.ancestors(die.address).next().map(|bridge| bridge.address);
+    parent.is_some() && machine.children(parent).count() == die.functions.len()
+}
+
+/// The nearest bridge above a die that cannot forward an address above 4 GiB.
+pub(super) fn narrow_bridge(machine: &Machine, die: &Die) -> Option<PciAddress> {
+    let mut above = machine.ancestors(die.address);
+    let narrow = above.find(|above| !above.bridge.is_some_and(|bridge| bridge.wide_prefetch))?;
+    Some(narrow.address)
+}
+
+/// What stops barswap from managing a die, however much space there is.
 pub(super) fn of_die(machine: &Machine, die: &Die, all_placed: bool) -> Option<Hindrance> {
     if all_placed {
         return Some(Hindrance::NeedsNoSlot);
@@ -101,6 +123,10 @@ pub(super) fn of_die(machine: &Machine, die: &Die, all_placed: bool) -> Option<H
     if let Some(driver) = die.driver(machine) {
         return Some(Hindrance::ForeignDriver(driver.to_owned()));
     }
+    // It may fit below 4 GiB, and is managed even where the kernel has placed it since.
+    if die.shrunk_from(machine).is_some() && has_own_bridge(machine, die) {
+        return None;
+    }
     let Some((id, bar)) = die.big_bar(machine).filter(|(_, bar)| bar.wide) else {
         return Some(Hindrance::NeedsNoSlot);
     };
@@ -108,13 +134,10 @@ pub(super) fn of_die(machine: &Machine, die: &Die, all_placed: bool) -> Option<H
     if size < MIN_SLOT && die.has_its_bars(machine) {
         return Some(Hindrance::NeedsNoSlot);
     }
-    let parent = machine.ancestors(die.address).next().map(|bridge| bridge.address);
-    if parent.is_none() || machine.children(parent).count() > die.functions.len() {
+    if !has_own_bridge(machine, die) {
         return Some(Hindrance::NoBridge);
     }
-    (machine.ancestors(die.address))
-        .find(|above| !above.bridge.is_some_and(|bridge| bridge.wide_prefetch))
-        .map(|narrow| Hindrance::NarrowBridge(narrow.address))
+    narrow_bridge(machine, die).map(Hindrance::NarrowBridge)
 }
 
 /// Why the address space has no seat for a die.
@@ -125,6 +148,12 @@ pub(super) fn of_space(
     fits_undeclared: bool,
 ) -> Hindrance {
     let size = Size(die.big_bar(machine).and_then(|(_, bar)| bar.size).unwrap_or(0));
+    if let Some(bridge) = narrow_bridge(machine, die) {
+        return Hindrance::NarrowBridge(bridge);
+    }
+    if fits_undeclared && die.shrunk_from(machine).is_some() {
+        return Hindrance::ShrunkButUndeclared(size);
+    }
     let slot = size.0.max(MIN_SLOT);
     let limit = Size(machine.address_limit());
     if slot >= limit.0 {

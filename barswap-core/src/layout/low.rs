@@ -1,12 +1,13 @@
-//! Making room below 4 GiB for companions, and for register BARs that the kernel did not place.
+//! Making room below 4 GiB for register BARs that the kernel did not place, for shrunk BARs that
+//! have no room above, and for companions.
 //!
 //! A driver needs all of a die's BARs. A companion that sits in the non-prefetchable window is
 //! always routed and takes nothing from the slots, but firmware sized that window for the register
-//! BARs alone. So everything below a root port that serves only swapped dies is packed afresh.
+//! BARs alone. So everything below a root port that serves only managed dies is packed afresh.
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use super::{Rules, Tree};
+use super::{Node, Rules, Tree};
 use crate::Range;
 use crate::machine::{Device, Machine};
 use crate::pci::{BarId, PciAddress};
@@ -96,8 +97,10 @@ impl<'a> Packer<'a> {
                 if ports.iter().any(|port| port.address == device.address) {
                     freed.extend(bridge.memory);
                 }
-                // Firmware puts the companions in it, but barswap moves it up to the slots.
-                let is_moved = tree.node(device.address).is_some_and(|it| it.pinned.is_none());
+                // Firmware puts the companions in it, but barswap moves it above 4 GiB.
+                let is_pinned_low =
+                    |node: &Node| node.pinned.is_some_and(|it| it.start() < 4 * GIB);
+                let is_moved = tree.node(device.address).is_some_and(|node| !is_pinned_low(node));
                 if is_moved && rules != Rules::First {
                     freed.extend(bridge.prefetch);
                 }

@@ -1,6 +1,11 @@
 //! Where each die can sit: the slot table, and the bridges that lead to it.
+//!
+//! A die that barswap **manages** is either **swapped** through the slots or **fixed** at a place of
+//! its own. Any other die is left as the kernel has it.
 
 mod companions;
+mod draft;
+mod fixed;
 mod hindrance;
 mod low;
 mod mode;
@@ -11,7 +16,10 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use serde::{Deserialize, Serialize};
 
-pub use hindrance::{Hindrance, LayoutError};
+use draft::Draft;
+pub use fixed::parking_address;
+use fixed::{Fixed, Keep, Place};
+pub use hindrance::{Hindrance, LayoutError, can_be_moved};
 pub(crate) use low::LowSpace;
 pub use mode::{Access, Mode};
 pub use resident::ResidentError;
@@ -51,12 +59,20 @@ impl Seat {
 pub(crate) struct Usable {
     pub big_bar: BarId,
     pub big_bar_size: u64,
-    /// Its bridges, as indices into the tree, root first. Empty if it stays where the kernel put it.
+    /// Its bridges, as indices into the tree, root first. Empty unless it is swapped.
     pub path: Vec<usize>,
     /// Lowest first.
     pub seats: Vec<Seat>,
     /// Its seats with room for its companions. `None` if they need none.
     pub flanked: Option<Vec<Seat>>,
+}
+
+impl Usable {
+    /// A die whose big BAR is always at `range`.
+    fn at(die: &Die, big_bar: BarId, range: Range) -> Self {
+        let seats = vec![Seat { die: die.index, slots: range, flank: None }];
+        Self { big_bar, big_bar_size: range.size(), path: Vec::new(), seats, flanked: None }
+    }
 }
 
 /// How the space below 4 GiB is packed. A journal names them, since other rules would move the BARs
@@ -81,8 +97,9 @@ pub struct Layout {
     inventory: Inventory,
     slots: Vec<Range>,
     dies: Vec<Result<Usable, Hindrance>>,
-    /// Swapped dies that can never be routed. They are kept parked like any other.
+    /// Managed dies that can never be routed. They are kept parked, or switched off.
     barred: BTreeMap<DieIndex, Hindrance>,
+    pub(crate) fixed: BTreeMap<DieIndex, Fixed>,
     residents: Vec<Seat>,
     resident_error: Option<ResidentError>,
     pub(crate) tree: Tree,
@@ -101,74 +118,109 @@ impl Layout {
 
     pub fn by_rules(machine: Machine, config: &Config, rules: Rules) -> Self {
         let inventory = Inventory::of(&machine, &config.board_table());
-        let by_kernel = config.backend == Backend::Rescan;
-        let undeclared = config.allow_undeclared_space && !by_kernel;
-        let all_placed = inventory.dies.iter().all(|die| die.has_its_bars(&machine));
+        // Beside shrunk dies, a big one stays where the kernel put it if no die needs its slots.
+        let shrunk = || inventory.dies.iter().filter(|die| die.shrunk_from(&machine).is_some());
+        if shrunk().next().is_some() {
+            let layout = Self::arrange(&machine, &inventory, config, rules, Keep::EveryDie);
+            let is_fixed = |die: &Die| layout.fixed.contains_key(&die.index);
+            if layout.swapped_dies().next().is_none() && shrunk().all(is_fixed) {
+                return layout;
+            }
+        }
+        Self::arrange(&machine, &inventory, config, rules, Keep::ShrunkDies)
+    }
+
+    /// The layout in which the size of a BAR may be changed. Each die that lacks a BAR or is shrunk
+    /// has its registers routed, and its other BARs parked beyond the CPU's limit.
+    pub fn of_registers(machine: &Machine, config: &Config) -> Self {
+        let inventory = Inventory::of(machine, &config.board_table());
+        let is_parked = |die: &&Die| {
+            let is_concerned = !die.has_its_bars(machine) || die.shrunk_from(machine).is_some();
+            let has_big_bar = die.big_bar(machine).is_some_and(|(_, bar)| bar.wide);
+            is_concerned && has_big_bar && can_be_moved(machine, die)
+        };
+        let (dies, others): (Vec<_>, Vec<_>) = inventory.dies.iter().partition(is_parked);
+        let mut draft = Draft::new(machine, &inventory, config, Rules::LATEST, dies);
+        draft.park_all();
+        let left_alone = others.iter().map(|die| (die.index, Hindrance::NeedsNoSlot));
+        Self::finish(draft, left_alone.collect())
+    }
+
+    fn arrange(
+        machine: &Machine,
+        inventory: &Inventory,
+        config: &Config,
+        rules: Rules,
+        keep: Keep,
+    ) -> Self {
+        let needs_nothing =
+            |die: &Die| die.has_its_bars(machine) && die.shrunk_from(machine).is_none();
+        let all_placed = inventory.dies.iter().all(needs_nothing);
         let mut left_alone: BTreeMap<DieIndex, Hindrance> = (inventory.dies.iter())
-            .filter_map(|die| Some((die.index, hindrance::of_die(&machine, die, all_placed)?)))
+            .filter_map(|die| Some((die.index, hindrance::of_die(machine, die, all_placed)?)))
             .collect();
 
         // A die that turns out to have no seat keeps what it has, which may be in others' way.
-        let (tree, mut swapped) = loop {
-            let dies: Vec<&Die> =
-                inventory.dies.iter().filter(|die| !left_alone.contains_key(&die.index)).collect();
-            let tree = Tree::new(&machine, &inventory, &dies, undeclared);
-            let swapped = seat_dies(&machine, &tree, &dies);
-            let seatless: Vec<_> =
-                dies.iter().filter(|die| !swapped.contains_key(&die.index)).collect();
+        let draft = loop {
+            let dies = inventory.dies.iter().filter(|die| !left_alone.contains_key(&die.index));
+            let mut draft = Draft::new(machine, inventory, config, rules, dies.collect());
+            draft.fix_shrunk_dies(keep);
+            let seatless = draft.seatless();
             if seatless.is_empty() {
-                break (tree, swapped);
+                break draft;
             }
-            let widest = Tree::new(&machine, &inventory, &dies, true);
-            let possible = seat_dies(&machine, &widest, &dies);
-            for die in seatless {
-                let fits_undeclared = possible.contains_key(&die.index);
-                let hindrance = match hindrance::of_space(&machine, &tree, die, fits_undeclared) {
-                    Hindrance::Undeclared(size) if by_kernel => Hindrance::NoRootWindow(size),
-                    other => other,
-                };
-                left_alone.insert(die.index, hindrance);
-            }
+            left_alone.extend(seatless);
         };
+        let mut layout = Self::finish(draft, left_alone);
+        if !layout.is_by_kernel() {
+            layout.add_flanks();
+            layout.resident_error = layout.seat_residents().err();
+        }
+        layout
+    }
 
+    fn finish(draft: Draft, mut left_alone: BTreeMap<DieIndex, Hindrance>) -> Self {
+        let (machine, inventory) = (draft.machine, draft.inventory);
+        let tree = draft.tree();
+        let mut swapped = draft.seats(&tree);
         let unit = swapped.values().flat_map(|die| &die.seats).map(|seat| seat.slots.size()).min();
         let mut slots: BTreeSet<Range> = (swapped.values().flat_map(|die| &die.seats))
             .flat_map(|seat| seat.slots.aligned_blocks(unit.unwrap_or(MIN_SLOT)))
             .collect();
         let mut dies = Vec::new();
         for die in &inventory.dies {
-            dies.extend(swapped.remove(&die.index).map(Ok));
-            if let Some(hindrance) = left_alone.remove(&die.index) {
-                let fixed =
-                    if hindrance.is_ownership() { None } else { stay_in_place(&machine, die) };
-                slots.extend(fixed.iter().map(|fixed| fixed.seats[0].slots));
-                dies.push(fixed.ok_or(hindrance));
-            }
+            let usable = if let Some(usable) = swapped.remove(&die.index) {
+                Ok(usable)
+            } else if let Some(fixed) = draft.fixed.get(&die.index) {
+                let (big_bar, range) = fixed.bars[0];
+                Ok(Usable::at(die, big_bar, range))
+            } else {
+                let hindrance = left_alone.remove(&die.index).expect("every other die has one");
+                stay_in_place(machine, die).filter(|_| !hindrance.is_ownership()).ok_or(hindrance)
+            };
+            let unmoved = usable.iter().filter(|usable| usable.path.is_empty());
+            slots.extend(unmoved.map(|usable| usable.seats[0].slots));
+            dies.push(usable);
         }
-        let slots = slots.into_iter().collect();
-        let (neighbours, low) = (Vec::new(), LowSpace::default());
         let mut bridges_below: BTreeMap<_, Vec<_>> = BTreeMap::new();
         for bridge in machine.devices.iter().filter(|device| device.bridge.is_some()) {
             bridges_below.entry(bridge.parent).or_default().push(bridge.address);
         }
         let mut layout = Self {
-            machine,
-            inventory,
-            slots,
+            machine: machine.clone(),
+            inventory: inventory.clone(),
+            slots: slots.into_iter().collect(),
             dies,
-            barred: BTreeMap::new(),
+            barred: draft.without_registers(),
+            fixed: draft.fixed,
             residents: Vec::new(),
             resident_error: None,
             tree,
-            neighbours,
+            neighbours: Vec::new(),
             bridges_below,
-            low,
-            config: config.clone(),
+            low: draft.low,
+            config: draft.config.clone(),
         };
-        if !by_kernel {
-            layout.pack_low_space(rules);
-            layout.resident_error = layout.seat_residents().err();
-        }
         let managed = layout.managed();
         layout.neighbours = layout.machine.neighbours(|device| managed.contains(&device)).collect();
         layout
@@ -187,34 +239,69 @@ impl Layout {
         }
     }
 
-    /// They are routed for as long as barswap has the hardware, leased or not.
+    /// The seats of the resident dies that take slots. They are routed for as long as barswap has the
+    /// hardware, leased or not.
     pub fn residents(&self) -> &[Seat] {
         &self.residents
     }
 
+    /// Whether a die is routed and bound from the start, in slots or at a fixed place.
     pub fn is_resident(&self, die: DieIndex) -> bool {
-        self.residents.iter().any(|seat| seat.die == die)
+        let is_fixed = self.fixed.contains_key(&die) && self.hindrance(die).is_none();
+        is_fixed && self.config.wants_resident(die) || self.residents.iter().any(|it| it.die == die)
     }
 
-    /// Whether a lease is what routes this die and binds its driver.
+    pub fn resident_dies(&self) -> impl Iterator<Item = &Die> {
+        self.inventory.dies.iter().filter(|die| self.is_resident(die.index))
+    }
+
+    /// The seats of the dies that barswap keeps routed at a place of their own, and never swaps.
+    pub fn fixed_seats(&self) -> impl Iterator<Item = &Seat> {
+        let usable = self.fixed.keys().filter(|&&die| self.hindrance(die).is_none());
+        usable.flat_map(|&die| self.seats(die))
+    }
+
+    pub fn is_shrunk(&self, die: DieIndex) -> bool {
+        self.inventory.die(die).shrunk_from(&self.machine).is_some()
+    }
+
+    /// Whether a lease is what routes this die.
     pub fn is_routed_by_lease(&self, die: DieIndex) -> bool {
         self.is_swapped(die) && !self.is_resident(die)
+    }
+
+    /// Whether a lease is what binds this die's driver, and gives out its nodes.
+    pub fn is_bound_by_lease(&self, die: DieIndex) -> bool {
+        self.is_managed(die) && !self.is_resident(die)
+    }
+
+    /// Whether a die's addresses are barswap's choice, so that the kernel must be told of them.
+    pub fn is_moved(&self, die: DieIndex) -> bool {
+        self.is_swapped(die) || self.fixed.get(&die).is_some_and(|it| it.place != Place::Kernel)
+    }
+
+    /// Whether the driver that barswap binds to a die needs the kernel module.
+    pub fn needs_module(&self, die: DieIndex) -> bool {
+        !self.is_by_kernel() && self.is_moved(die) && self.driver_for(die).is_some()
     }
 
     /// Whether the resident dies would notice no change from this layout to `other`.
     pub fn has_the_residents_of(&self, other: &Self) -> bool {
         let drivers = |layout: &Self| -> Vec<_> {
-            layout.residents.iter().map(|it| layout.driver_for(it.die).map(str::to_owned)).collect()
+            let driver = |die: &Die| (die.index, layout.driver_for(die.index).map(str::to_owned));
+            layout.resident_dies().map(driver).collect()
         };
-        (&self.residents, &self.low, self.managed(), drivers(self))
-            == (&other.residents, &other.low, other.managed(), drivers(other))
+        (&self.residents, &self.fixed, &self.low, self.managed(), drivers(self))
+            == (&other.residents, &other.fixed, &other.low, other.managed(), drivers(other))
     }
 
-    /// Whether a slot lies outside every root window that firmware declares.
+    /// Whether a managed die can lie outside every root window that firmware declares.
     pub fn uses_undeclared_space(&self) -> bool {
         let windows = &self.machine.root_windows;
-        let mut seats = self.swapped_dies().flat_map(|die| self.seats(die.index));
-        seats.any(|seat| !windows.iter().any(|window| window.range.covers(seat.slots)))
+        let seats = self.swapped_dies().flat_map(|die| self.seats(die.index));
+        let fixed = self.fixed.values().flat_map(Fixed::ranges);
+        let mut ranges = seats.map(|seat| seat.slots).chain(fixed);
+        ranges.any(|range| !windows.iter().any(|window| window.range.covers(range)))
     }
 
     pub fn machine(&self) -> &Machine {
@@ -256,7 +343,7 @@ impl Layout {
     /// The driver that barswap binds to a die for a lease.
     pub fn driver_for(&self, die: DieIndex) -> Option<&str> {
         let own = self.inventory.card_of(die).board.driver.as_deref();
-        if self.is_swapped(die) { own.or(self.config.driver.as_deref()) } else { None }
+        if self.is_managed(die) { own.or(self.config.driver.as_deref()) } else { None }
     }
 
     /// Why some dies of one card cannot be leased in shared mode.
@@ -289,6 +376,8 @@ impl Layout {
             Access::Driver => self.driver_for(die).is_some(),
             // It keeps its driver.
             Access::Vfio if self.is_resident(die) => return &[],
+            // vfio-pci resets it, which would give it its old size.
+            Access::Vfio if self.is_shrunk(die) => return &[],
             Access::Vfio => true,
         };
         match self.usable(die).and_then(|die| die.flanked.as_deref()) {
@@ -328,7 +417,7 @@ impl Layout {
         self.low.windows.contains_key(&bridge)
     }
 
-    /// Whether barswap moves and parks this die, rather than leaving it as the kernel has it.
+    /// Whether this die takes turns on the slots.
     pub fn is_swapped(&self, die: DieIndex) -> bool {
         !self.path(die).is_empty()
     }
@@ -337,10 +426,19 @@ impl Layout {
         self.inventory.dies.iter().filter(|die| self.is_swapped(die.index))
     }
 
+    /// Whether barswap writes this die's registers and binds its driver.
+    pub fn is_managed(&self, die: DieIndex) -> bool {
+        self.is_swapped(die) || self.fixed.contains_key(&die)
+    }
+
+    pub fn managed_dies(&self) -> impl Iterator<Item = &Die> {
+        self.inventory.dies.iter().filter(|die| self.is_managed(die.index))
+    }
+
     /// Every function whose registers barswap may write, in PCI order.
     pub fn managed(&self) -> BTreeSet<PciAddress> {
         let bridges = self.tree.nodes.iter().map(|node| node.address);
-        bridges.chain(self.swapped_dies().flat_map(|die| die.functions.iter().copied())).collect()
+        bridges.chain(self.managed_dies().flat_map(|die| die.functions.iter().copied())).collect()
     }
 
     /// The bridges on the same bus as this one, and itself.
@@ -457,38 +555,8 @@ fn join_by_bridge(spans: &mut Vec<(usize, Range)>) {
     });
 }
 
-/// The dies that have at least one seat.
-fn seat_dies(machine: &Machine, tree: &Tree, dies: &[&Die]) -> BTreeMap<DieIndex, Usable> {
-    let big_bar = |die: &Die| die.big_bar(machine).and_then(|(id, bar)| Some((id, bar.size?)));
-    // Twice what all dies take at once is ample, and keeps a wide CPU's table short.
-    let ample = (dies.iter().filter_map(|die| big_bar(die)))
-        .fold(0u64, |sum, (_, size)| sum.saturating_add(size.max(MIN_SLOT).saturating_mul(2)));
-    let seat = |die: &Die| {
-        let (big_bar, big_bar_size) = big_bar(die)?;
-        let size = big_bar_size.max(MIN_SLOT);
-        let path = tree.path(machine, die);
-        let seats: Vec<_> = (tree.nodes[*path.last()?].rooms.iter())
-            .flat_map(|room| room.aligned_blocks(size).take(MAX_SEATS))
-            .filter(|&slots| tree.reaches(&path, slots))
-            .take(usize::try_from(ample / size).map_or(MAX_SEATS, |count| count.min(MAX_SEATS)))
-            .map(|slots| Seat { die: die.index, slots, flank: None })
-            .collect();
-        (!seats.is_empty())
-            .then_some((die.index, Usable { big_bar, big_bar_size, path, seats, flanked: None }))
-    };
-    dies.iter().filter_map(|die| seat(die)).collect()
-}
-
-/// The most seats considered for one die.
-const MAX_SEATS: usize = 512;
-
 /// A die that needs nothing from barswap has one seat: the place that the kernel gave it.
 fn stay_in_place(machine: &Machine, die: &Die) -> Option<Usable> {
-    if !die.has_its_bars(machine) {
-        return None;
-    }
-    let (big_bar, bar) = die.big_bar(machine)?;
-    let slots = bar.assigned_range()?;
-    let seats = vec![Seat { die: die.index, slots, flank: None }];
-    Some(Usable { big_bar, big_bar_size: slots.size(), path: Vec::new(), seats, flanked: None })
+    let (big_bar, bar) = die.big_bar(machine).filter(|_| die.has_its_bars(machine))?;
+    Some(Usable::at(die, big_bar, bar.assigned_range()?))
 }

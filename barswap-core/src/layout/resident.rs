@@ -39,7 +39,15 @@ impl Layout {
             self.config.wants_resident(die)
                 && self.hindrance(die).map_or(self.is_swapped(die), |it| !it.is_ownership())
         });
-        let Some(seats) = self.seat_together(&wanted) else { return Err(self.misfit(&wanted)) };
+        // Nobody knew which dies would shrink when the config was written, so the others must not
+        // keep those from starting.
+        let is_optional =
+            !self.machine.shrinking.is_empty() && self.config.resident == Some(Resident::All(true));
+        let seats = match self.seat_together(&wanted) {
+            Some(seats) => seats,
+            None if is_optional => Vec::new(),
+            None => return Err(self.misfit(&wanted)),
+        };
         for seat in &seats {
             if let Ok(usable) = &mut self.dies[seat.die.0] {
                 (usable.seats, usable.flanked) = (vec![*seat], None);
@@ -68,7 +76,11 @@ impl Layout {
                 let hindrance = self.hindrance(die).cloned();
                 ResidentError::Hindered(die, hindrance.unwrap_or(Hindrance::NoCompanionSpace))
             }
-            _ => ResidentError::TooMany(fitting),
+            _ => {
+                fitting.extend(self.resident_dies().map(|die| die.index));
+                fitting.sort_unstable();
+                ResidentError::TooMany(fitting)
+            }
         }
     }
 

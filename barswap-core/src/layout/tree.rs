@@ -1,8 +1,9 @@
-//! The bridges above the swapped dies, and the addresses that each one's window may take.
+//! The bridges above the managed dies, and the addresses that each one's window may take.
 
 use std::collections::{BTreeMap, BTreeSet};
 
 use super::MIN_SLOT;
+use super::fixed::{Fixed, Place};
 use crate::machine::inventory::{Die, Inventory};
 use crate::machine::{Device, Machine};
 use crate::pci::PciAddress;
@@ -24,7 +25,9 @@ pub(crate) struct Node {
     pub role: Role,
     /// The swapped dies below it.
     pub dies: Vec<DieIndex>,
-    /// What its prefetchable window must always cover, for devices that are not ours.
+    /// Whether any managed die is below it, swapped or fixed.
+    pub leads_to_a_die: bool,
+    /// What its prefetchable window must always cover, for fixed dies and devices that are not ours.
     pub pinned: Option<Range>,
     /// Its window must lie within one of these.
     pub rooms: Vec<Range>,
@@ -44,7 +47,14 @@ pub(crate) struct Tree {
 }
 
 impl Tree {
-    pub fn new(machine: &Machine, inventory: &Inventory, dies: &[&Die], undeclared: bool) -> Self {
+    /// Those of `dies` that are not in `fixed` are swapped.
+    pub fn new(
+        machine: &Machine,
+        inventory: &Inventory,
+        dies: &[&Die],
+        fixed: &BTreeMap<DieIndex, Fixed>,
+        undeclared: bool,
+    ) -> Self {
         let mut below: BTreeMap<PciAddress, Vec<DieIndex>> = BTreeMap::new();
         for die in dies {
             for bridge in machine.ancestors(die.address) {
@@ -62,7 +72,8 @@ impl Tree {
             .map(|(address, dies)| Node {
                 address,
                 role: Role::Shared,
-                dies,
+                leads_to_a_die: !dies.is_empty(),
+                dies: dies.into_iter().filter(|die| !fixed.contains_key(die)).collect(),
                 pinned: None,
                 rooms: Vec::new(),
             })
@@ -71,9 +82,18 @@ impl Tree {
         let index = nodes.iter().enumerate().map(|(i, node)| (node.address, i)).collect();
         let mut tree = Self { nodes, index };
 
-        let ours = dies.iter().flat_map(|die| die.functions.iter().copied()).collect();
+        // A die that keeps the kernel's addresses keeps its windows too, as a neighbour does.
+        let is_moved =
+            |die: &&&Die| fixed.get(&die.index).is_none_or(|it| it.place != Place::Kernel);
+        let ours = dies.iter().filter(is_moved).flat_map(|die| die.functions.clone()).collect();
         for i in (0..tree.nodes.len()).rev() {
             tree.nodes[i].pinned = tree.pinned(machine, &ours, tree.nodes[i].address);
+        }
+        for (&die, fixed) in fixed.iter().filter(|(_, fixed)| fixed.place == Place::High) {
+            for i in tree.path(machine, inventory.die(die)) {
+                let pinned = &mut tree.nodes[i].pinned;
+                *pinned = Range::hull(fixed.ranges().chain(*pinned));
+            }
         }
         for i in 0..tree.nodes.len() {
             let address = tree.nodes[i].address;

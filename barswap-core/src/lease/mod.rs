@@ -208,8 +208,9 @@ impl Engine {
     pub fn promised(&self) -> Vec<(BarId, Range)> {
         let layout = self.layout();
         let seats = self.routed().flat_map(|lease| &lease.seats).chain(layout.residents());
+        let swapped = seats.filter(|seat| layout.is_swapped(seat.die));
         let windows = |seat| layout.window(seat).into_iter().chain(layout.companion_windows(seat));
-        seats.filter(|seat| layout.is_swapped(seat.die)).flat_map(windows).collect()
+        swapped.chain(layout.fixed_seats()).flat_map(windows).collect()
     }
 
     /// The times that dies were routed.

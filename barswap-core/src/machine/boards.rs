@@ -21,12 +21,15 @@ pub struct Board {
     pub big_bar: Option<Size>,
     /// The kernel driver to bind for a lease, if not the config's.
     pub driver: Option<String>,
+    /// Overrides the config's `shrink`. With `true`, the strap of any NVIDIA board is tried.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub shrink: Option<bool>,
 }
 
 impl Board {
     /// A board of one die, with nothing known but its id.
     pub fn new(id: PciId) -> Self {
-        Self { id, dies: None, name: None, big_bar: None, driver: None }
+        Self { id, dies: None, name: None, big_bar: None, driver: None, shrink: None }
     }
 
     pub fn dies(&self) -> usize {

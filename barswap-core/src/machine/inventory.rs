@@ -1,7 +1,7 @@
 //! Finding the dies in a machine, and grouping them into cards.
 
 use crate::machine::boards::{Board, Boards};
-use crate::machine::{Bar, Device, Machine};
+use crate::machine::{Bar, Device, Machine, Shrinking};
 use crate::pci::{BarId, Link, PciAddress};
 use crate::{CardIndex, DieIndex};
 
@@ -53,6 +53,19 @@ impl Die {
         self.bars(machine)
             .filter(|(_, bar)| bar.prefetchable)
             .min_by_key(|(_, bar)| std::cmp::Reverse(bar.size.unwrap_or(u64::MAX)))
+    }
+
+    /// What came of trying to shrink its big BAR, if barswap has.
+    pub fn shrinking<'a>(&self, machine: &'a Machine) -> Option<&'a Shrinking> {
+        self.functions.iter().find_map(|function| machine.shrinking.get(function))
+    }
+
+    /// The size that its big BAR had before barswap shrank it.
+    pub fn shrunk_from(&self, machine: &Machine) -> Option<u64> {
+        match self.shrinking(machine)? {
+            Shrinking::Shrunk { from, .. } => Some(*from),
+            Shrinking::Failed { .. } => None,
+        }
     }
 
     /// Whether the kernel placed every one of its BARs.

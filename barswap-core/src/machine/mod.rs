@@ -10,6 +10,8 @@ pub mod platform;
 pub mod report;
 pub mod snapshot;
 
+use std::collections::BTreeMap;
+
 use serde::{Deserialize, Serialize};
 
 use crate::Range;
@@ -34,6 +36,23 @@ pub struct Machine {
     pub root_windows: Vec<RootWindow>,
     /// In PCI order.
     pub devices: Vec<Device>,
+    /// The functions whose big BAR barswap has tried to shrink.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub shrinking: BTreeMap<PciAddress, Shrinking>,
+}
+
+/// What came of trying to shrink a BAR.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Shrinking {
+    /// The machine shows the BAR of this index at its new size.
+    Shrunk {
+        index: u8,
+        from: u64,
+    },
+    Failed {
+        reason: String,
+    },
 }
 
 /// Addresses that firmware says a host bridge forwards.
@@ -157,6 +176,49 @@ impl Machine {
 
     pub fn bar(&self, id: BarId) -> Option<&Bar> {
         self.device(id.device)?.bars.iter().find(|bar| bar.index == id.index)
+    }
+
+    fn bar_mut(&mut self, id: BarId) -> Option<&mut Bar> {
+        let device = self.devices.iter_mut().find(|device| device.address == id.device)?;
+        device.bars.iter_mut().find(|bar| bar.index == id.index)
+    }
+
+    pub(crate) fn set_bar_size(&mut self, id: BarId, size: u64) {
+        if let Some(bar) = self.bar_mut(id) {
+            bar.size = Some(size);
+        }
+    }
+
+    pub(crate) fn mark_shrunk(&mut self, bar: BarId, from: u64, size: u64) {
+        self.set_bar_size(bar, size);
+        self.shrinking.insert(bar.device, Shrinking::Shrunk { index: bar.index, from });
+    }
+
+    /// The machine as the next boot will find it, with no BAR shrunk.
+    #[must_use]
+    pub fn before_shrinking(mut self) -> Self {
+        for (device, shrinking) in std::mem::take(&mut self.shrinking) {
+            if let Shrinking::Shrunk { index, from } = shrinking
+                && let Some(bar) = self.bar_mut(BarId { device, index })
+            {
+                *bar = Bar { size: Some(from), address: 0, assigned: false, ..*bar };
+            }
+        }
+        self
+    }
+
+    /// Takes from an earlier reading the BARs that the kernel has no size for, or does not show.
+    pub fn recall_bars_of(&mut self, earlier: &Self) {
+        for device in &mut self.devices {
+            for known in earlier.device(device.address).into_iter().flat_map(|it| &it.bars) {
+                match device.bars.binary_search_by_key(&known.index, |bar| bar.index) {
+                    Ok(place) => device.bars[place].size = device.bars[place].size.or(known.size),
+                    Err(place) => {
+                        device.bars.insert(place, Bar { address: 0, assigned: false, ..*known });
+                    }
+                }
+            }
+        }
     }
 
     /// The bridges above a function, nearest first.

@@ -63,6 +63,9 @@ pub struct Facts {
     /// If barswapd is running, the dies that it can route.
     #[serde(skip_serializing_if = "is_default")]
     pub served: Option<BTreeSet<PciAddress>>,
+    /// The dies whose big BAR a running barswapd has shrunk.
+    #[serde(skip_serializing_if = "is_default")]
+    pub shrunk: BTreeSet<PciAddress>,
 }
 
 fn is_default<T: Default + PartialEq>(value: &T) -> bool {

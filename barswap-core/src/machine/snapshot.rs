@@ -5,7 +5,7 @@ use serde::{Deserialize, Serialize};
 pub use crate::file::{MAX_SNAPSHOT_BYTES, is_snapshot};
 use crate::file::{SNAPSHOT_FORMAT, require, snapshot_json};
 use crate::machine::report::{Missing, Report};
-use crate::machine::{Device, Machine};
+use crate::machine::{Device, Machine, Shrinking};
 use crate::size::Size;
 use crate::text::printable;
 
@@ -83,6 +83,11 @@ fn make_printable(report: &mut Report) {
     for text in drivers.chain(options).chain(&mut facts.lockdown).chain(facts.names.values_mut()) {
         *text = printable(text);
     }
+    for shrinking in report.machine.shrinking.values_mut() {
+        if let Shrinking::Failed { reason } = shrinking {
+            *reason = printable(reason);
+        }
+    }
     if let Some(watchers) = &mut facts.watchers {
         *watchers = watchers.iter().map(|name| printable(name)).collect();
     }
@@ -114,6 +119,11 @@ fn validate(report: &Report) -> Result<(), String> {
     )?;
     for device in &machine.devices {
         validate_device(machine, device).map_err(|rule| format!("{}: {rule}", device.address))?;
+    }
+    for shrinking in machine.shrinking.values() {
+        if let Shrinking::Shrunk { from, .. } = shrinking {
+            require(is_bar_size(*from), "a shrunk BAR's old size must be a power of two, to 2^57")?;
+        }
     }
     for resizable in &facts.resizable {
         let sizes = &resizable.sizes;

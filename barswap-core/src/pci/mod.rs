@@ -1,6 +1,7 @@
 //! PCI names and registers.
 
 mod address;
+pub mod extended;
 mod header;
 mod link;
 mod window;

@@ -6,6 +6,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::config::Backend;
 use crate::lease::{Account, Activity, Engine};
+use crate::machine::Shrinking;
 use crate::pci::{Link, PciAddress, PciId};
 use crate::protocol::{Grant, Window};
 use crate::schedule::{Holder, Scheduler, Stage, Tenure};
@@ -65,6 +66,21 @@ pub struct DieStatus {
     /// Whether it is routed and bound even with no lease.
     #[serde(default)]
     pub resident: bool,
+    /// The size of its big BAR now.
+    #[serde(default)]
+    pub bar_size: Option<u64>,
+    /// The size that its big BAR had before barswap shrank it.
+    #[serde(default)]
+    pub shrunk_from: Option<u64>,
+    /// Why its big BAR has kept its size, though barswap tried to shrink it.
+    #[serde(default)]
+    pub not_shrunk: Option<String>,
+    /// Whether it has a slot of its own for good, and so is never swapped.
+    #[serde(default)]
+    pub fixed: bool,
+    /// Whether its driver needs barswap's kernel module.
+    #[serde(default)]
+    pub needs_module: bool,
     /// Why it cannot be leased.
     pub unavailable: Option<String>,
 }
@@ -217,6 +233,7 @@ impl Status {
                 .find(|seat| seat.flank.is_some_and(|flank| flank.overlaps(slot))))
             .map(|seat| seat.die),
         });
+        let machine = layout.machine();
         let die = |&index: &DieIndex| DieStatus {
             index,
             address: layout.inventory().die(index).address,
@@ -226,6 +243,14 @@ impl Status {
                 .map(|seat| layout.slot_of(seat))
                 .collect(),
             resident: layout.is_resident(index),
+            bar_size: layout.inventory().die(index).big_bar(machine).and_then(|(_, bar)| bar.size),
+            shrunk_from: layout.inventory().die(index).shrunk_from(machine),
+            not_shrunk: match layout.inventory().die(index).shrinking(machine) {
+                Some(Shrinking::Failed { reason }) => Some(reason.clone()),
+                _ => None,
+            },
+            fixed: layout.is_managed(index) && !layout.is_swapped(index),
+            needs_module: layout.needs_module(index),
             driver: layout.driver_for(index).map(str::to_owned),
             unavailable: layout.hindrance(index).map(ToString::to_string),
         };

@@ -4,13 +4,15 @@ use std::io;
 
 use super::violation::Violation;
 use crate::machine::{Bar, Device};
-use crate::pci::{Header, PciAddress, PrefetchWindow, Registers, reg};
+use crate::pci::{BarId, Header, PciAddress, PrefetchWindow, Registers, reg};
 
 #[derive(Debug, thiserror::Error)]
 #[non_exhaustive]
 pub enum BusError {
     #[error("cannot reach the config space of {device}: {error}")]
     Io { device: PciAddress, error: io::Error },
+    #[error("cannot reach the registers of {device}: {error}")]
+    Register { device: PciAddress, error: io::Error },
     #[error("register {offset:#04x} of {device} reads {found:#x} after a write of {wrote:#x}")]
     ReadBack { device: PciAddress, offset: u8, wrote: u32, found: u32 },
     #[error("a safety rule is broken: {0}")]
@@ -36,6 +38,32 @@ pub trait Bus {
     fn write(&mut self, device: PciAddress, offset: u8, value: u32) -> Result<(), BusError>;
 }
 
+/// A 32-bit register outside a function's header.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Register {
+    /// One in its BAR0, by the CPU's address for it.
+    Memory(u64),
+    /// One in its extended config space, by its offset.
+    Extended(u16),
+}
+
+/// A bus that also reaches the registers which set the size of a BAR.
+pub trait Controls: Bus {
+    /// A register that nothing answers for reads as all ones.
+    fn read_register(&mut self, device: PciAddress, register: Register) -> Result<u32, BusError>;
+
+    /// Writes a register that may change the size of `bar`. Success does not mean that it has.
+    fn write_register(
+        &mut self,
+        bar: BarId,
+        register: Register,
+        value: u32,
+    ) -> Result<(), BusError>;
+
+    /// Hears the size that a BAR has just been measured at.
+    fn note_size(&mut self, _: BarId, _: u64) {}
+}
+
 /// Writes a register and reads it back.
 ///
 /// # Errors
@@ -53,6 +81,16 @@ pub fn write_verified(
         return Err(BusError::ReadBack { device, offset, wrote: value, found });
     }
     Ok(())
+}
+
+/// Turns a function's memory decoding on or off, unless it is so already.
+///
+/// # Errors
+/// If the write fails.
+pub fn set_decoding(bus: &mut dyn Bus, device: PciAddress, on: bool) -> Result<(), BusError> {
+    let command = bus.read(device, reg::COMMAND)? & 0xffff;
+    let wanted = command & !reg::COMMAND_MEMORY | if on { reg::COMMAND_MEMORY } else { 0 };
+    if wanted == command { Ok(()) } else { write_verified(bus, device, reg::COMMAND, wanted) }
 }
 
 /// # Errors
@@ -73,10 +111,7 @@ pub fn read_headers(
 pub fn measure_bars(bus: &mut dyn Bus, device: &mut Device) -> Result<(), BusError> {
     let address = device.address;
     let found = bus.header(address)?;
-    let command = found.get(reg::COMMAND) & 0xffff;
-    if found.decodes() {
-        write_verified(bus, address, reg::COMMAND, command & !reg::COMMAND_MEMORY)?;
-    }
+    set_decoding(bus, address, false)?;
     device.bars.retain(|bar| bar.assigned);
     for index in found.memory_bars() {
         if device.bars.iter().any(|bar| bar.index == index) {
@@ -99,8 +134,5 @@ pub fn measure_bars(bus: &mut dyn Bus, device: &mut Device) -> Result<(), BusErr
         }
     }
     device.bars.sort_by_key(|bar| bar.index);
-    if found.decodes() {
-        write_verified(bus, address, reg::COMMAND, command)?;
-    }
-    Ok(())
+    set_decoding(bus, address, found.decodes())
 }

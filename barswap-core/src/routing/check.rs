@@ -4,6 +4,7 @@
 //!    or another's range.
 //! 2. Each die that a lease holds is routed.
 //! 3. Unmanaged devices keep their registers and stay reachable.
+//! 4. A write that resizes a BAR reaches that BAR's own die, while the BAR has no address.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -11,7 +12,7 @@ pub use super::violation::Violation;
 use crate::Range;
 use crate::machine::Machine;
 use crate::pci::{BarId, Header, PciAddress, Registers};
-use crate::routing::bus::{Bus, BusError, read_headers};
+use crate::routing::bus::{Bus, BusError, Controls, Register, read_headers};
 use crate::routing::decode::{Reach, reachable};
 
 /// A bus that checks the rules after every write.
@@ -154,5 +155,43 @@ impl<B: Bus> Bus for Checked<B> {
         }
         self.bus.write(device, offset, value)?;
         self.check()
+    }
+}
+
+impl<B: Controls> Controls for Checked<B> {
+    fn read_register(&mut self, device: PciAddress, register: Register) -> Result<u32, BusError> {
+        self.bus.read_register(device, register)
+    }
+
+    fn write_register(
+        &mut self,
+        bar: BarId,
+        register: Register,
+        value: u32,
+    ) -> Result<(), BusError> {
+        let device = bar.device;
+        if !self.managed.contains(&device) {
+            return Err(Violation::NeighbourWritten(device).into());
+        }
+        if let Register::Memory(address) = register {
+            let registers = self.registers()?;
+            let mut reaches = reachable(&self.machine, &registers);
+            reaches.retain(|reach| reach.addresses.has(address));
+            if !matches!(reaches[..], [only] if only.bar == BarId { device, index: 0 }) {
+                return Err(Violation::StrayWrite { device, address }.into());
+            }
+        }
+        let header = self.bus.header(device)?;
+        let has_address =
+            (1..self.machine.address_limit()).contains(&header.bar_address(bar.index));
+        if header.decodes() && (has_address || matches!(register, Register::Extended(_))) {
+            return Err(Violation::ResizedLive(bar).into());
+        }
+        self.bus.write_register(bar, register, value)?;
+        self.check()
+    }
+
+    fn note_size(&mut self, bar: BarId, size: u64) {
+        self.machine.set_bar_size(bar, size);
     }
 }

@@ -14,7 +14,7 @@ use std::collections::BTreeSet;
 
 pub use cache::PlanCache;
 
-use crate::layout::{Layout, Role, Seat};
+use crate::layout::{Layout, Role, Seat, parking_address};
 use crate::machine::Machine;
 use crate::pci::{BarId, Header, PciAddress, Registers, reg};
 use crate::routing::bus::{Bus, BusError};
@@ -27,10 +27,10 @@ use crate::{DieIndex, Range};
 /// # Errors
 /// If the registers cannot be read, or no safe plan exists.
 pub fn plan_all(bus: &mut dyn Bus, layout: &Layout, seating: &Seating) -> Result<Plan, PlanError> {
-    plan_whole(bus, layout, seating, seating.live().collect())
+    plan_whole(bus, layout, seating, seating.live().chain(layout.fixed_seats()).collect())
 }
 
-/// As [`plan_all`], from the kernel's own placing. A resident die may be where the kernel had it,
+/// As [`plan_all`], from the kernel's own placing. A resident or fixed die may be where the kernel had it,
 /// but nothing uses it yet, so its windows may close on the way.
 ///
 /// # Errors
@@ -49,7 +49,7 @@ fn plan_whole(
     seating: &Seating,
     in_use: Vec<&Seat>,
 ) -> Result<Plan, PlanError> {
-    let dies = layout.swapped_dies().map(|die| die.index).collect();
+    let dies = layout.managed_dies().map(|die| die.index).collect();
     plan(bus, layout, seating, &dies, (0..layout.tree.nodes.len()).collect(), &[], in_use)
 }
 
@@ -94,7 +94,48 @@ pub fn plan_change(
             dies.insert(seat.die);
         }
     }
-    plan(bus, layout, seating, &dies, nodes, &needed, seating.live().collect())
+    // A fixed die needs no write, but is granted only if it and its bridges are as they should be.
+    for seat in
+        layout.fixed_seats().filter(|&it| seats.contains(it) && seating.routed().contains(it))
+    {
+        let die = layout.inventory().die(seat.die);
+        let path = layout.tree.path(layout.machine(), die);
+        needed.extend(path.iter().map(|&node| layout.tree.nodes[node].address));
+        needed.extend(&die.functions);
+        nodes.extend(path);
+        dies.insert(seat.die);
+    }
+    plan(
+        bus,
+        layout,
+        seating,
+        &dies,
+        nodes,
+        &needed,
+        seating.live().chain(layout.fixed_seats()).collect(),
+    )
+}
+
+/// The writes that route a managed die's registers, and park its big BAR beyond the CPU's limit.
+/// The bridges above it must be as `seating` has them.
+///
+/// # Errors
+/// As [`plan_all`].
+pub fn plan_registers(
+    bus: &mut dyn Bus,
+    layout: &Layout,
+    seating: &Seating,
+    die: DieIndex,
+) -> Result<Plan, PlanError> {
+    let machine = layout.machine();
+    let Some((bar, _)) = layout.inventory().die(die).big_bar(machine) else {
+        return Ok(Plan::default());
+    };
+    let from = read_present(bus, machine, [bar.device])?;
+    let mut header = *from.get(&bar.device).ok_or(PlanError::Gone(bar.device))?;
+    target::set_function(layout, seating, die, bar.device, &mut header);
+    header.set_bar_address(bar.index, parking_address(machine, 0));
+    Plan::between(machine, &from, &Registers::from([(bar.device, header)]), &[])
 }
 
 /// Whether the hardware hides every die of `seats`. In doubt, it does not.

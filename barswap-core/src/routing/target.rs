@@ -26,16 +26,16 @@ pub(crate) fn set_bridge(layout: &Layout, seating: &Seating, node: &Node, header
     });
     if let Some(&window) = layout.low.windows.get(&node.address) {
         header.set_memory_window(MemoryWindow::new(window));
-    } else if !node.dies.is_empty() {
+    } else if node.leads_to_a_die {
         keep_low_window(layout, node, header);
     }
     set_low_bars(layout, node.address, header);
-    if !node.dies.is_empty() {
+    if node.leads_to_a_die {
         header.set_decodes(true);
     }
 }
 
-/// Sets the registers of one function of a swapped die.
+/// Sets the registers of one function of a managed die.
 pub(crate) fn set_function(
     layout: &Layout,
     seating: &Seating,
@@ -43,7 +43,7 @@ pub(crate) fn set_function(
     function: PciAddress,
     header: &mut Header,
 ) {
-    let Some(seat) = seating.routed_seat(die).or(seating.home(die)) else { return };
+    let Some(seat) = seating.place(layout, die) else { return };
     let Some((big_bar, window)) = layout.window(seat) else { return };
     // Past the CPU's limit no window reaches a BAR. Each gets a place of its own there.
     let parking = (1..).map(|place| layout.machine().address_limit() + place * window.size());

@@ -90,6 +90,8 @@ pub(crate) fn check_possible(scheduler: &Scheduler, need: &Need) -> Result<(), R
         )
     } else if would_fit(&|need| need.mode.shared = false) {
         "no such dies can be shared; `barswap status` says why".to_owned()
+    } else if need.mode.access == Access::Vfio && would_fit(&|need| need.mode = Mode::default()) {
+        "too few dies can be given to VFIO, which cannot have a resident or shrunk one".to_owned()
     } else if would_fit(&|need| need.mode = Mode::RAW) {
         "a driver needs their companion BARs too, which have no room below 4 GiB or beside the \
          slots. Ask for fewer dies or for raw access, or enlarge the space below 4 GiB (TOLUD) in \
@@ -124,6 +126,10 @@ fn check_mode(layout: &Layout, Need { want, mode, slot }: &Need) -> Result<(), R
         "under the rescan backend the kernel chooses the slots".to_owned()
     } else if mode.access == Access::Vfio && named.iter().any(|&die| layout.is_resident(die)) {
         "a resident die keeps its driver, so VFIO cannot have it".to_owned()
+    } else if mode.access == Access::Vfio && named.iter().any(|&die| layout.is_shrunk(die)) {
+        "vfio-pci resets a die, which would give a shrunk BAR its old size; for VFIO, set `shrink = \
+         false` in this board's [[board]] entry"
+            .to_owned()
     } else if mode.shared && mode.access == Access::Vfio {
         "a VFIO lease cannot be shared: its client cannot be cut off".to_owned()
     } else if mode.shared

@@ -127,6 +127,14 @@ impl Seating {
         self.homes.get(&die)
     }
 
+    /// Where a managed die's BAR is, whether it is fixed, routed or parked.
+    pub fn place<'a>(&'a self, layout: &'a Layout, die: DieIndex) -> Option<&'a Seat> {
+        match layout.is_swapped(die) {
+            true => self.routed_seat(die).or(self.home(die)),
+            false => layout.seats(die).first(),
+        }
+    }
+
     /// Routes `seats`, or returns false and changes nothing if the layout does not allow it.
     #[must_use]
     pub fn route(&mut self, layout: &Layout, seats: &[Seat]) -> bool {

@@ -1,9 +1,14 @@
-//! Config space with read-only bits where hardware has them.
+//! Config space with read-only bits where hardware has them, and BARs that can change their size.
 
+use std::collections::BTreeMap;
+
+use super::chip::{Chip, ChipState};
+use super::rig::Description;
 use crate::Range;
+use crate::machine::report::ResizableBar;
 use crate::machine::{Device, Machine};
 use crate::pci::{BarId, Header, MemoryWindow, PciAddress, PrefetchWindow, Registers, reg};
-use crate::routing::bus::{Bus, BusError};
+use crate::routing::bus::{Bus, BusError, Controls, Register};
 use crate::routing::decode::reachable;
 
 #[derive(Debug, PartialEq, Eq, thiserror::Error)]
@@ -12,11 +17,16 @@ pub enum AccessError {
     Unrouted(Range),
     #[error("several devices answer {0}")]
     Contested(Range),
+    #[error("no device answers {0}, which lies in a dead range of this rig")]
+    Dead(Range),
 }
 
 #[derive(Clone, Debug)]
 pub struct Fabric {
+    /// With each BAR at the size that it has now.
     machine: Machine,
+    chips: BTreeMap<PciAddress, Chip>,
+    dead: Vec<Range>,
     /// Changing these directly is how a test plays firmware, a reset or a lost card.
     pub registers: Registers,
 }
@@ -24,8 +34,57 @@ pub struct Fabric {
 impl Fabric {
     /// The machine with its registers as described.
     pub fn new(machine: Machine) -> Self {
+        Self::with_resizable(machine, &[])
+    }
+
+    /// The same, where these BARs have the Resizable BAR capability.
+    pub fn with_resizable(machine: Machine, resizable: &[ResizableBar]) -> Self {
         let registers = machine.devices.iter().map(|d| (d.address, header_of(d))).collect();
-        Self { machine, registers }
+        let chip = |device: &Device| {
+            let own = resizable.iter().filter(|it| it.bar.device == device.address);
+            let largest = own.max_by_key(|it| it.sizes.last());
+            Some((device.address, Chip::of(device, largest)?))
+        };
+        let chips = machine.devices.iter().filter_map(chip).collect();
+        Self { machine, chips, dead: Vec::new(), registers }
+    }
+
+    /// A rig, with its faults.
+    pub fn of(rig: &Description) -> Self {
+        let mut fabric =
+            Self::with_resizable(rig.report.machine.clone(), &rig.report.facts.resizable);
+        fabric.dead.clone_from(&rig.dead);
+        for (device, chip) in &mut fabric.chips {
+            chip.is_stuck = rig.stuck.contains(device);
+        }
+        fabric
+    }
+
+    /// The registers that set the size of a die's big BAR.
+    pub fn chip_state(&self, die: PciAddress) -> Option<ChipState> {
+        Some(self.chips.get(&die)?.state)
+    }
+
+    /// Sets them all at once, as a reset does.
+    pub fn set_chip_state(&mut self, die: PciAddress, state: ChipState) {
+        self.change_chip(die, |chip| chip.state = state);
+    }
+
+    /// A BAR that grows loses the address bits that now lie within it.
+    fn change_chip(&mut self, device: PciAddress, change: impl FnOnce(&mut Chip)) {
+        let Some(chip) = self.chips.get_mut(&device) else { return };
+        change(chip);
+        let (index, size) = (chip.bar, chip.size());
+        self.machine.set_bar_size(BarId { device, index }, size);
+        if let Some(header) = self.registers.get_mut(&device) {
+            header.set_bar_address(index, header.bar_address(index) & size.wrapping_neg());
+        }
+    }
+
+    /// The die whose BAR0 a word lies in, and the offset there.
+    fn registers_at(&self, address: u64) -> Option<(PciAddress, u64)> {
+        let (bar, offset) = self.decode(Range::sized(address, 4)?).ok()?;
+        (bar.index == 0).then_some((bar.device, offset))
     }
 
     pub fn machine(&self) -> &Machine {
@@ -40,6 +99,13 @@ impl Fabric {
         let mut hits = reachable(&self.machine, &self.registers);
         hits.retain(|reach| reach.addresses.overlaps(addresses));
         match hits.as_slice() {
+            // A neighbour's small BAR works there, as it does on the real rig.
+            [hit]
+                if self.chips.contains_key(&hit.bar.device)
+                    && self.dead.iter().any(|dead| dead.overlaps(addresses)) =>
+            {
+                Err(AccessError::Dead(addresses))
+            }
             [hit] if hit.addresses.covers(addresses) => {
                 Ok((hit.bar, addresses.start() - hit.bar_start))
             }
@@ -59,6 +125,39 @@ impl Bus for Fabric {
             self.registers.get_mut(&device).zip(self.machine.device(device))
         {
             header.set_bits(offset, writable_bits(device).get(offset), value);
+        }
+        Ok(())
+    }
+}
+
+impl Controls for Fabric {
+    fn read_register(&mut self, device: PciAddress, register: Register) -> Result<u32, BusError> {
+        let value = match register {
+            Register::Memory(address) => self
+                .registers_at(address)
+                .and_then(|(die, offset)| Some(self.chips.get(&die)?.read_memory(offset))),
+            Register::Extended(offset) => {
+                self.chips.get(&device).map(|it| it.read_extended(offset))
+            }
+        };
+        Ok(value.unwrap_or(u32::MAX))
+    }
+
+    fn write_register(
+        &mut self,
+        bar: BarId,
+        register: Register,
+        value: u32,
+    ) -> Result<(), BusError> {
+        match register {
+            Register::Memory(address) => {
+                if let Some((die, offset)) = self.registers_at(address) {
+                    self.change_chip(die, |chip| chip.write_memory(offset, value));
+                }
+            }
+            Register::Extended(offset) => {
+                self.change_chip(bar.device, |chip| chip.write_extended(offset, value));
+            }
         }
         Ok(())
     }

@@ -1,16 +1,18 @@
 //! Builds a rig's PCI tree, and assigns its addresses as firmware and the kernel would.
 
-use super::rig::{CardSpec, MAX_LOW_WINDOW, NeighbourSpec, Rig};
+use super::rig::{CardSpec, HighWindow, MAX_LOW_WINDOW, NeighbourSpec, Rig};
 use crate::Range;
-use crate::machine::report::Report;
+use crate::machine::report::{Report, ResizableBar};
 use crate::machine::{Bar, Bridge, Device, FIXED_RANGES, Machine, RootWindow};
-use crate::pci::{Link, PciAddress, PciId, RootBus};
+use crate::pci::{BarId, Link, PciAddress, PciId, RootBus};
 use crate::size::{GIB, KIB, MIB, Size};
 
 const ROOT_PORT: PciId = PciId { vendor: 0x8086, device: 0x1e10 };
 const RISER: PciId = PciId { vendor: 0x1b21, device: 0x1184 };
 const CARD_SWITCH: PciId = PciId { vendor: 0x10b5, device: 0x8747 };
 const NETWORK_CARD: PciId = PciId { vendor: 0x8086, device: 0x10fb };
+pub(super) const GPU_CLASS: u32 = 0x03_0200;
+const BIG_BAR: u8 = 1;
 const COMPANION: u8 = 3;
 const FULL_LINK: Link = Link { generation: 3, width: 16 };
 
@@ -34,6 +36,11 @@ pub(super) enum BootError {
     )]
     HighWindowFull,
     #[error(
+        "a neighbour's address {0:#x} is not free; it must lie above RAM, and above all that is \
+         `placed` or `high` on earlier root ports"
+    )]
+    AddressTaken(u64),
+    #[error(
         "a bridge that is narrow, or serves a low neighbour, cannot reach what is `placed` or \
          `high`; give that a root port of its own, without `riser` or `wide_bridge = false`"
     )]
@@ -48,6 +55,9 @@ struct Part {
     prefetch_pool: Option<Pool>,
     /// Whether a die's companion goes below 4 GiB even if its big BAR goes nowhere.
     has_low_companion: bool,
+    /// Where a neighbour's prefetchable BAR must lie.
+    address: Option<u64>,
+    is_resizable: bool,
     /// The CPU socket of a die.
     socket: Option<u32>,
     below: Vec<Part>,
@@ -91,8 +101,7 @@ fn boot_with(rig: &Rig, low_window: u64, may_leave_out: bool) -> Result<Report, 
         address_bits: rig.address_bits,
         ram: ram.into_iter().flatten().collect(),
         reserved: Range::new(FIXED_RANGES, 4 * GIB - 1).into_iter().collect(),
-        root_windows: Vec::new(),
-        devices: Vec::new(),
+        ..Machine::default()
     };
 
     let mut next = hole;
@@ -108,14 +117,16 @@ fn boot_with(rig: &Rig, low_window: u64, may_leave_out: bool) -> Result<Report, 
             }
         }
     }
+    let high = machine.high_space().and_then(|space| match rig.high_window {
+        HighWindow::All(is_declared) => is_declared.then_some(space),
+        HighWindow::Sized(size) => Range::sized(space.start(), size.0.min(space.size())),
+    });
     let mut next = machine.ram_top().max(4 * GIB);
-    if assign(&mut ports, Pool::High, &mut next)?.is_some()
-        && (!rig.high_window || next > machine.address_limit())
+    if assign(&mut ports, Pool::High, &mut next)?.is_some() && high.is_none_or(|it| next > it.end())
     {
         return Err(BootError::HighWindowFull);
     }
 
-    let high = if rig.high_window { machine.high_space() } else { None };
     let bus = RootBus { domain: 0, bus: 0 };
     let windows = Range::new(hole, FIXED_RANGES - 1).into_iter().chain(high);
     machine.root_windows = windows.map(|range| RootWindow { bus, range }).collect();
@@ -127,10 +138,10 @@ fn boot_with(rig: &Rig, low_window: u64, may_leave_out: bool) -> Result<Report, 
 
 fn root_ports(rig: &Rig) -> Vec<Part> {
     let cards = (rig.cards.iter())
-        .flat_map(|spec| (0..spec.count).map(move |_| (&spec.riser, spec.wide_bridge, card(spec))));
-    let neighbours = rig.neighbours.iter().map(|spec| (&spec.riser, true, neighbour(spec)));
+        .flat_map(|spec| (0..spec.count).map(move |_| (&spec.riser, Some(spec), card(spec))));
+    let neighbours = rig.neighbours.iter().map(|spec| (&spec.riser, None, neighbour(spec)));
     let mut ports: Vec<(&Option<String>, Part)> = Vec::new();
-    for (riser, wide, part) in cards.chain(neighbours) {
+    for (riser, card, part) in cards.chain(neighbours) {
         let shared = ports.iter().position(|(name, _)| riser.is_some() && *name == riser);
         let position = shared.unwrap_or_else(|| {
             let switch = riser.iter().map(|_| bridge(RISER, part.device.link, Vec::new()));
@@ -138,7 +149,11 @@ fn root_ports(rig: &Rig) -> Vec<Part> {
             ports.len() - 1
         });
         let port = &mut ports[position].1;
-        port.device.bridge.iter_mut().for_each(|bridge| bridge.wide_prefetch &= wide);
+        if let Some((card, bridge)) = card.zip(port.device.bridge.as_mut()) {
+            bridge.wide_prefetch &= card.wide_bridge;
+            // A root port that others share must go on serving them.
+            port.device.decodes &= card.decodes || riser.is_some();
+        }
         match port.below.first_mut() {
             Some(switch) => switch.below.push(bridge(RISER, part.device.link, vec![part])),
             None => port.below.push(part),
@@ -151,14 +166,16 @@ fn root_ports(rig: &Rig) -> Vec<Part> {
 fn card(spec: &CardSpec) -> Part {
     let die = |link| {
         let big = spec.big_bar.map_or(0, |size| size.0);
-        let bars = vec![bar(0, 16 * MIB, false), bar(1, big, true), bar(COMPANION, 32 * MIB, true)];
-        let mut die = part(spec.id, 0x03_0200, link, bars);
+        let bars =
+            vec![bar(0, 16 * MIB, false), bar(BIG_BAR, big, true), bar(COMPANION, 32 * MIB, true)];
+        let mut die = part(spec.id, GPU_CLASS, link, bars);
         die.device.driver.clone_from(&spec.driver);
         die.device.boot_display = spec.boot_display;
         // Firmware leaves a device switched off if it could not place all its BARs.
         die.device.decodes = spec.placed;
         die.prefetch_pool = spec.placed.then_some(Pool::High);
         die.has_low_companion = spec.low_companions && !spec.placed;
+        die.is_resizable = spec.resizable;
         die.socket = Some(spec.socket);
         die
     };
@@ -169,9 +186,11 @@ fn card(spec: &CardSpec) -> Part {
             let port = |_| {
                 let mut port = bridge(CARD_SWITCH, Some(FULL_LINK), vec![die(Some(FULL_LINK))]);
                 port.device.acs_redirect = spec.acs_redirect;
+                port.device.decodes = spec.decodes;
                 port
             };
             let mut switch = bridge(CARD_SWITCH, link, (0..dies).map(port).collect());
+            switch.device.decodes = spec.decodes;
             switch.device.bars.push(bar(0, 256 * KIB, false));
             switch
         }
@@ -180,8 +199,13 @@ fn card(spec: &CardSpec) -> Part {
 
 fn neighbour(spec: &NeighbourSpec) -> Part {
     let bars = vec![bar(0, spec.bar.0, true), bar(4, 16 * KIB, false)];
-    let prefetch_pool = Some(if spec.high { Pool::High } else { Pool::LowPrefetch });
-    Part { prefetch_pool, ..part(NETWORK_CARD, 0x02_0000, Some(FULL_LINK), bars) }
+    let address = spec.address.map(|address| address.0);
+    let pool = if spec.high || address.is_some() { Pool::High } else { Pool::LowPrefetch };
+    Part {
+        prefetch_pool: Some(pool),
+        address,
+        ..part(NETWORK_CARD, 0x02_0000, Some(FULL_LINK), bars)
+    }
 }
 
 fn bridge(id: PciId, link: Option<Link>, below: Vec<Part>) -> Part {
@@ -193,7 +217,15 @@ fn bridge(id: PciId, link: Option<Link>, below: Vec<Part>) -> Part {
 fn part(id: PciId, class: u32, link: Option<Link>, bars: Vec<Bar>) -> Part {
     let address = PciAddress { domain: 0, bus: 0, device: 0, function: 0 };
     let device = Device { link, bars, ..Device::new(address, id, class) };
-    Part { device, prefetch_pool: None, has_low_companion: false, socket: None, below: Vec::new() }
+    Part {
+        device,
+        prefetch_pool: None,
+        has_low_companion: false,
+        address: None,
+        is_resizable: false,
+        socket: None,
+        below: Vec::new(),
+    }
 }
 
 fn bar(index: u8, size: u64, prefetchable: bool) -> Bar {
@@ -216,6 +248,12 @@ fn assign_part(
     next: &mut u64,
 ) -> Result<Option<Range>, BootError> {
     let mut used = Vec::new();
+    if let Some(address) = part.address.filter(|_| pool == Pool::High) {
+        if address < *next {
+            return Err(BootError::AddressTaken(address));
+        }
+        *next = address;
+    }
     // Every other switch has its small BAR first, so that two share one gap between dies.
     let own_first = position % 2 == 1;
     if own_first {
@@ -277,6 +315,13 @@ fn enumerate(parts: Vec<Part>, parent: Option<PciAddress>, last_bus: &mut u8, re
         if part.device.bridge.is_some() {
             *last_bus += 1;
             enumerate(part.below, Some(address), last_bus, report);
+        }
+        if part.is_resizable {
+            let largest = part.device.bars.iter().filter_map(|bar| bar.size).max();
+            let sizes =
+                (20..=40).map(|bit| 1 << bit).filter(|&size| Some(size) <= largest).collect();
+            let bar = BarId { device: address, index: BIG_BAR };
+            report.facts.resizable.push(ResizableBar { bar, sizes });
         }
         report.facts.numa_nodes.extend(part.socket.map(|socket| (address, socket)));
         report.machine.devices.push(part.device);

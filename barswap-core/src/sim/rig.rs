@@ -14,7 +14,7 @@ pub use interconnect::{Interconnect, Nic, NvLink, NvSwitch, Protocol};
 use interconnect::{MAX_SOCKETS, check_socket};
 pub use units::{Rate, Seconds};
 
-use super::firmware;
+use super::{Fabric, firmware};
 use crate::config::Config;
 use crate::file::{self, FileError, require};
 use crate::machine::Machine;
@@ -22,16 +22,18 @@ use crate::machine::boards::{Board, Boards, MAX_DIES_PER_BOARD};
 use crate::machine::inventory::Inventory;
 use crate::machine::report::{Missing, Report};
 use crate::machine::snapshot;
-use crate::pci::{Link, PciId};
+use crate::pci::{Link, PciAddress, PciId};
 use crate::size::{GIB, MIB, Size};
-use crate::text::{joined, printable};
+use crate::text::{counted, joined, printable};
+use crate::{DieIndex, Range, shrink};
 
 /// The most cards and other devices in one rig.
 pub const MAX_RIG_DEVICES: usize = 256;
 pub(super) const MAX_LOW_WINDOW: u64 = 3 * GIB;
 
-const BUILT_IN: [(&str, &str); 4] = [
+const BUILT_IN: [(&str, &str); 5] = [
     ("k80x8", include_str!("../../data/rigs/k80x8.toml")),
+    ("btc-s37", include_str!("../../data/rigs/btc-s37.toml")),
     ("l40s-2-2-4", include_str!("../../data/rigs/l40s-2-2-4.toml")),
     ("dgx1", include_str!("../../data/rigs/dgx1.toml")),
     ("rtx3060x2-x1", include_str!("../../data/rigs/rtx3060x2-x1.toml")),
@@ -56,9 +58,14 @@ pub struct Rig {
     /// The root window below 4 GiB.
     #[serde(default = "default_low_window")]
     pub(super) low_window: Size,
-    /// Whether firmware declares the space above RAM.
-    #[serde(default = "yes")]
-    pub(super) high_window: bool,
+    #[serde(default)]
+    pub(super) high_window: HighWindow,
+    /// The ranges in which no die answers.
+    #[serde(default)]
+    dead: Vec<String>,
+    /// The dies whose big BAR keeps its size, whatever is written to them.
+    #[serde(default)]
+    stuck: Vec<DieIndex>,
     #[serde(rename = "card")]
     pub(super) cards: Vec<CardSpec>,
     #[serde(default, rename = "neighbour")]
@@ -80,6 +87,22 @@ pub struct Rig {
     gpus: Vec<GpuFigures>,
 }
 
+/// How much of the space above RAM firmware declares.
+#[derive(Clone, Copy, Debug, Deserialize)]
+#[serde(untagged, expecting = "high_window is true, false or a size, such as \"16GiB\"")]
+pub(super) enum HighWindow {
+    /// All of it, or none.
+    All(bool),
+    /// This much, from the top of RAM.
+    Sized(Size),
+}
+
+impl Default for HighWindow {
+    fn default() -> Self {
+        Self::All(true)
+    }
+}
+
 /// All that a built-in rig, a rig file or a snapshot tells.
 #[derive(Clone, Debug, Default)]
 #[non_exhaustive]
@@ -92,11 +115,25 @@ pub struct Description {
     pub boards: Vec<Board>,
     pub interconnect: Interconnect,
     pub figures: Figures,
+    /// The ranges in which no die answers.
+    pub dead: Vec<Range>,
+    /// The dies that will not shrink.
+    pub stuck: BTreeSet<PciAddress>,
 }
 
 impl Description {
     pub fn captured(report: Report) -> Self {
         Self { report, is_captured: true, ..Self::default() }
+    }
+
+    /// The machine as it will be once barswapd has shrunk what this config asks for.
+    pub fn shrunk_machine(&self, config: &Config) -> Machine {
+        let Report { machine, facts, .. } = &self.report;
+        let mut stuck = shrink::Record::default();
+        for &die in self.stuck.iter().filter(|_| config.shrinks()) {
+            stuck.fail(die, &"the rig file says so");
+        }
+        shrink::predict(stuck.apply(machine.clone()), config, &facts.resizable)
     }
 }
 
@@ -121,6 +158,12 @@ pub(super) struct CardSpec {
     /// Whether firmware put its companions in a prefetchable window below 4 GiB.
     #[serde(default)]
     pub low_companions: bool,
+    /// Whether its big BAR has the Resizable BAR capability.
+    #[serde(default)]
+    pub resizable: bool,
+    /// Whether firmware left memory decoding on in the bridges above its dies.
+    #[serde(default = "yes")]
+    pub decodes: bool,
     pub driver: Option<String>,
     #[serde(default)]
     pub boot_display: bool,
@@ -140,6 +183,8 @@ pub(super) struct NeighbourSpec {
     /// Whether the BAR lies above 4 GiB.
     #[serde(default)]
     pub high: bool,
+    /// Where above RAM it lies, if not in the lowest free place.
+    pub address: Option<Size>,
     pub riser: Option<String>,
 }
 
@@ -188,14 +233,15 @@ impl Rig {
         Ok(Self::load_for_simulation(name, boards)?.report.machine)
     }
 
-    /// As [`Rig::load`], and adds the rig's own boards to `config`, so that they count as dies.
+    /// The rig as hardware to drive. It adds the rig's own boards to `config`, so that they count
+    /// as dies.
     ///
     /// # Errors
     /// As [`Rig::load`].
-    pub fn load_with_boards(name: &Path, config: &mut Config) -> Result<Machine, RigError> {
+    pub fn simulate(name: &Path, config: &mut Config) -> Result<Fabric, RigError> {
         let description = Self::load_for_simulation(name, &config.board_table())?;
-        config.boards.extend(description.boards);
-        Ok(description.report.machine)
+        config.boards.extend(description.boards.iter().cloned());
+        Ok(Fabric::of(&description))
     }
 
     /// As [`Rig::load`], with what only estimates use. A snapshot may lack parts.
@@ -255,7 +301,11 @@ impl Rig {
         let figures = Figures { _version: None, measured, gpus };
         figures.check()?;
         rig.boards.retain(|board| boards.get(board.id).is_none());
-        Ok(Description { report, is_captured: false, boards: rig.boards, interconnect, figures })
+        require(rig.dead.len() <= MAX_RIG_DEVICES, "a rig has at most 256 dead ranges")?;
+        let dead = rig.dead.iter().map(|range| range.parse()).collect::<Result<_, _>>()?;
+        let stuck = stuck_dies(&report.machine, &rig.stuck)?;
+        let boards = rig.boards;
+        Ok(Description { report, is_captured: false, boards, interconnect, figures, dead, stuck })
     }
 
     fn check_boards(&mut self) -> Result<(), String> {
@@ -266,6 +316,7 @@ impl Rig {
             let is_power = board.big_bar.is_none_or(|size| size.0.is_power_of_two());
             require(seen.insert(board.id), "it is listed twice; keep one")
                 .and(require(board.driver.is_none(), "`driver` belongs in the config"))
+                .and(require(board.shrink.is_none(), "`shrink` belongs in the config"))
                 .and(check_dies(board.dies()))
                 .and(require(is_power, "big_bar must be a power of two, such as 16GiB"))
                 .map_err(|problem| format!("board {}: {problem}", board.id))?;
@@ -290,6 +341,12 @@ impl Rig {
         require(count <= MAX_RIG_DEVICES, "a rig has at most 256 cards and neighbours")?;
         for neighbour in &self.neighbours {
             require(is_bar(neighbour.bar, 4096), "bar must be a power of two, 4KiB to 1TiB")?;
+            require(
+                neighbour.address.is_none_or(|it| {
+                    it.0.is_multiple_of(neighbour.bar.0) && it.0 < 1 << self.address_bits
+                }),
+                "a neighbour's address must be a multiple of its bar, and within the CPU's reach",
+            )?;
         }
         for card in &mut self.cards {
             let id = card.id;
@@ -310,6 +367,19 @@ impl Rig {
         }
         Ok(())
     }
+}
+
+/// The addresses of the dies that have these numbers.
+fn stuck_dies(machine: &Machine, numbers: &[DieIndex]) -> Result<BTreeSet<PciAddress>, String> {
+    let dies: Vec<_> =
+        machine.devices.iter().filter(|it| it.class == firmware::GPU_CLASS).collect();
+    let address = |number: &DieIndex| {
+        let die = dies.get(number.0).map(|die| die.address);
+        die.ok_or_else(|| {
+            format!("`stuck` names die {number}, but the rig has {}", counted(dies.len(), "die"))
+        })
+    };
+    numbers.iter().map(address).collect()
 }
 
 /// Whether a snapshot tells all that the simulator needs.

@@ -86,7 +86,7 @@ fn every_die_of_every_built_in_rig_can_be_leased() {
     let mut counts = Vec::new();
     for name in Rig::built_in() {
         let mut config = Config::default();
-        let machine = Rig::load_with_boards(name.as_ref(), &mut config).unwrap();
+        let machine = Rig::simulate(name.as_ref(), &mut config).unwrap().machine().clone();
         assert_eq!(machine, Rig::load(name.as_ref(), &Config::default().board_table()).unwrap());
         let layout = Layout::new(machine, &config);
         counts.push(layout.inventory().dies.len());
@@ -94,14 +94,14 @@ fn every_die_of_every_built_in_rig_can_be_leased() {
             Host::started(layout.clone()).acquire(request(0, dies(&[die.index.0])));
         }
     }
-    assert_eq!(counts, [16, 4, 8, 2]);
+    assert_eq!(counts, [16, 16, 4, 8, 2]);
 }
 
 #[test]
 fn a_board_in_the_config_stands_over_the_rigs() {
     let mut config = Config::parse("[[board]]\nid = '10de:2503'\nname = 'Mine'").unwrap();
     let before = config.clone();
-    Rig::load_with_boards("rtx3060x2-x1".as_ref(), &mut config).unwrap();
+    Rig::simulate("rtx3060x2-x1".as_ref(), &mut config).unwrap();
     assert_eq!(config, before);
 }
 

@@ -5,7 +5,8 @@ use barswap_core::size::{GIB, Size};
 use barswap_core::text::{joined, named, printable};
 use serde::Serialize;
 
-use super::Case;
+use super::{Case, is_big};
+use crate::gpus::Gpu;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "lowercase")]
@@ -65,6 +66,9 @@ pub(super) fn run(case: &Case) -> Vec<Check> {
         "module",
         match facts.module {
             Some(true) => (Ok, "barswap's kernel module is loaded"),
+            Some(false) if !facts.shrunk.is_empty() && !case.gpus.iter().any(Gpu::lacks_a_bar) => {
+                (Ok, "not loaded, and not needed: the kernel has placed the shrunk dies")
+            }
             Some(false) => {
                 (Note, "not loaded; CUDA through barswap needs it, or the rescan backend")
             }
@@ -100,9 +104,15 @@ pub(super) fn run(case: &Case) -> Vec<Check> {
         add("acs", (Unknown, "see `sudo lspci -nnvv`"));
     }
 
-    let running = facts.watchers.as_ref().filter(|names| !names.is_empty()).map(|names| {
-        format!("{} would touch parked dies, and keep drivers from unbinding", joined(names, ", "))
-    });
+    // A shrunk die is never parked.
+    let can_park = !case.gpus.iter().any(|gpu| gpu.shrunk) || case.gpus.iter().any(is_big);
+    let running =
+        facts.watchers.as_ref().filter(|names| can_park && !names.is_empty()).map(|names| {
+            format!(
+                "{} would touch parked dies, and keep drivers from unbinding",
+                joined(names, ", ")
+            )
+        });
     add(
         "programs",
         match (&running, &facts.watchers) {

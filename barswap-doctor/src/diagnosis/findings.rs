@@ -66,10 +66,12 @@ pub fn outcome(case: &Case) -> Outcome {
 pub fn verdict(case: &Case, outcome: Outcome) -> String {
     let (lacking, gpus) = (case.lacking.len(), counted(case.gpus.len(), "GPU"));
     let served = case.report.facts.served.as_ref().map(|dies| {
-        format!(
-            "barswapd is running, with {}. `barswap status` shows them.",
-            counted(dies.len(), "die")
-        )
+        let shrunk = match case.report.facts.shrunk.len() {
+            0 => String::new(),
+            count => format!(", of which it has shrunk {count}"),
+        };
+        let dies = counted(dies.len(), "die");
+        format!("barswapd is running, with {dies}{shrunk}. `barswap status` shows them.")
     });
     let are_placed = !case.gpus.is_empty() && case.gpus.iter().all(|it| it.assigned == Some(true));
     let text = match outcome {

@@ -91,10 +91,18 @@ pub fn diagnose(report: &Report, config: &Config) -> Result<Diagnosis, TooManyGp
         _ if report.facts.history.omits_devices || !report.knows(Missing::Devices) => None,
         Some(potential) => potential.max_live_dies,
         // Where every die has its BARs they are all live, and barswap only hands out leases.
-        None => gpus.iter().all(is_settled).then(|| gpus.iter().filter(|gpu| is_big(gpu)).count()),
+        None => gpus
+            .iter()
+            .all(is_settled)
+            .then(|| gpus.iter().filter(|gpu| is_big(gpu) || gpu.shrunk).count()),
     };
     let (causes, remedies) = match outcome {
         Outcome::Failing | Outcome::Suspect => rules::apply(&case, outcome == Outcome::Failing),
+        Outcome::Healthy if gpus.iter().any(|gpu| gpu.shrunk) => {
+            let text = "They have them because their big BARs were shrunk. That lasts until the next boot, \
+                        so keep barswap, or whatever else shrank them.";
+            (Vec::new(), vec![remedies::remedy("keep-shrinking", text, Vec::new())])
+        }
         Outcome::Healthy => {
             let text = if gpus.len() == 1 && report.facts.history.lists_one_device {
                 "This GPU does not need barswap. The report does not show whether there are others."

@@ -7,6 +7,7 @@ use barswap_core::machine::report::{Missing, Report};
 use barswap_core::machine::{Bar, Machine};
 use barswap_core::pci::PciId;
 use barswap_core::seating::capacity::Capacity;
+use barswap_core::shrink;
 
 use super::is_big;
 use crate::gpus::Gpu;
@@ -21,6 +22,8 @@ pub struct Fit {
     pub raw: usize,
     /// With their companions.
     pub live: usize,
+    /// The same once the K80s are shrunk. `None` if the report gives no K80's id.
+    pub shrunk: Option<usize>,
 }
 
 pub struct Potential {
@@ -54,12 +57,16 @@ impl Potential {
                 boards.push(Board::new(id));
             }
         }
-        let layout = |undeclared: bool, has_driver: bool| {
+        let config = |undeclared: bool, has_driver: bool| {
             let mut config = Config::default();
-            (config.boards, config.allow_undeclared_space) = (boards.clone(), undeclared);
+            config.boards.clone_from(&boards);
+            config.allow_undeclared_space = undeclared;
             config.driver = has_driver.then(|| "any".to_owned());
-            Layout::new(machine.clone(), &config)
+            config.shrink = Some(true);
+            config
         };
+        let layout =
+            |undeclared, has_driver| Layout::new(machine.clone(), &config(undeclared, has_driver));
         let big_dies = |layout: &Layout| {
             // A die with a small BAR that stays where it is counts as live, but not as big.
             let is_small = |address| gpus.iter().any(|gpu| gpu.address == address && !is_big(gpu));
@@ -69,9 +76,16 @@ impl Potential {
             Capacity::of(layout).live_dies.saturating_sub(small.count())
         };
         let widest = layout(true, false);
-        let declared =
-            Fit { raw: big_dies(&layout(false, false)), live: big_dies(&layout(false, true)) };
-        let undeclared = Fit { raw: big_dies(&widest), live: big_dies(&layout(true, true)) };
+        let fit = |raw: &Layout, undeclared| {
+            let config = config(undeclared, true);
+            let shrunk = shrink::predict(machine.clone(), &config, &[]);
+            Fit {
+                raw: big_dies(raw),
+                live: big_dies(&layout(undeclared, true)),
+                shrunk: (shrunk != machine).then(|| big_dies(&Layout::new(shrunk, &config))),
+            }
+        };
+        let (declared, undeclared) = (fit(&layout(false, false), false), fit(&widest, true));
 
         // Companions go below 4 GiB only if their sizes and the room there are known.
         let is_exact = undeclared.live == undeclared.raw

@@ -61,7 +61,7 @@ const RULES: [Rule; 13] = [
     Rule {
         cause: Cause::DeviceTreeWindow,
         evidence: evidence::device_tree_window,
-        fixes: &[firmware::device_tree, card::shrink],
+        fixes: &[firmware::device_tree, card::resize],
         is_whole: true,
     },
     Rule {
@@ -73,19 +73,19 @@ const RULES: [Rule; 13] = [
     Rule {
         cause: Cause::MisalignedWindow,
         evidence: evidence::misaligned_window,
-        fixes: &[kernel::another, kernel::realloc, card::shrink],
+        fixes: &[kernel::another, kernel::realloc, card::resize],
         is_whole: true,
     },
     Rule {
         cause: Cause::HotPlugWindow,
         evidence: evidence::hot_plug_window,
-        fixes: &[guest::hot_plug, kernel::hot_plug, kernel::rescan, card::shrink],
+        fixes: &[guest::hot_plug, kernel::hot_plug, kernel::rescan, card::resize],
         is_whole: true,
     },
     Rule {
         cause: Cause::BridgeWindowTooSmall,
         evidence: evidence::bridge_window,
-        fixes: &[kernel::realloc, kernel::rescan, card::shrink, card::barswap],
+        fixes: &[kernel::realloc, kernel::rescan, card::resize, card::barswap],
         is_whole: true,
     },
     Rule {
@@ -96,7 +96,7 @@ const RULES: [Rule; 13] = [
             firmware::above_4g,
             kernel::nocrs,
             firmware::above_4g_on_an_old_board,
-            card::shrink,
+            card::resize,
             card::barswap,
         ],
         is_whole: false,
@@ -104,7 +104,7 @@ const RULES: [Rule; 13] = [
     Rule {
         cause: Cause::RamInTheWay,
         evidence: evidence::ram_in_the_way,
-        fixes: &[guest::wider_cpu, card::shrink, card::less_ram],
+        fixes: &[guest::wider_cpu, card::resize, card::less_ram],
         is_whole: false,
     },
     Rule {
@@ -112,7 +112,7 @@ const RULES: [Rule; 13] = [
         evidence: evidence::too_many_dies,
         fixes: &[
             guest::wider_cpu,
-            card::shrink,
+            card::resize,
             card::barswap,
             card::less_ram_for_more_slots,
             card::fewer_cards,
@@ -122,7 +122,7 @@ const RULES: [Rule; 13] = [
     Rule {
         cause: Cause::WindowTooSmall,
         evidence: evidence::window_too_small,
-        fixes: &[guest::setting, firmware::high_window, kernel::nocrs, card::shrink, card::barswap],
+        fixes: &[guest::setting, firmware::high_window, kernel::nocrs, card::resize, card::barswap],
         is_whole: false,
     },
     Rule {
@@ -132,7 +132,7 @@ const RULES: [Rule; 13] = [
             guest::setting,
             kernel::realloc_if_it_fits,
             firmware::high_window,
-            card::shrink,
+            card::resize,
             card::barswap,
         ],
         is_whole: false,
@@ -146,7 +146,7 @@ const RULES: [Rule; 13] = [
     Rule {
         cause: Cause::No64BitBridge,
         evidence: evidence::narrow_bridge,
-        fixes: &[card::move_card, card::shrink],
+        fixes: &[card::move_card, card::resize],
         is_whole: false,
     },
 ];
@@ -164,7 +164,7 @@ const LIKELY: &[Fix] = &[
     guest::in_case_it_is_one,
     kernel::nocrs,
     firmware::above_4g_on_an_old_board,
-    card::shrink,
+    card::resize,
     card::barswap,
     firmware::low_window_if_suspected,
 ];
@@ -189,6 +189,8 @@ pub fn apply(case: &Case, is_failing: bool) -> (Vec<(Cause, String)>, Vec<Remedy
     if remedies.is_empty() {
         remedies.extend(LIKELY.iter().filter_map(|fix| fix(case)));
     }
+    // Whatever is short of room, a K80 needs far less of it once it is shrunk.
+    remedies.splice(..0, card::shrink_k80(case));
     // It rewrites the card's firmware, which is why it comes last.
     remedies.extend(card::small_bar_mode(case));
     (causes, remedies)

@@ -9,6 +9,7 @@ use barswap_core::machine::history::Complaint;
 use barswap_core::machine::inventory::{Die, Inventory};
 use barswap_core::machine::report::Report;
 use barswap_core::pci::{BarId, PciAddress, PciId};
+use barswap_core::shrink::{SMALL_BAR, strap};
 use barswap_core::size::MIB;
 use barswap_core::{CardIndex, DieIndex};
 use serde::Serialize;
@@ -35,6 +36,8 @@ pub struct Gpu {
     pub big_bar: Option<u64>,
     /// Whether the kernel placed that BAR. `None` if the report does not say.
     pub assigned: Option<bool>,
+    /// Whether that BAR has been made smaller than it is at power-on.
+    pub shrunk: bool,
     pub bars: Vec<GpuBar>,
 }
 
@@ -138,6 +141,11 @@ fn describe(report: &Report, die: &Die, board: &Board, kind: Option<Kind>) -> Gp
         // has a prefetchable BAR, and so has every GPU of NVIDIA's and AMD's.
         None => Some(!(kind.is_none() || is_nvidia || is_amd) || facts.lost.contains(&die.address)),
     };
+    // No K80 is made with a small BAR, so something has written its strap.
+    let is_small_k80 =
+        strap::is_proven(board.id) && big.is_some_and(|(_, bar)| bar.size == Some(SMALL_BAR));
+    let shrunk =
+        is_small_k80 || facts.shrunk.contains(&die.address) || die.shrunk_from(machine).is_some();
     Gpu {
         address: die.address,
         id: board.id,
@@ -148,6 +156,7 @@ fn describe(report: &Report, die: &Die, board: &Board, kind: Option<Kind>) -> Gp
         in_board_table: kind.is_none(),
         big_bar: big.and_then(|(_, bar)| bar.size).or(board.big_bar.map(|size| size.0)),
         assigned,
+        shrunk,
         bars,
     }
 }

@@ -64,6 +64,8 @@ pub struct DiePosition {
     pub card: CardIndex,
     pub address: PciAddress,
     pub numa_node: Option<u32>,
+    /// Whether its big BAR has been made smaller than it is at power-on.
+    pub shrunk: bool,
     /// The bridges above it, root port first.
     pub bridges: Vec<PciAddress>,
 }
@@ -106,7 +108,14 @@ impl DiePosition {
         let mut path = std::iter::once(&gpu.address).chain(&bridges);
         let numa_node = path.find_map(|address| report.facts.numa_nodes.get(address)).copied();
         bridges.reverse();
-        Self { index: gpu.die, card: gpu.card, address: gpu.address, numa_node, bridges }
+        Self {
+            index: gpu.die,
+            card: gpu.card,
+            address: gpu.address,
+            numa_node,
+            shrunk: gpu.shrunk,
+            bridges,
+        }
     }
 }
 

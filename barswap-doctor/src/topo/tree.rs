@@ -95,7 +95,11 @@ fn card_and_die(report: &Report, card: &Card, die: &DiePosition) -> [Node; 2] {
         Node::new(
             Kind::Die,
             format!("die {}: {}", die.index, die.address),
-            [redirect(report, own_port), is_lost.then(|| "fallen off the bus".to_owned())],
+            [
+                die.shrunk.then(|| "shrunk".to_owned()),
+                redirect(report, own_port),
+                is_lost.then(|| "fallen off the bus".to_owned()),
+            ],
         ),
     ]
 }

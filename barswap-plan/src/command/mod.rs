@@ -14,6 +14,9 @@ use crate::plan::RpcServer;
 use crate::rig::Rig;
 use crate::settings::{CacheType, SplitMode};
 
+/// The peers that CUDA allows a GPU that is not on an NVSwitch.
+const MAX_PEERS: usize = 8;
+
 /// Why a placement cannot be written as a command.
 #[derive(Debug, thiserror::Error)]
 pub(crate) enum CommandError {
@@ -175,10 +178,13 @@ pub(crate) fn peer_to_peer(
     } else if redirects.contains(&None) {
         Err("Peer-to-peer stays off, since it is unknown whether ACS redirects it. Plan again as \
              root, or with barswapd running.")
-    } else if hops().any(|(a, b)| rig.route(a, b).is_peer()) {
-        Ok([("GGML_CUDA_P2P".to_owned(), "1".to_owned())].into())
-    } else {
+    } else if !hops().any(|(a, b)| rig.route(a, b).is_peer()) {
         Ok(BTreeMap::new())
+    } else if dies.len() > MAX_PEERS + 1 && !rig.has_nvswitch() {
+        Err("Peer-to-peer stays off, since llama.cpp would make every die a peer of every other, \
+             and CUDA gives a die at most 8.")
+    } else {
+        Ok([("GGML_CUDA_P2P".to_owned(), "1".to_owned())].into())
     }
 }
 

@@ -18,7 +18,7 @@ pub(crate) use speed::{by_card, cards, choose_split};
 pub(crate) use split::last_true;
 
 use self::groups::Pool;
-use crate::request::{MAX_DIES, MAX_RPC_DIES};
+use crate::request::MAX_DIES;
 use crate::rig::{DieSpec, Rig};
 use crate::settings::SplitMode;
 
@@ -104,7 +104,7 @@ pub(crate) fn place(
     anywhere.retain(|die| !limits.taken.contains(die));
     let mut lent = anywhere.clone();
     lent.retain(|&die| rig.remote(die).is_some());
-    lent.truncate(limits.max_dies.min(MAX_RPC_DIES).min(fitter.units()));
+    lent.truncate(limits.max_dies.min(MAX_DIES).min(fitter.units()));
     let mut here = anywhere.clone();
     here.retain(|die| rig.dies()[die.0].host == 0);
     let mut free = here.clone();
@@ -149,7 +149,7 @@ impl Search<'_, '_> {
     }
 
     fn card_counts(&self, pool: &Pool) -> std::ops::RangeInclusive<usize> {
-        usize::from(self.lent.is_empty())..=pool.cards().min(self.limits.max_dies).min(MAX_RPC_DIES)
+        usize::from(self.lent.is_empty())..=pool.cards().min(self.limits.max_dies).min(MAX_DIES)
     }
 
     /// With `count` of the pool's cards. This host's come last, since the logits that the last die
@@ -173,7 +173,7 @@ impl Search<'_, '_> {
         let (rig, limits) = (self.rig, self.limits);
         let mode = self.fitter.request.split.unwrap_or(SplitMode::Layer);
         let mut fits: Vec<_> = (groups.into_iter())
-            .filter(|dies| dies.len() <= limits.max_dies.min(MAX_RPC_DIES))
+            .filter(|dies| dies.len() <= limits.max_dies.min(MAX_DIES))
             .filter_map(|dies| Some((self.fitter.fit(&dies, mode, overflow)?, dies)))
             .collect();
         let used: BTreeSet<_> = limits.taken.iter().map(|die| rig.dies()[die.0].card).collect();
@@ -220,8 +220,6 @@ impl Search<'_, '_> {
         let mut placement = Placement { dies, fit, rpc: None, obstacle: None, waits: false };
         let why_not_directly = if placement.dies.iter().any(|&die| self.rig.die(die).host > 0) {
             "some of the dies are on another host".to_owned()
-        } else if placement.dies.len() > MAX_DIES {
-            format!("one llama-server takes at most {MAX_DIES} dies")
         } else {
             match self.rooms.present.admits(&placement.dies, false) {
                 Ok(is_free) => return Placement { waits: !is_free, ..placement },

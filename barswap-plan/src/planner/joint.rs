@@ -2,11 +2,15 @@
 
 use std::collections::BTreeSet;
 
+use barswap_core::config::Backend;
+use barswap_core::shrink;
 use barswap_core::size::{GIB, Size};
 use barswap_core::text::named;
 
 use super::{Placed, Planner, SYSTEM_RAM, Taken};
 use crate::describe::JointSettings;
+use crate::request::MAX_DIES;
+use crate::rig::Rig;
 
 /// llama-server's default for its prompt cache.
 const MAX_CACHE_RAM: u64 = 8 * GIB;
@@ -35,6 +39,16 @@ impl Planner<'_> {
             notes.push(format!(
                 "This rests on shared mode, in which cards take turns on the slots.{cure} Trust it \
                  only once `barswap selftest` has passed it on your machine."
+            ));
+            notes.extend(would_shrink(rig).then(|| {
+                "With `shrink = true` in barswapd's config, these cards would need no turns. `sudo barswap \
+                 setup` writes that."
+                    .to_owned()
+            }));
+        }
+        if instances.iter().any(|leases| leases.iter().flatten().count() == MAX_DIES) {
+            notes.push(format!(
+                "A llama.cpp that is built with BLAS takes one die fewer than these {MAX_DIES}."
             ));
         }
 
@@ -75,4 +89,11 @@ impl Planner<'_> {
             (spare.flatten().unwrap_or(0) / 2 / wanted.max(1) as u64).min(MAX_CACHE_RAM);
         JointSettings { shared_dies, cache_ram, notes }
     }
+}
+
+/// Whether the rig has dies that are known to shrink, and a config that says nothing of it.
+fn would_shrink(rig: &Rig) -> bool {
+    let mut config = rig.config().clone();
+    let is_unset = config.shrink.replace(true).is_none() && config.backend == Backend::Direct;
+    is_unset && shrink::predict(rig.machine().clone(), &config, &[]) != *rig.machine()
 }

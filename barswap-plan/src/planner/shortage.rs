@@ -5,7 +5,7 @@ use barswap_core::text::counted;
 
 use super::{Planner, Taken};
 use crate::place::Fitter;
-use crate::request::{MAX_DIES, MAX_RPC_DIES, Request};
+use crate::request::{MAX_DIES, Request};
 use crate::settings::SplitMode;
 
 impl Planner<'_> {
@@ -41,12 +41,9 @@ impl Planner<'_> {
             1 => format!("all that {whose}"),
             _ => format!("each instance's share of the {count} that {whose}"),
         };
-        let by_llama = format!(
-            "the most that llama.cpp takes: {MAX_DIES} in one process, and {MAX_RPC_DIES} through RPC"
-        );
         let limits = [
             (max_dies.unwrap_or(usize::MAX), "all that --max-dies allows".to_owned()),
-            (MAX_RPC_DIES, by_llama),
+            (MAX_DIES, "the most that llama.cpp takes".to_owned()),
         ];
         let tighter = |a: (usize, String), b: (usize, String)| if b.0 < a.0 { b } else { a };
         let (most, why) = limits.into_iter().fold((count / instances, share), tighter);

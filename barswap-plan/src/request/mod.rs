@@ -15,10 +15,8 @@ use crate::settings::{CacheType, SplitMode};
 pub const DEFAULT_CONTEXT: u32 = 8192;
 /// llama.cpp's `-b`, which caps `-ub`.
 pub const MAX_UBATCH: u32 = 2048;
-/// llama.cpp schedules on 16 backends, of which the CPU and BLAS take two.
-pub const MAX_DIES: usize = 14;
-/// A build for RPC needs no BLAS, which leaves one more.
-pub const MAX_RPC_DIES: usize = 15;
+/// llama.cpp schedules on 16 backends, of which the CPU takes one.
+pub const MAX_DIES: usize = 15;
 /// llama-swap and `barswap serve` put each instance's port here.
 pub const PORT_MACRO: &str = "${PORT}";
 pub(crate) const DEFAULT_MARGIN: u64 = 512 * MIB;

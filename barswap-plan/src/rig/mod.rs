@@ -120,10 +120,11 @@ impl Rig {
 
     fn new(
         name: String,
-        description: Description,
+        mut description: Description,
         config: Config,
         remotes: Vec<Remote>,
     ) -> Result<Self, RigError> {
+        description.report.machine = description.shrunk_machine(&config);
         let inventory = Inventory::of(&description.report.machine, &config.board_table());
         let hosts = description.interconnect.hosts;
         let lent: usize = remotes.iter().map(|remote| remote.memory.len()).sum();
@@ -180,6 +181,10 @@ impl Rig {
     /// The copies of [`Rig::machine`]. Remotes do not count.
     pub fn hosts(&self) -> usize {
         self.description.interconnect.hosts
+    }
+
+    pub(crate) fn has_nvswitch(&self) -> bool {
+        self.description.interconnect.nvswitch.is_some()
     }
 
     /// The bytes of one host, if they are known.

@@ -12,7 +12,7 @@ use crate::linux::drivers::{self, Attach, Binding, Detach, VFIO_DRIVER};
 
 pub fn check(host: &dyn Host, layout: &Layout, lease: &Lease) -> Result<()> {
     let functions = |die| layout.inventory().die(die).functions.iter().copied();
-    for function in lease.dies().filter(|&die| layout.is_routed_by_lease(die)).flat_map(functions) {
+    for function in lease.dies().filter(|&die| layout.is_bound_by_lease(die)).flat_map(functions) {
         if let Some(driver) = host.driver(function) {
             bail!("the {driver} driver has been bound to {function}; unbind it");
         }
@@ -37,9 +37,9 @@ pub fn detach(
     remove: Option<Card>,
 ) -> Option<Detach> {
     let mut dies = bindings(host, layout, lease);
-    dies.retain(|die| layout.is_routed_by_lease(die.index));
+    dies.retain(|die| layout.is_bound_by_lease(die.index));
     let nodes =
-        lease.nodes.iter().filter(|node| layout.is_routed_by_lease(node.die)).cloned().collect();
+        lease.nodes.iter().filter(|node| layout.is_bound_by_lease(node.die)).cloned().collect();
     (remove.is_some() || !dies.is_empty()).then(|| Detach {
         dies,
         nodes,
@@ -51,9 +51,8 @@ pub fn detach(
 /// For those that have, or are to have, a driver.
 pub fn of_residents(host: &dyn Host, layout: &Layout) -> Vec<Binding> {
     layout
-        .residents()
-        .iter()
-        .filter_map(|seat| binding(host, layout, seat.die, Access::Driver))
+        .resident_dies()
+        .filter_map(|die| binding(host, layout, die.index, Access::Driver))
         .collect()
 }
 
@@ -78,8 +77,8 @@ fn binding(host: &dyn Host, layout: &Layout, index: DieIndex, access: Access) ->
     let is_resident = layout.is_resident(index);
     let (driver, functions) = match access {
         _ if is_resident && let Some(driver) = host.driver(die.address) => (driver, vec![]),
-        // A die that barswap does not swap may have a driver, but not from barswap.
-        _ if !layout.is_swapped(index) => (host.driver(die.address)?, vec![]),
+        // A die that barswap does not manage may have a driver, but not from barswap.
+        _ if !layout.is_managed(index) => (host.driver(die.address)?, vec![]),
         Access::Raw => return None,
         Access::Vfio => (VFIO_DRIVER.to_owned(), vec![die.address]),
         Access::Driver => {
@@ -94,7 +93,7 @@ fn binding(host: &dyn Host, layout: &Layout, index: DieIndex, access: Access) ->
 fn check_isolation(host: &dyn Host, layout: &Layout, lease: &Lease) -> Result<()> {
     for die in lease.dies() {
         ensure!(
-            layout.is_swapped(die),
+            layout.is_managed(die),
             "die {die} has its BARs and barswap leaves it alone; bind vfio-pci to it yourself"
         );
         ensure!(

@@ -7,10 +7,12 @@ use barswap_core::Range;
 use barswap_core::layout::Layout;
 use barswap_core::pci::{Header, PciAddress};
 use barswap_core::routing::bus::Bus;
+use barswap_core::size::GIB;
 
 use crate::linux::module::{MEMORY_WINDOW, Module, PREFETCH_WINDOW};
 
-/// Describes every managed function but those in `busy`, whose drivers already have their addresses.
+/// Describes every function that barswap has moved but those in `busy`, whose drivers already have
+/// their addresses.
 ///
 /// It takes them all because the kernel's first placing of any one may lie across another's now.
 pub fn tell_kernel(
@@ -24,7 +26,20 @@ pub fn tell_kernel(
         .flat_map(|die| layout.seats(die.index).iter().map(|seat| seat.slots))
         .flat_map(|seat| layout.slots().iter().copied().filter(move |&slot| seat.covers(slot)))
         .collect();
-    for device in layout.managed().difference(busy).filter_map(|&address| machine.device(address)) {
+    let mut moved = layout.managed();
+    for seat in layout.fixed_seats() {
+        let die = layout.inventory().die(seat.die);
+        if layout.is_moved(seat.die) {
+            let companions = layout.companion_windows(seat).into_iter().map(|(_, range)| range);
+            // One below 4 GiB lies in a window that is reserved whole.
+            let span = Range::hull(companions.chain([seat.slots]));
+            reserved.extend(span.filter(|span| span.start() >= 4 * GIB));
+        } else {
+            let path = machine.ancestors(die.address).map(|bridge| bridge.address);
+            path.chain(die.functions.iter().copied()).for_each(|it| _ = moved.remove(&it));
+        }
+    }
+    for device in moved.difference(busy).filter_map(|&address| machine.device(address)) {
         let header = bus.header(device.address)?;
         if header == Header::ABSENT {
             continue;

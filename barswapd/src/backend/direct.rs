@@ -9,11 +9,13 @@ use barswap_core::layout::{Access, Layout};
 use barswap_core::machine::live::System;
 use barswap_core::routing::misplaced_bar;
 use barswap_core::schedule::{Lease, Scheduler, Stage};
+use barswap_core::text::named;
 use log::warn;
 
 use super::describe::tell_kernel;
+use super::growth::Look;
 use super::host::Host;
-use super::{Backend, Hardware, Session, binding};
+use super::{Backend, Hardware, Session, StartAgain, binding};
 use crate::linux::drivers::{self, Attach, Binding, Detach};
 use crate::linux::helper::Task;
 use crate::linux::module::{self, Module};
@@ -29,23 +31,28 @@ impl Backend for Direct {
         session.measure_unplaced_bars()
     }
 
+    fn can_tell_kernel(&self) -> Result<bool> {
+        Ok(Module::open()?.is_some() || drivers::load_module(module::NAME).is_ok())
+    }
+
     fn prepare(&self, layout: &Layout) -> Result<()> {
-        if layout.swapped_dies().any(|die| layout.driver_for(die.index).is_some())
+        let dies = layout.managed_dies().map(|die| die.index);
+        let needy: Vec<_> = dies.filter(|&die| layout.needs_module(die)).collect();
+        if !needy.is_empty()
             && Module::open()?.is_none()
             && let Err(error) = drivers::load_module(module::NAME)
         {
-            warn!("only raw leases will work: {error:#}");
+            warn!("only raw leases will work on {}: {error:#}", named("die", needy));
         }
         Ok(())
     }
 
     fn check(&self, host: &dyn Host, layout: &Layout, lease: &Lease) -> Result<()> {
         binding::check(host, layout, lease)?;
-        match lease.mode.access {
-            Access::Raw => Ok(()),
-            Access::Vfio => open_module().map(drop),
-            Access::Driver => open_module().and_then(|_| check_dma(layout, lease.dies())),
+        if lease.mode.access != Access::Raw && lease.dies().any(|die| layout.is_moved(die)) {
+            open_module()?;
         }
+        if lease.mode.access == Access::Driver { check_dma(layout, lease.dies()) } else { Ok(()) }
     }
 
     fn attach(
@@ -75,14 +82,28 @@ impl Backend for Direct {
 
     fn bind_residents(&self, session: &mut Session, scheduler: &Scheduler) -> Result<()> {
         let layout = scheduler.layout();
-        let dies = binding::of_residents(session.host(), layout);
-        if dies.is_empty() {
-            return Ok(());
-        }
+        release_grown_residents(session, scheduler)?;
+        let mut dies = binding::of_residents(session.host(), layout);
+        let has_module = session.host().has_module();
+        // One that cannot be bound must not keep the driver from the others.
+        let needs_module = |die: &mut Binding| !has_module && layout.needs_module(die.index);
+        let left_out = dies.extract_if(.., needs_module).count();
+        dies.retain(|die| !session.hardware.grown.contains_key(&die.address));
+
         check_dma(layout, dies.iter().map(|die| die.index))?;
-        prepare_bind(&mut session.hardware, scheduler, &dies)?;
-        let task = Task::Attach(Attach { rescan: None, dies });
-        session.wait_for(task, BIND_LIMIT, "the driver has not finished")
+        let is_told = prepare_bind(&mut session.hardware, scheduler, &dies)?;
+        // The kernel should know a shrunk die's size even while it has no driver.
+        if !is_told && has_module && !session.found.shrinking.controls.is_empty() {
+            describe(&mut session.hardware, scheduler, &[])?;
+        }
+        if !dies.is_empty() {
+            let bound: Vec<_> = dies.iter().map(|die| die.index).collect();
+            let task = Task::Attach(Attach { rescan: None, dies });
+            session.wait_for(task, BIND_LIMIT, "the driver has not finished")?;
+            // A driver may resize a BAR as it binds.
+            session.hardware.check_sizes(scheduler, bound.into_iter(), Look::AtStraps)?;
+        }
+        if left_out > 0 { open_module().map(drop) } else { Ok(()) }
     }
 
     fn unbind_residents(&self, session: &Session) -> Result<()> {
@@ -108,6 +129,24 @@ fn open_module() -> Result<Module> {
     )
 }
 
+/// Takes the driver from each idle resident die whose BAR has grown, so that it can be shrunk again.
+fn release_grown_residents(session: &mut Session, scheduler: &Scheduler) -> Result<()> {
+    let mut dies = binding::bound_residents(session.host(), scheduler.layout());
+    let is_leased = |die| scheduler.leases().flat_map(Lease::dies).any(|leased| leased == die);
+    dies.retain(|die| session.hardware.grown.contains_key(&die.address) && !is_leased(die.index));
+    for die in dies {
+        let index = die.index;
+        let task =
+            Task::Detach(Detach { dies: vec![die], only_if_idle: true, ..Detach::default() });
+        match session.wait_for(task, BIND_LIMIT, "the driver has not let go") {
+            Ok(()) => session.hardware.repair(scheduler)?,
+            Err(error) if error.is::<StartAgain>() => return Err(error),
+            Err(error) => warn!("die {index} stays switched off: {error:#}"),
+        }
+    }
+    Ok(())
+}
+
 /// The kernel keeps DMA addresses out of declared windows only.
 fn check_dma(layout: &Layout, dies: impl Iterator<Item = DieIndex>) -> Result<()> {
     for die in dies.filter(|&die| layout.driver_for(die).is_some()) {
@@ -128,7 +167,8 @@ fn check_bars(
     dies: impl Iterator<Item = DieIndex>,
 ) -> Result<()> {
     let layout = scheduler.layout();
-    for die in dies.filter(|&die| layout.is_swapped(die)) {
+    for die in dies.filter(|&die| layout.is_managed(die)) {
+        hardware.check_sizes(scheduler, [die].into_iter(), Look::AtStraps)?;
         if let Some((bar, address)) = misplaced_bar(hardware, layout, scheduler.seating(), die)? {
             bail!(
                 "{bar} is at {address:#x}, which is not where barswap put it; see `dmesg`, and try again"
@@ -138,23 +178,35 @@ fn check_bars(
     Ok(())
 }
 
-/// Tells the kernel where the routed dies are that are about to be bound.
-fn prepare_bind(hardware: &mut Hardware, scheduler: &Scheduler, dies: &[Binding]) -> Result<()> {
-    let layout = scheduler.layout();
+/// Checks the dies that are about to be bound, and tells the kernel where they are unless it knows.
+/// True if it was told.
+fn prepare_bind(hardware: &mut Hardware, scheduler: &Scheduler, dies: &[Binding]) -> Result<bool> {
     let unbound: Vec<_> =
         dies.iter().filter(|it| !it.functions.is_empty()).map(|it| it.index).collect();
     if unbound.is_empty() {
-        return Ok(());
+        return Ok(false);
     }
     // A driver that loads takes every die that is open to it.
     hardware.settings.hold_again(&*hardware.host, scheduler)?;
     check_bars(hardware, scheduler, unbound.iter().copied())?;
+    let must_tell = unbound.iter().any(|&die| scheduler.layout().is_moved(die));
+    if must_tell {
+        describe(hardware, scheduler, &unbound)?;
+    }
+    Ok(must_tell)
+}
+
+/// Tells the kernel of `unbound`, and of every other die that has no driver.
+fn describe(hardware: &mut Hardware, scheduler: &Scheduler, unbound: &[DieIndex]) -> Result<()> {
+    let layout = scheduler.layout();
     let has_begun = |it: &&Lease| it.mode.access != Access::Raw && it.stage != Stage::Granted;
     let leased = scheduler.leases().filter(has_begun).flat_map(Lease::dies);
     let residents =
         binding::bound_residents(&*hardware.host, layout).into_iter().map(|it| it.index);
     let bound = leased.chain(residents).filter(|die| !unbound.contains(die));
-    let busy: BTreeSet<_> =
+    let mut busy: BTreeSet<_> =
         bound.flat_map(|die| &layout.inventory().die(die).functions).copied().collect();
+    // The registers of a die that is switched off say nothing of where it belongs.
+    busy.extend(hardware.grown.keys());
     tell_kernel(&open_module()?, hardware, layout, &busy)
 }

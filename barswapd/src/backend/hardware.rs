@@ -1,20 +1,24 @@
 //! The one path that config writes take: counted, logged and, on request, checked.
 
+use std::collections::{BTreeMap, BTreeSet};
 use std::rc::Rc;
 
+use anyhow::Result;
 use barswap_core::layout::Seat;
 use barswap_core::pci::{BarId, Header, PciAddress, PrefetchWindow};
 use barswap_core::routing::PlanCache;
-use barswap_core::routing::bus::{Bus, BusError};
+use barswap_core::routing::bus::{Bus, BusError, Controls, Register};
 use barswap_core::routing::check::Checked;
 use barswap_core::routing::plan::{Plan, PlanError};
 use barswap_core::schedule::Scheduler;
+use barswap_core::shrink::Control;
 use barswap_core::{Range, routing};
 use log::{debug, error};
 use nix::errno::Errno;
 use nix::sys::signal::{Signal, raise};
 
 use crate::backend::drift::Drift;
+use crate::backend::growth::{Look, Without};
 use crate::backend::host::{ConfigSpace, Host};
 use crate::backend::settings::Settings;
 use crate::journal::Found;
@@ -29,6 +33,10 @@ pub struct Hardware {
     /// `None` on the simulator, and until the hardware has been taken over.
     pub notices: Option<Notices>,
     pub settings: Settings,
+    /// Those of the shrunk dies.
+    pub(super) controls: Vec<Control>,
+    /// The shrunk dies that are switched off because their BAR has grown, and what to do about each.
+    pub grown: BTreeMap<PciAddress, String>,
     space: ConfigSpace,
     checker: Option<Checked<ConfigSpace>>,
     trials: Trials,
@@ -45,6 +53,8 @@ impl Hardware {
             host,
             notices: None,
             settings: Settings::default(),
+            controls: Vec::new(),
+            grown: BTreeMap::new(),
             checker: None,
             trials,
             writes: 0,
@@ -69,19 +79,33 @@ impl Hardware {
             let space = ConfigSpace(self.host.clone());
             self.checker = Some(Checked::new(space, found.machine.clone(), &found.registers)?);
         }
+        self.controls.clone_from(&found.shrinking.controls);
+        self.grown.clear();
+        for control in &found.shrinking.controls {
+            self.note_size(control.bar, control.size);
+        }
         Ok(())
     }
 
     /// Tells the checker which dies must be routed now, and stay so until further notice.
     pub fn promise(&mut self, leased: impl FnOnce() -> Vec<(BarId, Range)>) {
         if let Some(checker) = &mut self.checker {
-            stop_if_broken(checker.promise(leased()));
+            let mut leased = leased();
+            leased.retain(|(bar, _)| !self.grown.contains_key(&bar.device));
+            stop_if_broken(checker.promise(leased));
+        }
+    }
+
+    /// Tells the checker that a die need no longer answer.
+    pub(super) fn release_promise(&mut self, die: PciAddress) {
+        if let Some(checker) = &mut self.checker {
+            checker.leased.retain(|(bar, _)| bar.device != die);
         }
     }
 
     /// Routes or parks `seats`, as the scheduler has them. If a bridge has been changed behind
     /// barswap's back, others may have been too, so every register is put right first.
-    pub fn change(&mut self, scheduler: &Scheduler, seats: &[Seat]) -> Result<(), PlanError> {
+    pub fn change(&mut self, scheduler: &Scheduler, seats: &[Seat]) -> Result<()> {
         let (layout, seating) = (scheduler.layout(), scheduler.seating());
         // A function that has fallen asleep would take the writes, and undo them when it wakes.
         if self.notices.as_mut().is_some_and(Notices::has_written_attribute)
@@ -89,26 +113,43 @@ impl Hardware {
         {
             self.hold_again(scheduler);
         }
+        let dies = || seats.iter().map(|seat| seat.die);
+        self.check_sizes(scheduler, dies(), Look::AtHeaders)?;
         let mut plans = std::mem::take(&mut self.plans);
         let plan = plans.plan_change(self, layout, seating, seats);
         self.plans = plans;
-        if !self.drift.take_news() {
-            return self.carry_out(|_| plan);
+        if self.drift.take_news() {
+            let counted = self.repairs + 1;
+            let repaired = self.repair(scheduler);
+            self.repairs = counted;
+            repaired?;
+            self.carry_out(|bus| routing::plan_change(bus, layout, seating, seats))?;
+        } else {
+            self.carry_out(|_| plan)?;
         }
-        let counted = self.repairs + 1;
-        let repaired = self.repair(scheduler);
-        self.repairs = counted;
-        repaired?;
-        self.carry_out(|bus| routing::plan_change(bus, layout, seating, seats))
+        self.check_sizes(scheduler, dies(), Look::AtStraps)
     }
 
-    /// Wakes every managed function, and makes its registers follow the scheduler.
-    pub fn repair(&mut self, scheduler: &Scheduler) -> Result<(), PlanError> {
-        let (layout, seating) = (scheduler.layout(), scheduler.seating());
+    /// Wakes every managed function, makes its registers follow the scheduler, and shrinks again each
+    /// BAR that has grown.
+    pub fn repair(&mut self, scheduler: &Scheduler) -> Result<()> {
         self.hold_again(scheduler);
-        let repaired = self.carry_out(|bus| routing::plan_all(bus, layout, seating));
+        let mut repair = || {
+            self.switch_off_grown(scheduler, Look::AtHeaders)?;
+            self.follow(scheduler)?;
+            self.switch_off_grown(scheduler, Look::AtStraps)?;
+            if self.shrink_again(scheduler)? { self.follow(scheduler) } else { Ok(()) }
+        };
+        let repaired = repair();
         self.repairs += u64::from(self.drift.take_news());
         repaired
+    }
+
+    /// Gives the scheduler's registers to every managed function that is not switched off.
+    fn follow(&mut self, scheduler: &Scheduler) -> Result<()> {
+        let (layout, seating) = (scheduler.layout(), scheduler.seating());
+        let hidden: BTreeSet<_> = self.grown.keys().copied().collect();
+        Ok(self.carry_out(|bus| routing::plan_all(&mut Without { bus, hidden }, layout, seating))?)
     }
 
     fn hold_again(&mut self, scheduler: &Scheduler) {
@@ -122,9 +163,34 @@ impl Hardware {
         &mut self,
         make_plan: impl FnOnce(&mut dyn Bus) -> Result<Plan, PlanError>,
     ) -> Result<(), PlanError> {
-        let plan = make_plan(self)?;
-        plan.writes.iter().for_each(|write| debug!("{write}"));
-        Ok(plan.apply(self)?)
+        Ok(make_plan(self)?.apply(self)?)
+    }
+
+    /// Counts a write, and lets the trials strike it.
+    fn count_write(
+        &mut self,
+        device: PciAddress,
+        write: impl FnOnce(&mut dyn Controls) -> Result<(), BusError>,
+    ) -> Result<(), BusError> {
+        self.writes += 1;
+        self.trials.write_latency.into_iter().for_each(std::thread::sleep);
+        let Trials { fail_write, fail_writes_from, .. } = self.trials;
+        if fail_write == Some(self.writes) || fail_writes_from.is_some_and(|n| n <= self.writes) {
+            return Err(BusError::Io { device, error: Errno::EIO.into() });
+        }
+        if self.trials.drop_write != Some(self.writes) {
+            match &mut self.checker {
+                Some(checker) => match write(checker) {
+                    broken @ Err(BusError::Unsafe(_)) => stop_if_broken(broken),
+                    other => other?,
+                },
+                None => write(&mut self.space)?,
+            }
+        }
+        if self.trials.kill_after_writes == Some(self.writes) {
+            raise(Signal::SIGKILL).map_err(|errno| BusError::Io { device, error: errno.into() })?;
+        }
+        Ok(())
     }
 }
 
@@ -156,24 +222,28 @@ impl Bus for Hardware {
     }
 
     fn write(&mut self, device: PciAddress, offset: u8, value: u32) -> Result<(), BusError> {
-        self.writes += 1;
-        self.trials.write_latency.into_iter().for_each(std::thread::sleep);
-        let Trials { fail_write, fail_writes_from, .. } = self.trials;
-        if fail_write == Some(self.writes) || fail_writes_from.is_some_and(|n| n <= self.writes) {
-            return Err(BusError::Io { device, error: Errno::EIO.into() });
+        self.count_write(device, |bus| bus.write(device, offset, value))
+    }
+}
+
+impl Controls for Hardware {
+    fn read_register(&mut self, device: PciAddress, register: Register) -> Result<u32, BusError> {
+        self.space.read_register(device, register)
+    }
+
+    fn write_register(
+        &mut self,
+        bar: BarId,
+        register: Register,
+        value: u32,
+    ) -> Result<(), BusError> {
+        debug!("{} {register:x?}={value:08x}  the size of BAR{}", bar.device, bar.index);
+        self.count_write(bar.device, |bus| bus.write_register(bar, register, value))
+    }
+
+    fn note_size(&mut self, bar: BarId, size: u64) {
+        if let Some(checker) = &mut self.checker {
+            checker.note_size(bar, size);
         }
-        if self.trials.drop_write != Some(self.writes) {
-            match &mut self.checker {
-                Some(checker) => match checker.write(device, offset, value) {
-                    broken @ Err(BusError::Unsafe(_)) => stop_if_broken(broken),
-                    other => other?,
-                },
-                None => self.space.write(device, offset, value)?,
-            }
-        }
-        if self.trials.kill_after_writes == Some(self.writes) {
-            raise(Signal::SIGKILL).map_err(|errno| BusError::Io { device, error: errno.into() })?;
-        }
-        Ok(())
     }
 }

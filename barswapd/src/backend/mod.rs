@@ -5,11 +5,13 @@ mod binding;
 mod describe;
 mod direct;
 mod drift;
+mod growth;
 mod hardware;
 pub mod host;
 mod rescan;
 mod session;
 mod settings;
+mod shrinking;
 
 use anyhow::Result;
 use barswap_core::config;
@@ -34,6 +36,11 @@ pub trait Backend {
         session.measure_unplaced_bars()
     }
 
+    /// Whether the kernel can be told the addresses that barswap gives a shrunk die.
+    fn can_tell_kernel(&self) -> Result<bool> {
+        Ok(true)
+    }
+
     /// Before the layout's devices are taken over.
     fn prepare(&self, _: &Layout) -> Result<()> {
         Ok(())
@@ -42,8 +49,10 @@ pub trait Backend {
     /// Routes what the scheduler has routed, and nothing else.
     fn route_all(&self, session: &mut Session, scheduler: &Scheduler) -> Result<()> {
         let (layout, seating) = (scheduler.layout(), scheduler.seating());
-        if layout.residents().is_empty() || session.found.is_complete {
-            Ok(session.hardware.repair(scheduler)?)
+        let has_permanent_seats =
+            !layout.residents().is_empty() || !session.found.shrinking.is_empty();
+        if !has_permanent_seats || session.found.is_complete {
+            session.hardware.repair(scheduler)
         } else {
             Ok(session.hardware.carry_out(|bus| routing::plan_start(bus, layout, seating))?)
         }
@@ -51,7 +60,7 @@ pub trait Backend {
 
     /// Routes or parks `seats`, as the scheduler has them.
     fn route(&self, hardware: &mut Hardware, scheduler: &Scheduler, seats: &[Seat]) -> Result<()> {
-        Ok(hardware.change(scheduler, seats)?)
+        hardware.change(scheduler, seats)
     }
 
     /// Fails if a lease would, as far as that shows before anything is written.

@@ -14,7 +14,7 @@ use crate::linux::drivers::{Attach, Detach};
 use crate::linux::helper::Task;
 
 /// How long the kernel may take to remove the cards, or to find them.
-const RESCAN_LIMIT: Duration = Duration::from_secs(60);
+pub(super) const RESCAN_LIMIT: Duration = Duration::from_secs(60);
 
 pub struct Rescan;
 

@@ -9,19 +9,19 @@ use anyhow::{Context, Result, bail, ensure};
 use barswap_core::config::Config;
 use barswap_core::layout::{Layout, Rules};
 use barswap_core::lease::outlives_the_daemon;
-use barswap_core::machine::Machine;
 use barswap_core::machine::inventory::Inventory;
 use barswap_core::machine::live::System;
 use barswap_core::pci::PciAddress;
 use barswap_core::routing::bus::{measure_bars, read_headers};
+use barswap_core::sim::Fabric;
 use barswap_core::{LeaseId, routing};
 
 use super::host::{Host, Live, Simulated};
-use super::{Backend, Hardware};
+use super::{Backend, Hardware, settings};
 use crate::journal::{Found, Journal};
 use crate::linux::helper::{self, Report, Task};
 use crate::linux::notices::Notices;
-use crate::linux::setting::{Attribute, NO_DRIVER, Setting};
+use crate::linux::setting::{Attribute, Setting};
 use crate::options::Options;
 
 /// A failure that another start may well get past.
@@ -39,12 +39,13 @@ pub struct Session {
 
 impl Session {
     /// Writes nothing to the hardware. True if an earlier daemon has left it changed.
-    pub fn open(options: &Options, rig: Option<Machine>, config: &Config) -> Result<(Self, bool)> {
+    pub fn open(options: &Options, rig: Option<Fabric>, config: &Config) -> Result<(Self, bool)> {
         let state_dir = options.state_dir.clone();
         let journal = Journal::new(&state_dir, System::default().boot_id()?);
         let (earlier, simulated) = (journal.found()?, rig.is_some());
         let is_this_machine = |found: &Found| {
-            found.simulated == simulated && rig.as_ref().is_none_or(|rig| *rig == found.machine)
+            found.simulated == simulated
+                && rig.as_ref().is_none_or(|rig| *rig.machine() == found.machine)
         };
         ensure!(
             earlier.as_ref().is_none_or(is_this_machine),
@@ -59,7 +60,7 @@ impl Session {
             state_dir.display()
         );
         let host: Rc<dyn Host> = match rig {
-            Some(machine) => Rc::new(Simulated::open(machine, &state_dir, was_left)?),
+            Some(fabric) => Rc::new(Simulated::open(fabric, &state_dir, was_left)?),
             None => Rc::new(Live::default()),
         };
         let mut hardware = Hardware::new(host, options.trials);
@@ -73,8 +74,10 @@ impl Session {
     /// Begins to notice what others do to the devices that barswap holds.
     pub fn listen(&mut self) -> Result<()> {
         if !self.found.simulated {
-            self.hardware.notices =
-                Some(Notices::of(self.found.registers.keys().copied().collect())?);
+            self.hardware.notices = Some(Notices::of(
+                self.found.registers.keys().copied().collect(),
+                !self.found.shrinking.controls.is_empty(),
+            )?);
         }
         Ok(())
     }
@@ -100,13 +103,14 @@ impl Session {
     pub fn has_residents(&self) -> bool {
         self.found.is_complete
             && self.found.config.has_residents()
-            && !self.layout().residents().is_empty()
+            && self.layout().resident_dies().next().is_some()
     }
 
     /// Goes on with another config, if the resident dies would notice no change.
     pub fn adopt(&mut self, config: &Config) -> Result<bool> {
         let changed = Found { config: config.clone(), ..self.found.clone() };
         if config.backend != self.found.config.backend
+            || !config.shrinks_like(&self.found.config)
             || !self.layout().has_the_residents_of(&changed.layout())
         {
             return Ok(false);
@@ -142,10 +146,16 @@ impl Session {
     pub fn take_over(&mut self) -> Result<Layout> {
         self.journal.save_found(&self.found)?;
         self.backend().learn_bar_sizes(self)?;
+        self.shrink()?;
         let layout = self.layout();
         self.backend().prepare(&layout)?;
         layout.check_usable()?;
-        self.hold(&layout.managed())?;
+        let mut devices = layout.managed();
+        if !self.found.shrinking.controls.is_empty() {
+            // Putting the controls back writes to these.
+            devices.extend(self.found.register_layout().managed());
+        }
+        self.hold(&devices)?;
         Ok(layout)
     }
 
@@ -157,17 +167,25 @@ impl Session {
 
     /// Puts everything back as it was found.
     pub fn restore(&mut self) -> Result<()> {
+        self.check_shrunk_dies_are_unbound()?;
         if self.has_residents() {
             // Whatever cuts this short, the next start must finish it.
             self.found.is_complete = false;
             self.journal.save_found(&self.found)?;
         }
-        let Found { machine, registers, .. } = &self.found;
-        (self.hardware.carry_out(|bus| routing::plan_restore(bus, machine, registers)))
+        (self.undo_shrinking().and_then(|()| self.restore_registers()))
             .context("cannot put the registers back as they were found; a reboot will")?;
         self.backend().restore(self)?;
+        if !self.found.rescanned.is_empty() {
+            self.rescan()?;
+        }
         self.undo_settings(|_| true)?;
         self.journal.forget_found()
+    }
+
+    pub(super) fn restore_registers(&mut self) -> Result<()> {
+        let Found { machine, registers, .. } = &self.found;
+        Ok(self.hardware.carry_out(|bus| routing::plan_restore(bus, machine, registers))?)
     }
 
     /// Asks the hardware for the sizes that the kernel has forgotten.
@@ -190,7 +208,8 @@ impl Session {
     }
 
     /// Journals `devices`, then keeps them awake and free of drivers. Lets go of any others.
-    fn hold(&mut self, devices: &BTreeSet<PciAddress>) -> Result<()> {
+    /// The registers must be as they were found.
+    pub(super) fn hold(&mut self, devices: &BTreeSet<PciAddress>) -> Result<()> {
         let host = self.hardware.host.clone();
         let written = if self.backend().writes_registers() { devices } else { &BTreeSet::new() };
         if !written.is_empty() {
@@ -202,14 +221,20 @@ impl Session {
         let is_die =
             |&device: &PciAddress| machine.device(device).is_some_and(|d| d.bridge.is_none());
         let dies: Vec<_> = devices.iter().copied().filter(is_die).collect();
-        let awake = written.iter().map(|&device| (device, Attribute::PowerControl, "on"));
-        let unbound = dies.iter().map(|&device| (device, Attribute::DriverOverride, NO_DRIVER));
+        let awake = written.iter().map(|&device| (device, Attribute::PowerControl));
+        let unbound = dies.iter().map(|&device| (device, Attribute::DriverOverride));
+        let unreset = settings::against_resets(&self.found.shrunk_machine());
         let mut changes = Vec::new();
-        for (device, attribute, wanted) in awake.chain(unbound) {
+        for (device, attribute) in awake.chain(unbound).chain(unreset) {
+            let value = match host.get(device, attribute) {
+                Err(_) if attribute.is_optional() => continue,
+                value => value?,
+            };
+            if value != attribute.held_value() {
+                changes.push(Setting::held(device, attribute));
+            }
             if !self.found.settings.iter().any(|s| (s.device, s.attribute) == (device, attribute)) {
-                let value = host.get(device, attribute)?;
                 self.found.settings.push(Setting { device, attribute, value });
-                changes.push(Setting { device, attribute, value: wanted.to_owned() });
             }
         }
         self.found.registers = read_headers(&mut self.hardware, written.iter().copied())?;
@@ -238,7 +263,7 @@ impl Session {
 
 fn untouched(host: &dyn Host, simulated: bool, config: &Config) -> Result<Found> {
     let (config, machine) = (config.clone(), host.machine()?);
-    let (registers, settings) = Default::default();
+    let (registers, settings, shrinking, rescanned) = Default::default();
     Ok(Found {
         simulated,
         config,
@@ -247,5 +272,8 @@ fn untouched(host: &dyn Host, simulated: bool, config: &Config) -> Result<Found>
         settings,
         rules: Rules::LATEST,
         is_complete: false,
+        shrinking,
+        rescanned,
+        is_rescanning: false,
     })
 }

@@ -5,11 +5,25 @@ use std::collections::BTreeSet;
 use anyhow::Result;
 use barswap_core::LeaseId;
 use barswap_core::layout::Access;
+use barswap_core::machine::{Machine, Shrinking};
 use barswap_core::pci::PciAddress;
 use barswap_core::schedule::{Lease, Scheduler, Stage};
 
 use super::host::Host;
-use crate::linux::setting::{Attribute, NO_DRIVER, Setting};
+use crate::linux::setting::{Attribute, Setting};
+
+/// The settings that keep the kernel from resetting a shrunk die, or a bridge above one.
+pub fn against_resets(machine: &Machine) -> BTreeSet<(PciAddress, Attribute)> {
+    let mut settings = BTreeSet::new();
+    for (&die, shrinking) in &machine.shrinking {
+        if let Shrinking::Shrunk { .. } = shrinking {
+            let path = machine.ancestors(die).map(|bridge| bridge.address).chain([die]);
+            settings.extend(path.map(|device| (device, Attribute::ResetMethod)));
+            settings.insert((die, Attribute::D3ColdAllowed));
+        }
+    }
+    settings
+}
 
 #[derive(Default)]
 pub struct Settings {
@@ -33,20 +47,23 @@ impl Settings {
         self.binding.insert(lease);
     }
 
-    /// Keeps every managed function awake again, and drivers off the dies that no lease has opened.
+    /// Keeps every managed function awake again, drivers off the dies that no lease has opened, and
+    /// resets away from the shrunk ones.
     pub fn hold_again(&mut self, host: &dyn Host, scheduler: &Scheduler) -> Result<()> {
         let (layout, locked) = (scheduler.layout(), self.locked(scheduler));
         self.is_due = !locked.is_empty();
-        let awake =
-            layout.managed().into_iter().map(|it| (it, Attribute::PowerControl, "auto", "on"));
-        let functions = layout.swapped_dies().flat_map(|die| &die.functions);
-        let unbound = functions.map(|&it| (it, Attribute::DriverOverride, "", NO_DRIVER));
-        for (device, attribute, fresh, held) in awake.chain(unbound) {
+        let awake = layout.managed().into_iter().map(|it| (it, Attribute::PowerControl));
+        let functions = layout.managed_dies().flat_map(|die| &die.functions);
+        let unbound = functions.map(|&it| (it, Attribute::DriverOverride));
+        for (device, attribute) in awake.chain(unbound).chain(against_resets(layout.machine())) {
+            let is_lost = |value: String| match attribute {
+                // A bind has put its driver's name there.
+                Attribute::DriverOverride => value.is_empty(),
+                _ => value != attribute.held_value(),
+            };
             // One that cannot be read has not come back yet.
-            if !locked.contains(&device)
-                && host.get(device, attribute).is_ok_and(|value| value == fresh)
-            {
-                host.set(&Setting { device, attribute, value: held.to_owned() })?;
+            if !locked.contains(&device) && host.get(device, attribute).is_ok_and(is_lost) {
+                host.set(&Setting::held(device, attribute))?;
             }
         }
         Ok(())
@@ -54,7 +71,7 @@ impl Settings {
 
     /// The functions whose driver may be coming or going. The kernel locks each for as long as that
     /// takes, which may be for ever, and even a read of `driver_override` waits for the lock.
-    fn locked(&self, scheduler: &Scheduler) -> BTreeSet<PciAddress> {
+    pub fn locked(&self, scheduler: &Scheduler) -> BTreeSet<PciAddress> {
         let is_changing = |it: &&Lease| match it.stage {
             Stage::Starting => self.binding.contains(&it.id),
             Stage::Ending => it.mode.access != Access::Raw,

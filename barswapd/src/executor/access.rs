@@ -8,9 +8,10 @@ use barswap_core::pci::{BarId, PciId};
 use barswap_core::protocol::{
     Fault, FaultKind, Grant, LeasedDie, OpenedWindow, Pair, Route, Straps, Transfer,
 };
-use barswap_core::routing::bus::Bus;
+use barswap_core::routing::bus::{Bus, Controls, Register};
 use barswap_core::schedule::check_dies;
 use barswap_core::seating::need::Access;
+use barswap_core::shrink::strap;
 use barswap_core::text::named;
 use barswap_core::{DieIndex, LeaseId, Range, routing::peer};
 use barswap_memory::Mapping;
@@ -57,14 +58,19 @@ impl Service {
         let (BarId { device, .. }, window) = self.raw_window(caller, place)?;
         let machine = self.engine.layout().machine();
         let size = machine.bar(BarId { device, index: 0 }).and_then(|bar| bar.size);
-        let is_nvidia = machine.device(device).is_some_and(|it| it.id.vendor == PciId::NVIDIA);
-        if !is_nvidia || size.is_none_or(|size| size <= Straps::OFFSETS[1]) {
+        let board = machine.device(device).map(|it| it.id).filter(|id| id.vendor == PciId::NVIDIA);
+        let Some(board) = board.filter(|_| size > Some(strap::OFFSETS[1].into())) else {
             let message = format!("die {} is no GPU of NVIDIA's, so it has no straps", place.die);
             return Err(FaultKind::InvalidRequest.saying(message));
-        }
-        let session = &mut self.executor.session;
-        let header = session.hardware.header(device).map_err(|error| failed(&error.into()))?;
-        session.host().straps(header.bar_address(0), window).map_err(|error| failed(&error))
+        };
+        let hardware = &mut self.executor.session.hardware;
+        let mut read = |offset: u32| {
+            let address = hardware.header(device)?.bar_address(0) + u64::from(offset);
+            hardware.read_register(device, Register::Memory(address))
+        };
+        let [first, second] =
+            strap::OFFSETS.map(|offset| read(offset).map_err(|it| failed(&it.into())));
+        Ok(Straps::new(board, [first?, second?], window.size()))
     }
 
     pub fn route_between(

@@ -12,9 +12,10 @@ use std::time::Duration;
 use anyhow::Result;
 use barswap_core::config::Config;
 use barswap_core::lease::{Engine, Event};
-use barswap_core::machine::Machine;
+use barswap_core::machine::Shrinking;
 use barswap_core::protocol::{Description, Fault, FaultKind};
 use barswap_core::seating::capacity::Capacity;
+use barswap_core::sim::Fabric;
 use barswap_core::text::counted;
 use barswap_core::{ClientId, LeaseId};
 use log::{info, warn};
@@ -45,16 +46,22 @@ pub fn failed(error: &anyhow::Error) -> Fault {
 
 impl Service {
     /// Takes the hardware over, or picks it up from an earlier daemon.
-    pub fn start(options: &Options, rig: Option<Machine>, config: &Config) -> Result<Self> {
+    pub fn start(options: &Options, rig: Option<Fabric>, config: &Config) -> Result<Self> {
         let (session, engine) = recovery::start(options, rig, config)?;
         let (layout, inventory) = (engine.layout(), engine.layout().inventory());
-        info!(
-            "laid out {} on {} through {}",
-            counted(inventory.dies.len(), "die"),
-            counted(inventory.cards.len(), "card"),
-            counted(layout.slots().len(), "slot"),
-        );
+        let (dies, cards) =
+            (counted(inventory.dies.len(), "die"), counted(inventory.cards.len(), "card"));
+        match inventory.dies.iter().filter(|die| layout.is_shrunk(die.index)).count() {
+            0 => info!(
+                "laid out {dies} on {cards} through {}",
+                counted(layout.slots().len(), "slot")
+            ),
+            shrunk => info!("laid out {dies} on {cards}, and shrank {shrunk} of them"),
+        }
         for die in &inventory.dies {
+            if let Some(Shrinking::Failed { reason }) = die.shrinking(layout.machine()) {
+                warn!("die {} ({}) did not shrink: {reason}", die.index, die.address);
+            }
             if let Some(hindrance) = layout.hindrance(die.index) {
                 warn!("die {} ({}) cannot be leased: {hindrance}", die.index, die.address);
             }

@@ -5,8 +5,8 @@ use std::time::Duration;
 use anyhow::{Context, Result, bail, ensure};
 use barswap_core::config::Config;
 use barswap_core::lease::{Engine, Outcome, outlives_the_daemon};
-use barswap_core::machine::Machine;
 use barswap_core::schedule::{Holder, Lease, Tenure};
+use barswap_core::sim::Fabric;
 use barswap_core::text::counted;
 use log::{error, info, warn};
 use nix::unistd::{Pid, Uid};
@@ -21,11 +21,7 @@ use crate::options::Options;
 const SETTLE_LIMIT: Duration = Duration::from_secs(3);
 
 /// The hardware follows the engine that it returns.
-pub fn start(
-    options: &Options,
-    rig: Option<Machine>,
-    config: &Config,
-) -> Result<(Session, Engine)> {
+pub fn start(options: &Options, rig: Option<Fabric>, config: &Config) -> Result<(Session, Engine)> {
     let is_live = rig.is_none();
     if is_live {
         attempt::begin()?;
@@ -33,7 +29,7 @@ pub fn start(
     let mut has_hung = false;
     let started = route(options, rig, config).map(|(mut session, engine)| {
         if let Err(error) = session.backend().bind_residents(&mut session, engine.scheduler()) {
-            error!("the resident dies have no driver: {error:#}");
+            error!("not every resident die has its driver: {error:#}");
             has_hung = error.is::<StartAgain>();
         }
         (session, engine)
@@ -45,7 +41,7 @@ pub fn start(
 }
 
 /// Puts the hardware back as it was found, resident dies too.
-pub fn give_back(options: &Options, rig: Option<Machine>, config: &Config) -> Result<()> {
+pub fn give_back(options: &Options, rig: Option<Fabric>, config: &Config) -> Result<()> {
     let (mut session, was_left) = Session::open(options, rig, config)?;
     if !was_left {
         return Ok(());
@@ -77,7 +73,7 @@ fn keeps_residents(session: &mut Session, config: &Config) -> Result<bool> {
     }
 }
 
-fn route(options: &Options, rig: Option<Machine>, config: &Config) -> Result<(Session, Engine)> {
+fn route(options: &Options, rig: Option<Fabric>, config: &Config) -> Result<(Session, Engine)> {
     let (mut session, was_left) = Session::open(options, rig, config)?;
     let Leases { next_lease, mut leases } = session.journal.leases()?;
     leases.retain(outlives_the_daemon);

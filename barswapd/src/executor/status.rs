@@ -16,6 +16,10 @@ impl Service {
         status.counters.config_writes = session.hardware.writes();
         status.counters.repairs = session.hardware.repairs();
         (status.simulated, status.module) = (session.found.simulated, session.host().has_module());
+        for die in status.cards.iter_mut().flat_map(|card| &mut card.dies) {
+            let grown = session.hardware.grown.get(&die.address).cloned();
+            die.unavailable = die.unavailable.take().or(grown);
+        }
         // Any other lease ends with its holder's connection.
         for lease in status.leases.iter_mut().filter(|lease| lease.job || lease.reserved) {
             let began = self.engine.lease(lease.lease).began;

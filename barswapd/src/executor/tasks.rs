@@ -417,6 +417,6 @@ pub fn dies_of(engine: &Engine, id: LeaseId) -> Dies {
 }
 
 fn give_nodes(engine: &Engine, lease: &Lease) -> Result<()> {
-    let mut ours = lease.nodes.iter().filter(|node| engine.layout().is_routed_by_lease(node.die));
+    let mut ours = lease.nodes.iter().filter(|node| engine.layout().is_bound_by_lease(node.die));
     ours.try_for_each(|node| nodes::hand_over(node, lease.holder.uid))
 }

@@ -6,27 +6,29 @@ use std::rc::Rc;
 use anyhow::Result;
 use barswap_core::config::{Backend, Config};
 use barswap_core::layout::Layout;
-use barswap_core::machine::Machine;
+use barswap_core::machine::{Machine, Shrinking};
 use barswap_core::routing;
 use barswap_core::routing::bus::read_headers;
 use barswap_core::routing::plan::Plan;
 use barswap_core::seating::Seating;
 use barswap_core::seating::need::Want;
+use barswap_core::shrink::{self, Method, Target};
 use barswap_core::sim::Fabric;
 use barswap_core::size::Size;
-use barswap_core::text::{counted, printable};
+use barswap_core::text::{counted, named, printable};
 use log::warn;
 
 use crate::backend::host::{ConfigSpace, Host, Live};
 use crate::linux::drivers::rescan;
 
-pub fn print(rig: Option<Machine>, config: &Config) -> Result<()> {
+pub fn print(rig: Option<Fabric>, config: &Config) -> Result<()> {
     let subject = if rig.is_some() { "a simulated machine" } else { "this machine" };
     let mut fabric = match rig {
-        Some(rig) => Fabric::new(rig),
+        Some(rig) => rig,
         None => copy_of_this_machine(config)?,
     };
-    let layout = Layout::new(fabric.machine().clone(), config);
+    let (machine, shrinking) = rehearse_shrinking(&mut fabric, config)?;
+    let layout = Layout::new(machine, config);
     layout.check_usable()?;
     let mut seating = Seating::new(&layout);
 
@@ -40,6 +42,7 @@ pub fn print(rig: Option<Machine>, config: &Config) -> Result<()> {
             "\nThe rescan backend makes no config writes: the kernel places each card."
         )?);
     }
+    write!(out, "{shrinking}")?;
     let mut show = |title: String, plan: Plan, fabric: &mut Fabric| -> Result<()> {
         write!(out, "\n{title}: {}\n{plan}", counted(plan.writes.len(), "config write"))?;
         Ok(plan.apply(fabric)?)
@@ -48,7 +51,11 @@ pub fn print(rig: Option<Machine>, config: &Config) -> Result<()> {
 
     let mut previous = None;
     for card in &layout.inventory().cards {
-        if card.dies.iter().all(|&die| layout.is_resident(die)) {
+        if card
+            .dies
+            .iter()
+            .all(|&die| layout.is_resident(die) || layout.is_shrunk(die) && !layout.is_swapped(die))
+        {
             continue;
         }
         let mut next = seating.clone();
@@ -66,6 +73,39 @@ pub fn print(rig: Option<Machine>, config: &Config) -> Result<()> {
     Ok(())
 }
 
+/// Shrinks the copy as the daemon would the machine. Returns the result, and what was done in words.
+fn rehearse_shrinking(fabric: &mut Fabric, config: &Config) -> Result<(Machine, String)> {
+    let machine = fabric.machine().clone();
+    let targets = shrink::read_targets(fabric, &machine, config)?;
+    if targets.is_empty() {
+        return Ok((machine, String::new()));
+    }
+    let layout = Layout::of_registers(&machine, config);
+    let plan = routing::plan_start(fabric, &layout, &Seating::new(&layout))?;
+    let writes = counted(plan.writes.len(), "config write");
+    let mut text = format!("\nRoute the registers of the dies to shrink: {writes}\n{plan}");
+
+    text += "\nShrink each BAR, size it, and then put the registers above back:\n";
+    for Target { bar, from, size, method } in &targets {
+        let means = match method {
+            Method::Resizable => "its Resizable BAR capability",
+            Method::Strap(_) => "its strap",
+        };
+        text += &format!("  {bar} from {} to {}, by {means}\n", Size(*from), Size(*size));
+    }
+
+    let machine = shrink::rehearse(fabric, &machine, config)?.apply(machine);
+    let ports = shrink::ports_to_rescan(&machine);
+    if !ports.is_empty() {
+        text += &format!(
+            "\nWithout the barswap module, {} would be removed and rescanned, and the kernel would \
+             choose the addresses behind them.\n",
+            named("root port", ports)
+        );
+    }
+    Ok((machine, text))
+}
+
 fn copy_of_this_machine(config: &Config) -> Result<Fabric> {
     let live = Live::default();
     if let (Backend::Direct, Err(error)) = (config.backend, live.check_writable()) {
@@ -80,8 +120,10 @@ fn copy_of_this_machine(config: &Config) -> Result<Fabric> {
     devices.flat_map(|device| &mut device.bars).for_each(|bar| bar.size = bar.size.or(Some(4096)));
 
     let addresses: Vec<_> = machine.devices.iter().map(|device| device.address).collect();
-    let mut fabric = Fabric::new(machine);
-    fabric.registers = read_headers(&mut ConfigSpace(Rc::new(live)), addresses)?;
+    let mut space = ConfigSpace(Rc::new(live));
+    let resizable = shrink::resizable_bars(&mut space, &machine, config)?;
+    let mut fabric = Fabric::with_resizable(machine, &resizable);
+    fabric.registers = read_headers(&mut space, addresses)?;
     Ok(fabric)
 }
 
@@ -96,13 +138,23 @@ fn print_layout(out: &mut impl Write, layout: &Layout, seating: &Seating) -> io:
         for &die in &card.dies {
             let place = match (layout.hindrance(die), seating.home(die)) {
                 (Some(hindrance), _) => format!("cannot be leased: {hindrance}"),
+                (None, None) if layout.is_moved(die) => {
+                    let state = if layout.is_resident(die) { "resident" } else { "always routed" };
+                    format!("{state} in slot {}", layout.slot_of(&layout.seats(die)[0]))
+                }
                 (None, Some(home)) if layout.is_resident(die) => {
                     format!("resident in slot {}", layout.slot_of(home))
                 }
                 (None, Some(home)) => format!("home slot {}", layout.slot_of(home)),
                 (None, None) => "stays where the kernel put it".to_owned(),
             };
-            writeln!(out, "  die {die}  {}  {place}", layout.inventory().die(die).address)?;
+            let die = layout.inventory().die(die);
+            let shrinking = match die.shrinking(layout.machine()) {
+                Some(Shrinking::Shrunk { .. }) => "shrunk, ".to_owned(),
+                Some(Shrinking::Failed { reason }) => format!("not shrunk ({reason}), "),
+                None => String::new(),
+            };
+            writeln!(out, "  die {}  {}  {shrinking}{place}", die.index, die.address)?;
         }
     }
     Ok(())

@@ -41,7 +41,7 @@ pub fn hold_drivers(config: &Config, event: Option<PciAddress>) -> Result<()> {
         // A die without its BARs is no use to a driver even if it has no slot yet: the owner may
         // be about to mend the config.
         let held = layout.inventory().dies.iter().filter(|die| {
-            layout.is_swapped(die.index)
+            layout.is_managed(die.index)
                 || !die.has_its_bars(machine)
                     && die.driver(machine).is_none()
                     && !die.is_boot_display(machine)

@@ -31,7 +31,7 @@ pub fn answer(action: &str, state_dir: &Path) -> Result<()> {
     functions.retain(|&function| live.driver(function).is_some_and(|name| name == "nvidia"));
     let has_leased_die = || {
         found.map(|found| found.layout()).is_some_and(|layout| {
-            let mut bound = layout.swapped_dies().filter(|die| functions.contains(&die.address));
+            let mut bound = layout.managed_dies().filter(|die| functions.contains(&die.address));
             bound.any(|die| !layout.is_resident(die.index))
         })
     };

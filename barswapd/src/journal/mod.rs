@@ -11,12 +11,12 @@ use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail};
-use barswap_core::LeaseId;
 use barswap_core::config::Config;
 use barswap_core::layout::{Layout, Rules};
 use barswap_core::machine::Machine;
-use barswap_core::pci::Registers;
+use barswap_core::pci::{PciAddress, Registers};
 use barswap_core::schedule::Lease;
+use barswap_core::{LeaseId, shrink};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
@@ -45,11 +45,29 @@ pub struct Found {
     /// Whether the resident dies have been routed, and so may be in use.
     #[serde(default)]
     pub is_complete: bool,
+    #[serde(default)]
+    pub shrinking: shrink::Record,
+    /// The root ports that the kernel was made to find again. `machine` and `registers` are then as
+    /// it left them.
+    #[serde(default)]
+    pub rescanned: Vec<PciAddress>,
+    /// Whether that is under way, so that nothing is known of those ports.
+    #[serde(default)]
+    pub is_rescanning: bool,
 }
 
 impl Found {
     pub fn layout(&self) -> Layout {
-        Layout::by_rules(self.machine.clone(), &self.config, self.rules)
+        Layout::by_rules(self.shrunk_machine(), &self.config, self.rules)
+    }
+
+    pub fn shrunk_machine(&self) -> Machine {
+        self.shrinking.apply(self.machine.clone())
+    }
+
+    /// The layout in which BARs are shrunk and put back.
+    pub fn register_layout(&self) -> Layout {
+        Layout::of_registers(&self.shrunk_machine(), &self.config)
     }
 
     /// Where every die has its BARs, the daemon runs without holding any device.

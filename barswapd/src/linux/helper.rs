@@ -15,6 +15,7 @@ use nix::sys::signal::Signal;
 use serde::{Deserialize, Serialize};
 
 use super::channel::{Channel, spawn};
+use super::drivers::rescan::Reassign;
 use super::drivers::{self, Attach, Detach};
 use super::{keeper, lock};
 
@@ -28,13 +29,14 @@ pub enum Role {
 pub enum Task {
     Attach(Attach),
     Detach(Detach),
+    Reassign(Reassign),
 }
 
 #[derive(Serialize, Deserialize)]
 pub enum Report {
     /// Why the task is waiting. Another report follows.
     Blocked(String),
-    /// Empty after a detach.
+    /// Empty unless it was an attach.
     Done(Attachment),
     Failed(String),
 }
@@ -83,6 +85,9 @@ fn do_task(channel: &Channel) -> Result<(Report, Vec<OwnedFd>)> {
     match task {
         Task::Attach(attach) => {
             attach.run().map(|(attached, devices)| (Report::Done(attached), devices))
+        }
+        Task::Reassign(reassign) => {
+            reassign.run().map(|()| (Report::Done(Attachment::default()), Vec::new()))
         }
         Task::Detach(detach) => {
             drivers::detach(&detach, |reason| channel.send(&Report::Blocked(reason), &[]))?;

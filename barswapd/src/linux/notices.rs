@@ -25,6 +25,8 @@ const KERNEL_GROUP: u32 = 1;
 
 pub struct Notices {
     managed: Vec<PciAddress>,
+    /// Whether a die is shrunk, so that whatever may have reset it is news too.
+    has_shrunk_dies: bool,
     uevents: Option<OwnedFd>,
     files: Inotify,
     nodes: WatchDescriptor,
@@ -45,7 +47,7 @@ pub struct News {
 }
 
 impl Notices {
-    pub fn of(managed: Vec<PciAddress>) -> Result<Self> {
+    pub fn of(managed: Vec<PciAddress>, has_shrunk_dies: bool) -> Result<Self> {
         let files = Inotify::init(InitFlags::IN_CLOEXEC | InitFlags::IN_NONBLOCK)
             .context("cannot watch sysfs; raise fs.inotify.max_user_instances")?;
         let nodes = files.add_watch("/dev", AddWatchFlags::IN_ATTRIB | AddWatchFlags::IN_CREATE)?;
@@ -56,6 +58,7 @@ impl Notices {
         });
         let notices = Self {
             managed,
+            has_shrunk_dies,
             uevents,
             files,
             nodes,
@@ -96,8 +99,13 @@ impl Notices {
 
     pub fn take(&mut self) -> News {
         self.has_written_attribute();
-        if self.uevents.as_ref().is_some_and(has_function_come_or_gone) {
-            (self.news.of_bus, self.news.is_unfinished) = (true, true);
+        for action in self.uevents.iter().flat_map(pci_actions) {
+            match action {
+                Action::FunctionCameOrWent => {
+                    (self.news.of_bus, self.news.is_unfinished) = (true, true)
+                }
+                Action::Other => self.news.of_bus |= self.has_shrunk_dies,
+            }
         }
         if self.news.of_bus {
             self.watch_attributes();
@@ -121,10 +129,16 @@ impl Notices {
         let folders = ["/sys/bus/pci/devices", "/sys/class/pci_bus"].map(fs::read_dir);
         let rescans =
             folders.into_iter().flatten().flatten().flatten().map(|it| it.path().join("rescan"));
+        let (mut names, mut others) = (vec!["power/control", "reset"], vec!["/sys/bus/pci/rescan"]);
+        if self.has_shrunk_dies {
+            names.extend(["reset_method", "reset_subordinate", "d3cold_allowed"]);
+            // A write to this returns when the machine wakes.
+            others.push("/sys/power/state");
+        }
         let own = self.managed.iter().flat_map(|&device| {
-            ["power/control", "reset"].map(|name| System::default().device_dir(device).join(name))
+            names.iter().map(move |name| System::default().device_dir(device).join(name))
         });
-        for file in rescans.chain(own).chain([PathBuf::from("/sys/bus/pci/rescan")]) {
+        for file in rescans.chain(own).chain(others.into_iter().map(PathBuf::from)) {
             match self.files.add_watch(&file, AddWatchFlags::IN_MODIFY) {
                 Ok(_) | Err(Errno::ENOENT) => {}
                 Err(error) => return warn!("cannot watch {}: {error}", file.display()),
@@ -141,18 +155,28 @@ fn uevent_socket() -> nix::Result<OwnedFd> {
     Ok(socket)
 }
 
-fn has_function_come_or_gone(uevents: &OwnedFd) -> bool {
-    let (mut bytes, mut has) = ([0; 4096], false);
+enum Action {
+    FunctionCameOrWent,
+    /// A driver has come or gone, or the kernel has recovered from an error. Either can reset a die.
+    Other,
+}
+
+/// What has happened on the PCI bus since the last call.
+fn pci_actions(uevents: &OwnedFd) -> Vec<Action> {
+    let (mut bytes, mut actions) = ([0; 4096], Vec::new());
     loop {
         match socket::recv(uevents.as_raw_fd(), &mut bytes, MsgFlags::empty()) {
             Ok(length) => {
                 let says =
                     |line: &[u8]| bytes[..length].split(|&byte| byte == 0).any(|it| it == line);
-                has |= says(b"SUBSYSTEM=pci") && (says(b"ACTION=add") || says(b"ACTION=remove"));
+                let is_listing_changed = says(b"ACTION=add") || says(b"ACTION=remove");
+                let action =
+                    if is_listing_changed { Action::FunctionCameOrWent } else { Action::Other };
+                actions.extend(says(b"SUBSYSTEM=pci").then_some(action));
             }
             // Some were dropped.
-            Err(Errno::ENOBUFS) => has = true,
-            Err(_) => return has,
+            Err(Errno::ENOBUFS) => actions.push(Action::FunctionCameOrWent),
+            Err(_) => return actions,
         }
     }
 }

@@ -15,8 +15,8 @@ use anyhow::{Context, Result, ensure};
 use barswap_core::ClientId;
 use barswap_core::config::Config;
 use barswap_core::lease::{Caller, Event};
-use barswap_core::machine::Machine;
 use barswap_core::protocol::FaultKind;
+use barswap_core::sim::Fabric;
 use log::{debug, info, warn};
 use nix::errno::Errno;
 use nix::sys::epoll::{Epoll, EpollCreateFlags, EpollEvent, EpollFlags, EpollTimeout};
@@ -45,7 +45,7 @@ const SIGNALS: u64 = u64::MAX - 1;
 const SERVICE: u64 = u64::MAX - 2;
 const TIMER: u64 = u64::MAX - 3;
 
-pub fn serve(options: &Options, rig: Option<Machine>, config: &Config) -> Result<()> {
+pub fn serve(options: &Options, rig: Option<Fabric>, config: &Config) -> Result<()> {
     ensure!(
         options.sim.is_some() || Uid::effective().is_root(),
         "driving the hardware takes root; run barswapd as root, or try `barswapd --sim k80x8`"

@@ -1,12 +1,8 @@
 //! Access Control Services, which can send traffic between a card's dies up to the CPU.
 
 use super::System;
-use crate::pci::PciAddress;
+use crate::pci::{PciAddress, extended};
 
-const FIRST_EXTENDED_CAPABILITY: u32 = 0x100;
-/// Each takes at least 4 of the 3840 bytes, so a longer list is a loop.
-const MAX_CAPABILITIES: usize = 960;
-const ACS: u32 = 0x000d;
 /// Request and completion redirect, in the control register.
 const REDIRECT: u32 = 0b1100 << 16;
 
@@ -17,12 +13,10 @@ impl System {
     }
 }
 
-fn redirects(read: impl Fn(u32) -> Option<u32>) -> bool {
-    let next = |&at: &u32| Some(read(at)? >> 20 & !3).filter(|&n| n >= FIRST_EXTENDED_CAPABILITY);
-    (std::iter::successors(Some(FIRST_EXTENDED_CAPABILITY), next).take(MAX_CAPABILITIES))
-        .find(|&at| read(at).is_some_and(|header| header & 0xffff == ACS))
-        .and_then(|at| read(at + 4))
-        .is_some_and(|register| register & REDIRECT != 0)
+fn redirects(read: impl Fn(u16) -> Option<u32>) -> bool {
+    let found = extended::find(extended::ACS, |offset| read(offset).ok_or(()));
+    let control = found.ok().flatten().and_then(|offset| read(offset + 4));
+    control.is_some_and(|register| register & REDIRECT != 0)
 }
 
 #[cfg(test)]

@@ -100,13 +100,7 @@ mod tests {
     #[test]
     fn iomem_gives_ram_root_windows_and_what_others_own() {
         let host = Device::new("00:00.0".parse().unwrap(), "8086:0150".parse().unwrap(), 0x06_0000);
-        let mut machine = Machine {
-            address_bits: 36,
-            ram: Vec::new(),
-            reserved: Vec::new(),
-            root_windows: Vec::new(),
-            devices: vec![host],
-        };
+        let mut machine = Machine { address_bits: 36, devices: vec![host], ..Machine::default() };
         let iomem = "\
 00100000-dbffffff : System RAM
   01000000-01ffffff : Kernel code

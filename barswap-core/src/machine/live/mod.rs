@@ -60,10 +60,8 @@ impl System {
     pub fn machine(&self) -> Result<Machine, LiveError> {
         let mut machine = Machine {
             address_bits: self.address_bits()?,
-            ram: Vec::new(),
-            reserved: Vec::new(),
-            root_windows: Vec::new(),
             devices: self.devices()?,
+            ..Machine::default()
         };
         self.read_memory_map(&mut machine, |_| true)?;
         Ok(machine)

@@ -98,7 +98,10 @@ impl Plan {
     /// # Errors
     /// At the first write that fails. Those before it stand.
     pub fn apply(&self, bus: &mut dyn Bus) -> Result<(), BusError> {
-        self.writes.iter().try_for_each(|w| write_verified(bus, w.device, w.offset, w.value))
+        self.writes.iter().try_for_each(|write| {
+            log::debug!("{write}");
+            write_verified(bus, write.device, write.offset, write.value)
+        })
     }
 }
 

@@ -4,20 +4,21 @@ use barswap_core::Range;
 use barswap_core::machine::live::ASSUMED_BIG_BAR;
 use barswap_core::machine::platform::Kind;
 use barswap_core::pci::PciId;
+use barswap_core::shrink::SMALL_BAR;
+use barswap_core::shrink::strap::TESLA_K80;
 use barswap_core::size::{MIB, Size};
 use barswap_core::text::counted;
 
 use super::firmware::DESKTOP_ADDRESS_BITS;
 use super::{Case, Remedy, remedy};
 use crate::diagnosis::case::is_big;
+use crate::diagnosis::potential::Potential;
 use crate::gpus;
 
-/// A resizable BAR of this size fits below 4 GiB on most machines.
-const SMALL_BAR: u64 = 256 * MIB;
 const TESLA_M60: PciId = PciId { vendor: PciId::NVIDIA, device: 0x13f2 };
 
 /// The largest size at which each resizable BAR has an even share of the window that is too small.
-pub fn shrink(case: &Case) -> Option<Remedy> {
+pub fn resize(case: &Case) -> Option<Remedy> {
     let machine = &case.report.machine;
     let largest = |windows: Vec<Range>| windows.into_iter().map(Range::size).max();
     let mut commands = Vec::new();
@@ -62,28 +63,68 @@ pub fn move_card(_: &Case) -> Option<Remedy> {
     Some(remedy("move-card", text, Vec::new()))
 }
 
-pub fn barswap(case: &Case) -> Option<Remedy> {
-    let potential = case.potential.as_ref().or(case.assumed.as_ref())?;
-    // A desktop's chipset forwards whatever lies above RAM. A server forwards only what firmware set up.
-    let is_desktop = case.address_bits().is_some_and(|bits| bits <= DESKTOP_ADDRESS_BITS);
-    let live = if is_desktop { potential.undeclared.live } else { potential.declared.live };
-    let suits = match case.platform() {
+/// A desktop's chipset forwards whatever lies above RAM. A server forwards only what firmware set up.
+fn is_desktop(case: &Case) -> bool {
+    case.address_bits().is_some_and(|bits| bits <= DESKTOP_ADDRESS_BITS)
+}
+
+/// Whether barswap is made for this kind of machine, and for a GPU that is attached like this one.
+fn suits(case: &Case, gpu: &gpus::Gpu) -> bool {
+    let is_its_platform = match case.platform() {
         None | Some(Kind::Pc | Kind::Mac) => true,
-        Some(Kind::Qemu) => is_desktop,
+        Some(Kind::Qemu) => is_desktop(case),
         Some(_) => false,
     };
-    let is_fixed =
-        |gpu: &&gpus::Gpu| gpu.kind == gpus::Kind::Gpu && !case.is_hot_plugged(gpu.address);
-    let facts = &case.report.facts;
-    let text = if facts.lockdown.as_ref().is_some_and(|mode| mode != "none") {
+    is_its_platform && gpu.kind == gpus::Kind::Gpu && !case.is_hot_plugged(gpu.address)
+}
+
+fn is_locked_down(case: &Case) -> bool {
+    case.report.facts.lockdown.as_ref().is_some_and(|mode| mode != "none")
+}
+
+pub fn shrink_k80(case: &Case) -> Option<Remedy> {
+    let is_k80 = |gpu: &gpus::Gpu| {
+        gpu.id == TESLA_K80 || gpu.id.vendor == 0 && gpu.name.contains("Tesla K80")
+    };
+    let lacks_big_bar =
+        |gpu: &&gpus::Gpu| is_k80(gpu) && gpu.assigned == Some(false) && suits(case, gpu);
+    if is_locked_down(case) || !case.lacking.iter().any(lacks_big_bar) {
+        return None;
+    }
+    let fit =
+        |it: &Potential| if is_desktop(case) { it.undeclared.shrunk } else { it.declared.shrunk };
+    let result = match case.potential.as_ref().and_then(fit) {
+        Some(0) => return None,
+        Some(live) => format!(", for {} at once", counted(live, "die")),
+        None => String::new(),
+    };
+    let text = format!(
+        "Have barswap shrink each K80's big BAR to {} at boot{result}, with no BIOS flash. One owner \
+         has run CUDA on 16 dies shrunk like this (dcherrera/Foundry).",
+        Size(SMALL_BAR)
+    );
+    Some(remedy("shrink", text, vec!["sudo barswap setup".to_owned()]))
+}
+
+pub fn barswap(case: &Case) -> Option<Remedy> {
+    let potential = case.potential.as_ref().or(case.assumed.as_ref())?;
+    let live = if is_desktop(case) { potential.undeclared.live } else { potential.declared.live };
+    let would_shrink = shrink_k80(case).is_some();
+    let text = if is_locked_down(case) {
         "Use barswap with the rescan backend, one card at a time.".to_owned()
     } else if case.potential.is_none() {
         format!("Use barswap, which would work for a BAR of the usual {}.", Size(ASSUMED_BIG_BAR))
+    } else if would_shrink {
+        format!(
+            "Use barswap to swap the big BARs as they are, for {} at a time.",
+            counted(live, "die")
+        )
     } else {
         format!("Use barswap, for {} at a time, with no BIOS flash.", counted(live, "die"))
     };
-    (live > 0 && suits && case.lacking.iter().any(is_fixed))
-        .then(|| remedy("barswap", text, vec!["sudo barswap setup".to_owned()]))
+    let command = format!("sudo barswap setup{}", if would_shrink { " --no-shrink" } else { "" });
+    (live > 0 && case.lacking.iter().any(|gpu| suits(case, gpu)))
+        .then(|| remedy("barswap", text, vec![command]))
 }
 
 pub fn less_ram(case: &Case) -> Option<Remedy> {

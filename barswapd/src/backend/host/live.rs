@@ -13,7 +13,8 @@ use barswap_core::Range;
 use barswap_core::machine::Machine;
 use barswap_core::machine::live::System;
 use barswap_core::pci::{BarId, PciAddress, reg};
-use barswap_core::protocol::{OpenedWindow, Straps};
+use barswap_core::protocol::OpenedWindow;
+use barswap_core::routing::bus::Register;
 use barswap_core::schedule::Lease;
 use barswap_memory::{Mapping, MemoryType};
 
@@ -54,7 +55,13 @@ impl Live {
         self.system.device_dir(device).join(match attribute {
             Attribute::PowerControl => "power/control",
             Attribute::DriverOverride => "driver_override",
+            Attribute::ResetMethod => "reset_method",
+            Attribute::D3ColdAllowed => "d3cold_allowed",
         })
+    }
+
+    fn map_word(&self, address: u64) -> Result<Mapping> {
+        self.map(Range::sized(address, 4).context("BAR0 has no address")?)
     }
 
     fn refuse_under_lockdown(&self, what: &str, remedy: &str) -> Result<()> {
@@ -126,12 +133,30 @@ impl Host for Live {
         Ok(Box::new(Cgroup::open(lease)?))
     }
 
-    fn straps(&self, registers: u64, _: Range) -> Result<Straps> {
-        let [first, second] = Straps::OFFSETS.map(|offset| -> Result<u32> {
-            let register = Range::sized(registers + offset, 4).context("BAR0 has no address")?;
-            Ok(self.map(register)?.read_register(0)?)
-        });
-        Ok(Straps::new([first?, second?]))
+    fn read_register(&self, device: PciAddress, register: Register) -> Result<u32> {
+        match register {
+            Register::Memory(address) => Ok(self.map_word(address)?.read_register(0)?),
+            Register::Extended(offset) => {
+                let mut bytes = [0; 4];
+                match self
+                    .with_config(device, |config| config.read_exact_at(&mut bytes, offset.into()))
+                {
+                    // With pci=nommconf the file ends where extended config space would begin.
+                    Err(error) if error.kind() == ErrorKind::UnexpectedEof => Ok(u32::MAX),
+                    read => Ok(read.map(|()| u32::from_le_bytes(bytes))?),
+                }
+            }
+        }
+    }
+
+    fn write_register(&self, bar: BarId, register: Register, value: u32) -> Result<()> {
+        match register {
+            Register::Memory(address) => self.map_word(address)?.write_register(0, value)?,
+            Register::Extended(offset) => self.with_config(bar.device, |config| {
+                config.write_all_at(&value.to_le_bytes(), offset.into())
+            })?,
+        }
+        Ok(())
     }
 
     fn open_window(

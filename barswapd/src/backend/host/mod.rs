@@ -13,8 +13,8 @@ use anyhow::Result;
 use barswap_core::Range;
 use barswap_core::machine::Machine;
 use barswap_core::pci::{BarId, Header, PciAddress, PrefetchWindow, reg};
-use barswap_core::protocol::{OpenedWindow, Straps};
-use barswap_core::routing::bus::{Bus, BusError};
+use barswap_core::protocol::OpenedWindow;
+use barswap_core::routing::bus::{Bus, BusError, Controls, Register};
 use barswap_core::schedule::Lease;
 use barswap_memory::Mapping;
 pub use live::Live;
@@ -51,8 +51,11 @@ pub trait Host {
     /// Maps whatever answers at these CPU addresses.
     fn map(&self, addresses: Range) -> Result<Mapping>;
 
-    /// Reads the straps of an NVIDIA die whose register BAR is at `registers`.
-    fn straps(&self, registers: u64, big_bar: Range) -> Result<Straps>;
+    /// As [`Controls::read_register`].
+    fn read_register(&self, device: PciAddress, register: Register) -> Result<u32>;
+
+    /// As [`Controls::write_register`].
+    fn write_register(&self, bar: BarId, register: Register, value: u32) -> Result<()>;
 
     /// A descriptor with which a client can map a die there. `None` for want of the module.
     fn open_window(
@@ -97,4 +100,24 @@ impl Bus for ConfigSpace {
     fn write(&mut self, device: PciAddress, offset: u8, value: u32) -> Result<(), BusError> {
         self.0.write(device, offset, value).map_err(|error| BusError::Io { device, error })
     }
+}
+
+impl Controls for ConfigSpace {
+    fn read_register(&mut self, device: PciAddress, register: Register) -> Result<u32, BusError> {
+        self.0.read_register(device, register).map_err(|error| unreachable_register(device, &error))
+    }
+
+    fn write_register(
+        &mut self,
+        bar: BarId,
+        register: Register,
+        value: u32,
+    ) -> Result<(), BusError> {
+        let written = self.0.write_register(bar, register, value);
+        written.map_err(|error| unreachable_register(bar.device, &error))
+    }
+}
+
+fn unreachable_register(device: PciAddress, error: &anyhow::Error) -> BusError {
+    BusError::Register { device, error: io::Error::other(format!("{error:#}")) }
 }

@@ -1,7 +1,7 @@
 //! A simulated machine whose registers and die memory are files, so that like hardware it outlives
 //! the daemon.
 
-use std::cell::RefCell;
+use std::cell::{RefCell, RefMut};
 use std::fs::{self, DirBuilder, OpenOptions};
 use std::io;
 use std::os::fd::OwnedFd;
@@ -11,11 +11,11 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, ensure};
 use barswap_core::Range;
 use barswap_core::machine::Machine;
-use barswap_core::pci::{BarId, Header, PciAddress};
-use barswap_core::protocol::{OpenedWindow, Straps};
-use barswap_core::routing::bus::Bus;
+use barswap_core::pci::{BarId, Header, PciAddress, reg};
+use barswap_core::protocol::OpenedWindow;
+use barswap_core::routing::bus::{Bus, Controls, Register};
 use barswap_core::schedule::Lease;
-use barswap_core::sim::Fabric;
+use barswap_core::sim::{ChipState, Fabric};
 use barswap_memory::{Mapping, MemoryType};
 
 use rustc_hash::FxHashMap;
@@ -27,43 +27,89 @@ use crate::linux::job::Job;
 use crate::linux::setting::{Attribute, Setting};
 
 const HEADER_BYTES: usize = 64;
+const CHIP_BYTES: usize = size_of::<ChipState>();
 
 pub struct Simulated {
+    /// As it was at boot.
     machine: Machine,
     dir: PathBuf,
     /// Each function's header, in PCI order.
     registers: Mapping,
+    /// The registers that size each function's big BAR, in the same order.
+    chips: Mapping,
+    /// Each function's place in that order.
     positions: FxHashMap<PciAddress, usize>,
     /// Knows which bits take a write, and where an address leads. Its registers are scratch.
     fabric: RefCell<Fabric>,
 }
 
+/// Maps a file of words, which is first filled with `at_boot` unless it is to be resumed.
+fn map_words(path: &Path, at_boot: Vec<u32>, resume: bool) -> Result<Mapping> {
+    let bytes: Vec<_> = at_boot.into_iter().flat_map(u32::to_le_bytes).collect();
+    let open = || {
+        if !resume || !path.exists() {
+            fs::write(path, &bytes)?;
+        }
+        let file = OpenOptions::new().read(true).write(true).open(path)?;
+        Mapping::new(&file, 0, bytes.len() as u64, MemoryType::Cached)
+    };
+    open().with_context(|| format!("cannot set up {}", path.display()))
+}
+
 impl Simulated {
     /// With `resume` the registers are those that an earlier daemon left, and otherwise firmware's.
-    pub fn open(machine: Machine, state_dir: &Path, resume: bool) -> Result<Self> {
-        let dir = state_dir.join("sim");
-        let path = dir.join("registers");
-        let open = || {
-            DirBuilder::new().recursive(true).mode(0o700).create(&dir)?;
-            if !resume {
-                let headers = Fabric::new(machine.clone()).registers.into_values();
-                let words = headers.flat_map(|h| (0..64).step_by(4).map(move |at| h.get(at)));
-                fs::write(&path, words.flat_map(u32::to_le_bytes).collect::<Vec<_>>())?;
-            }
-            let file = OpenOptions::new().read(true).write(true).open(&path)?;
-            let length = (machine.devices.len() * HEADER_BYTES) as u64;
-            Mapping::new(&file, 0, length, MemoryType::Cached)
-        };
-        let registers = open().with_context(|| format!("cannot set up {}", path.display()))?;
-        let positions =
-            machine.devices.iter().map(|it| it.address).zip((0..).step_by(HEADER_BYTES));
+    pub fn open(fabric: Fabric, state_dir: &Path, resume: bool) -> Result<Self> {
+        let (machine, dir) = (fabric.machine().clone(), state_dir.join("sim"));
+        let made = DirBuilder::new().recursive(true).mode(0o700).create(&dir);
+        made.with_context(|| format!("cannot make {}", dir.display()))?;
+        let headers =
+            fabric.registers.values().flat_map(|h| (0..64).step_by(4).map(|at| h.get(at)));
+        let chips =
+            fabric.registers.keys().flat_map(|&it| fabric.chip_state(it).unwrap_or_default());
         Ok(Self {
-            positions: positions.collect(),
-            fabric: Fabric::new(machine.clone()).into(),
+            registers: map_words(&dir.join("registers"), headers.collect(), resume)?,
+            chips: map_words(&dir.join("chips"), chips.collect(), resume)?,
+            positions: machine.devices.iter().map(|it| it.address).zip(0..).collect(),
+            fabric: fabric.into(),
             machine,
             dir,
-            registers,
         })
+    }
+
+    /// The fabric, with these functions as the files have them.
+    fn load(
+        &self,
+        devices: impl IntoIterator<Item = PciAddress>,
+    ) -> io::Result<RefMut<'_, Fabric>> {
+        let mut fabric = self.fabric.borrow_mut();
+        for device in devices {
+            let Some(position) = self.position(device) else { continue };
+            let mut bytes = [0; CHIP_BYTES];
+            self.chips.read(position * CHIP_BYTES, &mut bytes).map_err(io::Error::other)?;
+            let state = std::array::from_fn(|i| u32::from_le_bytes(bytes.as_chunks().0[i]));
+            match self.header(device)? {
+                Header::ABSENT => fabric.registers.remove(&device),
+                header => fabric.registers.insert(device, header),
+            };
+            if fabric.chip_state(device).is_some_and(|known| known != state) {
+                fabric.set_chip_state(device, state);
+            }
+        }
+        Ok(fabric)
+    }
+
+    fn load_all(&self) -> io::Result<RefMut<'_, Fabric>> {
+        self.load(self.machine.devices.iter().map(|device| device.address))
+    }
+
+    /// Puts one of a function's registers from the fabric into its file.
+    fn store(&self, fabric: &Fabric, device: PciAddress, offset: u8) -> io::Result<()> {
+        let Some((position, header)) = self.position(device).zip(fabric.registers.get(&device))
+        else {
+            return Ok(());
+        };
+        let place = position * HEADER_BYTES + usize::from(offset);
+        self.registers.write(place, &header.get(offset).to_le_bytes()).map_err(io::Error::other)
     }
 
     fn position(&self, device: PciAddress) -> Option<usize> {
@@ -82,12 +128,7 @@ impl Simulated {
 
     /// What the registers lead these addresses to, and the offset there.
     fn memory_at(&self, addresses: Range) -> Result<(DieMemory, u64)> {
-        let mut fabric = self.fabric.borrow_mut();
-        let headers =
-            self.machine.devices.iter().map(|it| Ok((it.address, self.header(it.address)?)));
-        fabric.registers = headers.collect::<io::Result<_>>()?;
-        fabric.registers.retain(|_, header| *header != Header::ABSENT);
-        let (bar, offset) = fabric.decode(addresses)?;
+        let (bar, offset) = self.load_all()?.decode(addresses)?;
         Ok((self.memory(bar), offset))
     }
 }
@@ -106,22 +147,15 @@ impl Host for Simulated {
             bytes.fill(0xff);
             return Ok(());
         };
-        self.registers.read(position + usize::from(offset), bytes).map_err(io::Error::other)
+        self.registers
+            .read(position * HEADER_BYTES + usize::from(offset), bytes)
+            .map_err(io::Error::other)
     }
 
     fn write(&self, device: PciAddress, offset: u8, value: u32) -> io::Result<()> {
-        let Some(position) = self.position(device) else { return Ok(()) };
-        let (header, mut fabric) = (self.header(device)?, self.fabric.borrow_mut());
-        if header == Header::ABSENT {
-            return Ok(());
-        }
-        fabric.registers.insert(device, header);
-        let stored = (fabric.write(device, offset, value))
-            .and_then(|()| fabric.read(device, offset))
-            .map_err(io::Error::other)?;
-        self.registers
-            .write(position + usize::from(offset), &stored.to_le_bytes())
-            .map_err(io::Error::other)
+        let mut fabric = self.load([device])?;
+        fabric.write(device, offset, value).map_err(io::Error::other)?;
+        self.store(&fabric, device, offset)
     }
 
     /// The simulator has no kernel that could suspend a bridge or bind a driver.
@@ -155,8 +189,21 @@ impl Host for Simulated {
         Ok(Mapping::new(&file, offset, addresses.size(), MemoryType::Cached)?)
     }
 
-    fn straps(&self, _: u64, big_bar: Range) -> Result<Straps> {
-        Ok(Straps::for_size(big_bar.size()))
+    fn read_register(&self, device: PciAddress, register: Register) -> Result<u32> {
+        Ok(self.load_all()?.read_register(device, register)?)
+    }
+
+    fn write_register(&self, bar: BarId, register: Register, value: u32) -> Result<()> {
+        let mut fabric = self.load_all()?;
+        fabric.write_register(bar, register, value)?;
+        // A write that goes astray changes another die, so all are stored.
+        for (&device, position) in &self.positions {
+            let Some(state) = fabric.chip_state(device) else { continue };
+            self.chips.write(position * CHIP_BYTES, state.map(u32::to_le_bytes).as_flattened())?;
+            (0..reg::BAR_COUNT)
+                .try_for_each(|index| self.store(&fabric, device, reg::bar(index)))?;
+        }
+        Ok(())
     }
 
     fn open_window(

@@ -73,10 +73,7 @@ impl Card {
         rescan(&self.bus()?.join("rescan"))?;
         let system = System::default();
         for &(function, id) in &self.functions {
-            ensure!(
-                system.id(function).is_ok_and(|found| found == id),
-                "the rescan did not find {id} at {function}; check the card's power and riser"
-            );
+            check_found(function, id)?;
             if !wanted.contains(&function) {
                 unbind(function)?;
             }
@@ -114,6 +111,37 @@ impl Card {
         let number: u8 = number.trim().parse()?;
         Ok(format!("/sys/class/pci_bus/{:04x}:{number:02x}", gate.domain).into())
     }
+}
+
+/// Has the kernel size and place afresh all that is behind some root ports.
+#[derive(Serialize, Deserialize)]
+pub struct Reassign {
+    /// It reprograms no bridge that is enabled, so the ports themselves are removed.
+    pub ports: Vec<PciAddress>,
+    /// The dies' functions, which must come back, and are left with no driver.
+    pub functions: Vec<(PciAddress, PciId)>,
+}
+
+impl Reassign {
+    pub fn run(&self) -> Result<()> {
+        // udev's hook waits for this, and so finds the overrides set and leaves them alone.
+        let _lock = lock::wait_for(Path::new(RESCAN_ALL))?;
+        let unbind_all = || self.functions.iter().try_for_each(|&(function, _)| unbind(function));
+        unbind_all()?;
+        let present = self.ports.iter().map(|&port| sysfs(port, "remove")).filter(|it| it.exists());
+        present.into_iter().try_for_each(|path| write(&path, "1"))?;
+        write(Path::new(RESCAN_ALL), "1")?;
+        unbind_all()?;
+        self.functions.iter().try_for_each(|&(function, id)| check_found(function, id))
+    }
+}
+
+fn check_found(function: PciAddress, id: PciId) -> Result<()> {
+    ensure!(
+        System::default().id(function).is_ok_and(|found| found == id),
+        "the rescan did not find {id} at {function}; check the card's power and riser"
+    );
+    Ok(())
 }
 
 fn rescan(switch: &Path) -> Result<()> {

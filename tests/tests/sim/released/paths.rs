@@ -157,7 +157,7 @@ methods! {
     barswap_core::sim::Description: captured;
     barswap_core::sim::Fabric: new machine decode;
     barswap_core::sim::Figures: parse amend;
-    barswap_core::sim::Rig: built_in load load_with_boards describe machine;
+    barswap_core::sim::Rig: built_in load describe machine;
     barswap_core::sim::SparseMemory: read write;
     barswap_core::status::Status: of;
     barswap_core::Range: ALL new sized start last end size has covers overlaps intersection join

@@ -1,6 +1,6 @@
-//! `demo`: the daemon's lease engine, on a simulated rig inside this process.
+//! The daemon's lease engine, swapping every die of a simulated rig through its slots.
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, bail};
 use barswap_core::config::Config;
 use barswap_core::layout::Layout;
 use barswap_core::lease::{Answer, Ask, Caller, Engine, Event, Kind, Wish};
@@ -13,15 +13,21 @@ use barswap_core::seating::need::{Access, Want};
 use barswap_core::sim::{BusExecutor, Rig, SparseMemory};
 use barswap_core::size::Size;
 use barswap_core::text::{counted, named};
-use barswap_core::{CardIndex, ClientId, LeaseId};
-use serde_json::json;
+use barswap_core::{CardIndex, ClientId, LeaseId, Range};
 
-use crate::output::Output;
+use super::{check_patterns, write_patterns};
 use crate::status::slot_map;
 
-const PATTERN_BYTES: u64 = 4096;
+pub struct Swapped {
+    pub status: Status,
+    pub verified: usize,
+    pub writes_per_swap: usize,
+    /// Why the dies do not fit as they are.
+    pub problem: String,
+    pub text: String,
+}
 
-pub fn run(output: Output) -> Result<()> {
+pub fn run() -> Result<Swapped> {
     let mut rig = DemoRig::start()?;
     let layout = rig.engine.layout().clone();
     let cards: Vec<_> = layout.inventory().cards.iter().map(|card| card.index).collect();
@@ -29,8 +35,8 @@ pub fn run(output: Output) -> Result<()> {
 
     for &card in &cards {
         let (grant, _) = rig.acquire(Want::Card(card))?;
-        for (address, pattern) in grant.dies.iter().flat_map(patterns) {
-            memory.write(&rig.executor.bus.bus, address, &pattern)?;
+        for window in &grant.dies {
+            write_patterns(&mut memory, &rig.executor.bus.bus, window.index, addresses(window)?)?;
         }
         rig.release(grant.lease)?;
     }
@@ -42,11 +48,7 @@ pub fn run(output: Output) -> Result<()> {
         let (grant, opening) = rig.acquire(Want::Card(card))?;
         swap.writes = [closing.writes, opening.writes].concat();
         for window in &grant.dies {
-            for (address, pattern) in patterns(window) {
-                let mut found = vec![0; pattern.len()];
-                memory.read(&rig.executor.bus.bus, address, &mut found)?;
-                ensure!(found == pattern, "die {} gave back the wrong data", window.index);
-            }
+            check_patterns(&memory, &rig.executor.bus.bus, window.index, addresses(window)?)?;
             verified += 1;
         }
         closing = rig.release(grant.lease)?;
@@ -57,39 +59,31 @@ pub fn run(output: Output) -> Result<()> {
     let mut status = Status::of_engine(&rig.engine, Capacity::of(&layout), rig.executor.now);
     status.simulated = true;
     status.counters.config_writes = rig.executor.written.writes.len() as u64;
-    let mut result = json!(status);
-    result["verified_dies"] = verified.into();
-    result["writes_per_card_swap"] = swap.writes.len().into();
-    output.print(&result, || {
-        let (dies, machine) = (layout.inventory().dies.len(), layout.machine());
-        format!(
-            "This is a simulation: no hardware is touched.\n\
-             {count} {name} cards have {dies} BARs of {size}. A {bits}-bit CPU has room for {slots}.\n\n\
-             Wrote different data to both ends of all {dies} dies, one card at a time.\n\
-             Swapped each card in again and read it back: {verified} of {dies} dies intact.\n\
-             Checked the safety rules after each of the {writes} config writes.\n\n\
-             Swapping one card for another takes {per_swap}:\n{swap}\n\
-             Now card 3 ({pair}) is leased, and one more die beside it:\n{map}",
-            count = cards.len(),
-            name = layout.inventory().cards[0].name,
-            size = Size(card.dies[0].size),
-            bits = machine.address_bits,
-            slots = layout.slots().len(),
-            writes = status.counters.config_writes,
-            per_swap = counted(swap.writes.len(), "config write"),
-            pair = named("die", card.dies.iter().map(|die| die.index)),
-            map = slot_map(&status),
-        )
-    })
+    let dies = layout.inventory().dies.len();
+    let problem = format!(
+        "{count} {name} cards have {dies} BARs of {size}. A {bits}-bit CPU has room for {slots}.",
+        count = cards.len(),
+        name = layout.inventory().cards[0].name,
+        size = Size(card.dies[0].size),
+        bits = layout.machine().address_bits,
+        slots = layout.slots().len(),
+    );
+    let text = format!(
+        "Wrote different data to both ends of all {dies} dies, one card at a time.\n\
+         Swapped each card in again and read it back: {verified} of {dies} dies intact.\n\
+         Checked the safety rules after each of the {writes} config writes.\n\n\
+         Swapping one card for another takes {per_swap}:\n{swap}\n\
+         Now card 3 ({pair}) is leased, and one more die beside it:\n{map}",
+        writes = status.counters.config_writes,
+        per_swap = counted(swap.writes.len(), "config write"),
+        pair = named("die", card.dies.iter().map(|die| die.index)),
+        map = slot_map(&status),
+    );
+    Ok(Swapped { status, verified, writes_per_swap: swap.writes.len(), problem, text })
 }
 
-/// Data for each end of a window that no other die or end has, with its CPU address.
-fn patterns(window: &Window) -> [(u64, Vec<u8>); 2] {
-    [0, window.size - PATTERN_BYTES].map(|offset| {
-        let text = format!("die {} at offset {offset:#x}; ", window.index);
-        let bytes = text.bytes().cycle().zip(0..PATTERN_BYTES).map(|(byte, _)| byte);
-        (window.base + offset, bytes.collect())
-    })
+fn addresses(window: &Window) -> Result<Range> {
+    Range::sized(window.base, window.size).context("the window is empty")
 }
 
 struct DemoRig {

@@ -1,0 +1,180 @@
+//! A layout while it is being made: the managed dies, their seats, and the space below 4 GiB.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use super::fixed::{Fixed, Place};
+use super::{Hindrance, LowSpace, MIN_SLOT, Rules, Seat, Tree, Usable, companions, hindrance};
+use crate::DieIndex;
+use crate::config::{Backend, Config};
+use crate::machine::Machine;
+use crate::machine::inventory::{Die, Inventory};
+use crate::pci::BarId;
+
+/// The most seats considered for one die.
+const MAX_SEATS: usize = 512;
+
+pub(super) struct Draft<'a> {
+    pub machine: &'a Machine,
+    pub inventory: &'a Inventory,
+    pub config: &'a Config,
+    rules: Rules,
+    /// The managed dies, in PCI order.
+    pub dies: Vec<&'a Die>,
+    pub fixed: BTreeMap<DieIndex, Fixed>,
+    pub low: LowSpace,
+}
+
+impl<'a> Draft<'a> {
+    pub fn new(
+        machine: &'a Machine,
+        inventory: &'a Inventory,
+        config: &'a Config,
+        rules: Rules,
+        dies: Vec<&'a Die>,
+    ) -> Self {
+        let (fixed, low) = Default::default();
+        Self { machine, inventory, config, rules, dies, fixed, low }
+    }
+
+    fn is_by_kernel(&self) -> bool {
+        self.config.backend == Backend::Rescan
+    }
+
+    pub fn may_use_undeclared_space(&self) -> bool {
+        self.config.allow_undeclared_space && !self.is_by_kernel()
+    }
+
+    pub fn tree(&self) -> Tree {
+        self.tree_within(self.may_use_undeclared_space())
+    }
+
+    pub fn tree_within(&self, undeclared: bool) -> Tree {
+        Tree::new(self.machine, self.inventory, &self.dies, &self.fixed, undeclared)
+    }
+
+    /// The dies that have no fixed place, or none yet.
+    pub fn unfixed(&self) -> impl Iterator<Item = &'a Die> {
+        self.dies.iter().copied().filter(|die| !self.fixed.contains_key(&die.index))
+    }
+
+    /// Those of them that have at least one seat in the slots.
+    pub fn seats(&self, tree: &Tree) -> BTreeMap<DieIndex, Usable> {
+        let machine = self.machine;
+        let big_bar = |die: &Die| die.big_bar(machine).and_then(|(id, bar)| Some((id, bar.size?)));
+        // Twice what all dies take at once is ample, and keeps a wide CPU's table short.
+        let ample = (self.unfixed().filter_map(big_bar))
+            .fold(0u64, |sum, (_, size)| sum.saturating_add(size.max(MIN_SLOT).saturating_mul(2)));
+        let seat = |die: &Die| {
+            let (big_bar, big_bar_size) = big_bar(die)?;
+            let size = big_bar_size.max(MIN_SLOT);
+            let path = tree.path(machine, die);
+            let seats: Vec<_> = (tree.nodes[*path.last()?].rooms.iter())
+                .flat_map(|room| room.aligned_blocks(size).take(MAX_SEATS))
+                .filter(|&slots| tree.reaches(&path, slots))
+                .take(usize::try_from(ample / size).map_or(MAX_SEATS, |count| count.min(MAX_SEATS)))
+                .map(|slots| Seat { die: die.index, slots, flank: None })
+                .collect();
+            let usable = Usable { big_bar, big_bar_size, path, seats, flanked: None };
+            (!usable.seats.is_empty()).then_some((die.index, usable))
+        };
+        let reachable =
+            self.unfixed().filter(|die| hindrance::narrow_bridge(machine, die).is_none());
+        reachable.filter_map(seat).collect()
+    }
+
+    /// The dies that have neither a fixed place nor a seat, and why.
+    pub fn seatless(&self) -> Vec<(DieIndex, Hindrance)> {
+        let tree = self.tree();
+        let seated = self.seats(&tree);
+        let seatless: Vec<_> =
+            self.unfixed().filter(|it| !seated.contains_key(&it.index)).collect();
+        if seatless.is_empty() {
+            return Vec::new();
+        }
+        let possible = self.seats(&self.tree_within(true));
+        let why = |die: &Die| match hindrance::of_space(
+            self.machine,
+            &tree,
+            die,
+            possible.contains_key(&die.index),
+        ) {
+            Hindrance::Undeclared(size) if self.is_by_kernel() => Hindrance::NoRootWindow(size),
+            other => other,
+        };
+        seatless.into_iter().map(|die| (die.index, why(die))).collect()
+    }
+
+    /// Makes room below 4 GiB: for registers first, then for `shrunk`, and then for companions.
+    pub fn pack_low_space(&mut self, shrunk: Vec<Vec<BarId>>) {
+        if self.is_by_kernel() {
+            return;
+        }
+        let mut wishes =
+            if self.rules == Rules::First { Vec::new() } else { self.register_wishes() };
+        wishes.extend(shrunk);
+        wishes.extend(self.companion_wishes());
+
+        // Moving anything above a die that has the kernel's addresses would take the module.
+        let tree = self.tree();
+        let mut movable: BTreeSet<_> = tree.nodes.iter().map(|node| node.address).collect();
+        for die in &self.dies {
+            if self.fixed.get(&die.index).is_none_or(|fixed| fixed.place != Place::Kernel) {
+                movable.extend(&die.functions);
+            }
+        }
+        self.low = LowSpace::plan(self.machine, &tree, &movable, &wishes, self.rules);
+    }
+
+    /// The dies whose registers have found no place, and so can never be used.
+    pub fn without_registers(&self) -> BTreeMap<DieIndex, Hindrance> {
+        let is_checked = self.rules != Rules::First && !self.is_by_kernel();
+        let lacking = |die: &&Die| {
+            let bar = self.unplaced_registers(die).find(|bar| !self.low.bars.contains_key(bar))?;
+            is_checked.then_some((die.index, Hindrance::NoLowSpace(bar)))
+        };
+        self.dies.iter().filter_map(lacking).collect()
+    }
+
+    /// The BARs that can only lie below 4 GiB, and that the kernel found no room for.
+    fn unplaced_registers(&self, die: &'a Die) -> impl Iterator<Item = BarId> {
+        let bars = die.bars(self.machine);
+        bars.filter(|(_, bar)| !bar.goes_high() && !bar.assigned).map(|(id, _)| id)
+    }
+
+    /// Whole cards first, then single dies. A switch that lacks its own BAR gets one with them.
+    fn register_wishes(&self) -> Vec<Vec<BarId>> {
+        let of_die = |die: &'a Die| {
+            let mut bars: Vec<_> = self.unplaced_registers(die).collect();
+            let has_none = bars.is_empty();
+            let above = self.machine.ancestors(die.address);
+            for bridge in above.filter(|bridge| bridge.parent.is_some() && !has_none) {
+                let own = bridge.bars.iter().filter(|bar| !bar.goes_high() && bar.size.is_some());
+                bars.extend(own.map(|bar| BarId { device: bridge.address, index: bar.index }));
+            }
+            bars
+        };
+        let cards = self.dies.chunk_by(|a, b| a.card == b.card).chain(self.dies.chunks(1));
+        let wishes = cards.map(|dies| dies.iter().copied().flat_map(of_die).collect::<Vec<_>>());
+        wishes.filter(|bars| !bars.is_empty()).collect()
+    }
+
+    /// A shrunk die's companions lie beside its big BAR, so it has no such wish.
+    fn companion_wishes(&self) -> Vec<Vec<BarId>> {
+        // With no driver there is no module either, and the kernel would not know of the move.
+        let has_driver = |die: &Die| {
+            self.inventory.card_of(die.index).board.driver.is_some() || self.config.driver.is_some()
+        };
+        let mut dies: Vec<_> = self.unfixed().collect();
+        dies.retain(|die| has_driver(die) && die.shrunk_from(self.machine).is_none());
+        // One low companion lets a pair be live in two slots, but sharing takes them all.
+        dies.sort_by_key(|die| {
+            let siblings = &self.inventory.card_of(die.index).dies;
+            let later = siblings.iter().filter(|&&other| other > die.index);
+            let round = if self.config.allow_shared { 0 } else { later.count() };
+            (!self.config.wants_resident(die.index), round)
+        });
+        let wish = |die| companions::of_die(self.machine, die).into_iter().map(|(bar, _)| bar);
+        let wishes = dies.into_iter().map(|die| wish(die).collect::<Vec<_>>());
+        wishes.filter(|bars| !bars.is_empty()).collect()
+    }
+}

@@ -1,0 +1,155 @@
+//! Noticing that a shrunk BAR has grown, as after a reset, and shrinking it again.
+//!
+//! Such a die answers at the wrong offsets with no error, so it is switched off at once. Its
+//! registers are its driver's while it has one, so it stays off until that is unbound.
+
+use std::collections::BTreeSet;
+
+use anyhow::{Result, bail};
+use barswap_core::DieIndex;
+use barswap_core::pci::{Header, PciAddress};
+use barswap_core::routing;
+use barswap_core::routing::bus::{Bus, BusError, set_decoding};
+use barswap_core::schedule::Scheduler;
+use barswap_core::shrink::Control;
+use log::{error, info, warn};
+
+use super::Hardware;
+
+const BOUND: &str = "its BAR has grown, as after a reset, so it is switched off until its driver has let \
+                     go. End what uses it, and restart barswapd if it is resident";
+
+/// How closely a size is checked.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Look {
+    AtHeaders,
+    /// Only once the bridges are known to be right, since this reads from BAR0.
+    AtStraps,
+}
+
+impl Hardware {
+    /// Fails if one of these dies is routed and has grown, and cannot be shrunk again.
+    pub(super) fn check_sizes(
+        &mut self,
+        scheduler: &Scheduler,
+        dies: impl Iterator<Item = DieIndex>,
+        look: Look,
+    ) -> Result<()> {
+        let (layout, seating) = (scheduler.layout(), scheduler.seating());
+        for die in dies.filter(|&die| layout.is_shrunk(die)) {
+            let Some(control) = self.control_of(scheduler, die) else { continue };
+            let device = control.bar.device;
+            if self.grown.contains_key(&device) || self.has_grown(scheduler, die, &control, look)? {
+                self.repair(scheduler)?;
+            }
+            let is_wanted = layout.is_resident(die) || seating.routed_seat(die).is_some();
+            if let Some(problem) = self.grown.get(&device).filter(|_| is_wanted) {
+                bail!("die {die} is unavailable: {problem}");
+            }
+        }
+        Ok(())
+    }
+
+    pub(super) fn switch_off_grown(&mut self, scheduler: &Scheduler, look: Look) -> Result<()> {
+        for (die, control) in self.shrunk_dies(scheduler) {
+            let device = control.bar.device;
+            if !self.grown.contains_key(&device)
+                && self.has_grown(scheduler, die, &control, look)?
+            {
+                warn!(
+                    "the BAR of die {die} ({device}) may have grown, as after a reset; see `dmesg`"
+                );
+                self.grown.insert(device, BOUND.to_owned());
+                self.release_promise(device);
+            }
+        }
+        // Several may have been reset together, and a driver may have switched one on again.
+        for device in Vec::from_iter(self.grown.keys().copied()) {
+            if self.header(device)? != Header::ABSENT {
+                set_decoding(self, device, false)?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Shrinks each die that is switched off and has no driver. True if one now needs its addresses.
+    pub(super) fn shrink_again(&mut self, scheduler: &Scheduler) -> Result<bool> {
+        let (layout, seating) = (scheduler.layout(), scheduler.seating());
+        let mut has_shrunk = false;
+        for (die, control) in self.shrunk_dies(scheduler) {
+            let device = control.bar.device;
+            if !self.grown.contains_key(&device)
+                || self.may_have_driver(scheduler, device)
+                || self.header(device)? == Header::ABSENT
+            {
+                continue;
+            }
+            self.carry_out(|bus| routing::plan_registers(bus, layout, seating, die))?;
+            match control.shrink(self) {
+                Ok(()) => {
+                    info!("shrank the BAR of die {die} again");
+                    self.grown.remove(&device);
+                    has_shrunk = true;
+                }
+                Err(cause) => {
+                    let problem =
+                        format!("its BAR has grown, and will not shrink again: {cause}. Reboot");
+                    error!("die {die} is switched off: {problem}");
+                    self.grown.insert(device, problem);
+                    set_decoding(self, device, false)?;
+                }
+            }
+        }
+        Ok(has_shrunk)
+    }
+
+    /// A die that does not answer at all is left to the plans, which say that it has gone.
+    fn has_grown(
+        &mut self,
+        scheduler: &Scheduler,
+        die: DieIndex,
+        control: &Control,
+        look: Look,
+    ) -> Result<bool, BusError> {
+        let device = control.bar.device;
+        let Some(seat) = scheduler.seating().place(scheduler.layout(), die) else {
+            return Ok(false);
+        };
+        let may_read_strap = look == Look::AtStraps && !self.may_have_driver(scheduler, device);
+        Ok(self.header(device)? != Header::ABSENT
+            && !control.holds(self, seat.slots.start(), may_read_strap)?)
+    }
+
+    fn may_have_driver(&self, scheduler: &Scheduler, device: PciAddress) -> bool {
+        self.host.driver(device).is_some() || self.settings.locked(scheduler).contains(&device)
+    }
+
+    fn shrunk_dies(&self, scheduler: &Scheduler) -> Vec<(DieIndex, Control)> {
+        let dies = scheduler.layout().managed_dies().map(|die| die.index);
+        dies.filter_map(|die| Some((die, self.control_of(scheduler, die)?))).collect()
+    }
+
+    /// `None` too for a die that can never be used, which is kept switched off anyway.
+    fn control_of(&self, scheduler: &Scheduler, die: DieIndex) -> Option<Control> {
+        let layout = scheduler.layout();
+        let functions = &layout.inventory().die(die).functions;
+        let control = self.controls.iter().find(|it| functions.contains(&it.bar.device))?;
+        layout.hindrance(die).is_none().then(|| control.clone())
+    }
+}
+
+/// A bus on which some functions seem not to be there, so that a plan leaves them alone.
+pub struct Without<'a> {
+    pub bus: &'a mut dyn Bus,
+    pub hidden: BTreeSet<PciAddress>,
+}
+
+impl Bus for Without<'_> {
+    fn header(&mut self, device: PciAddress) -> Result<Header, BusError> {
+        if self.hidden.contains(&device) { Ok(Header::ABSENT) } else { self.bus.header(device) }
+    }
+
+    fn write(&mut self, device: PciAddress, offset: u8, value: u32) -> Result<(), BusError> {
+        self.bus.write(device, offset, value)
+    }
+}
