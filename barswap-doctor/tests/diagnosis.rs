@@ -44,21 +44,21 @@ fn each_machine_gets_its_causes_its_count_and_its_remedies() {
             K80,
             &[NoHighWindow][..],
             2,
-            &["pci=nocrs", "above-4g", "barswap"][..],
+            &["shrink", "pci=nocrs", "above-4g", "barswap"][..],
         ),
-        ("ram = '8G'", &k80x8, &[TooManyDies], 3, &["barswap"]),
+        ("ram = '8G'", &k80x8, &[TooManyDies], 3, &["shrink", "barswap"]),
         (
             "ram = '16G'; high_window = false",
             &k80x8,
             &[NoHighWindow, TooManyDies],
             2,
-            &["barswap", "less-ram"],
+            &["shrink", "barswap", "less-ram"],
         ),
         ("ram = '16G'", M40, &[KernelOversizing], 1, &["barswap"]),
         ("ram = '16G'; high_window = false", M40, &[NoHighWindow], 1, &["barswap"]),
         ("ram = '8G'", M40, &[KernelOversizing], 1, &["pci=realloc", "barswap"]),
         ("ram = '32G'; high_window = false", M40, &[NoHighWindow, RamInTheWay], 0, &["less-ram"]),
-        ("ram = '8G'", &narrow, &[No64BitBridge], 0, &["move-card"]),
+        ("ram = '8G'", &narrow, &[No64BitBridge], 0, &["shrink", "move-card"]),
         (
             "ram = '8G'; high_window = false",
             m60,
@@ -80,7 +80,15 @@ fn a_high_window_that_is_too_small_is_told_from_the_kernels_rounding() {
     report.machine.root_windows[1].range = Range::sized(16 * GIB, 24 * GIB).unwrap();
     let diagnosis = of(&report);
     assert_eq!(diagnosis.causes, [WindowTooSmall]);
-    assert_eq!(diagnosis.remedies[1].commands, ["sudo barswap setup"]);
+    assert_eq!(diagnosis.remedies[0].commands, ["sudo barswap setup"]);
+    assert_eq!(diagnosis.remedies[2].commands, ["sudo barswap setup --no-shrink"]);
+}
+
+#[test]
+fn k80s_that_have_their_bars_because_they_are_shrunk_still_need_barswap() {
+    let diagnosis =
+        of(&report("ram = '8G'", &format!("{K80}count = 8\nbig_bar = '256M'\nplaced = true")));
+    assert_eq!((diagnosis.max_live_dies, remedies(&diagnosis)), (Some(16), vec!["keep-shrinking"]));
 }
 
 #[test]

@@ -156,3 +156,12 @@ fn a_bmc_and_integrated_graphics_are_not_dies() {
     let dies = Topology::of(&report, &Config::default()).dies;
     assert_eq!(Vec::from_iter(dies.iter().map(|die| (die.index.0, die.address.bus))), [(0, 5)]);
 }
+
+#[test]
+fn a_k80_with_a_small_bar_is_shown_as_shrunk() {
+    let k80 = "[[card]]\nid = '10de:102d'\n";
+    let report = rig(&format!("{k80}big_bar = '256M'\nplaced = true\n{k80}"));
+    let shrunk = Vec::from_iter(topology(&report).dies.iter().map(|die| die.shrunk));
+    assert_eq!(shrunk, [true, true, false, false]);
+    assert_eq!(texts(&report).iter().filter(|text| text.contains("shrunk")).count(), 2);
+}

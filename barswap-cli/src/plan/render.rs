@@ -136,7 +136,7 @@ fn estimates(instance: &Instance) -> String {
 fn at_once(AtOnce { fit, exclusive, shared, .. }: AtOnce) -> String {
     let shared = (shared > exclusive).then(|| format!(", or {shared} taking turns with --share"));
     format!(
-        "The free dies have memory for {}. The slots run {exclusive} at once{}.",
+        "The free dies have memory for {}. This machine runs {exclusive} at once{}.",
         counted(fit, "such instance"),
         shared.unwrap_or_default()
     )

@@ -278,7 +278,11 @@ impl Rig {
         }
     }
 
-    fn parse(text: &str, boards: &Boards) -> Result<Description, String> {
+    /// All that the text of a rig file describes.
+    ///
+    /// # Errors
+    /// As [`Rig::machine`].
+    pub fn parse(text: &str, boards: &Boards) -> Result<Description, String> {
         let mut rig: Self = file::parse_toml(text)?;
         rig.check_boards()?;
         rig.complete_cards(boards)?;

@@ -1,9 +1,10 @@
 //! The checker can fail: each rule is broken by a plan that is wrong on purpose.
 
-use barswap_core::pci::{PciAddress, reg};
-use barswap_core::routing::bus::{Bus, BusError};
+use barswap_core::pci::{BarId, PciAddress, reg};
+use barswap_core::routing::bus::{Bus, BusError, Controls, Register};
 use barswap_core::routing::check::Violation;
 use barswap_core::routing::plan::Plan;
+use barswap_core::shrink::strap;
 use barswap_core::{DieIndex, routing};
 
 use crate::host::Host;
@@ -94,6 +95,22 @@ fn a_write_to_an_unmanaged_device_is_caught_before_it_arrives() {
     let found = violation(host.world.wire.write(display, reg::bar(0), 0));
     assert_eq!(found, Violation::NeighbourWritten(display));
     assert_eq!(host.world.wire.header(display).unwrap(), before);
+}
+
+#[test]
+fn a_strap_write_that_would_reach_another_die_or_resize_a_routed_bar_is_caught() {
+    let mut host = Host::started(k80x8());
+    host.acquire(request(0, card(0)));
+    let dies = [0, 1].map(|die| host.layout().inventory().die(DieIndex(die)).address);
+    let checked = &mut host.world.wire.checked;
+    let before = checked.bus.chip_state(dies[0]);
+    let strap = checked.header(dies[0]).unwrap().bar_address(0) + u64::from(strap::OFFSETS[0]);
+    let mut write = |device| {
+        violation(checked.write_register(BarId { device, index: 1 }, Register::Memory(strap), 0))
+    };
+    assert!(matches!(write(dies[1]), Violation::StrayWrite { .. }));
+    assert!(matches!(write(dies[0]), Violation::ResizedLive(_)));
+    assert_eq!(checked.bus.chip_state(dies[0]), before);
 }
 
 #[test]

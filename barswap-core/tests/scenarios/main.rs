@@ -20,6 +20,7 @@ mod rig_files;
 mod rigs;
 mod scenario;
 mod sharing;
+mod shrinking;
 mod swaps;
 mod topology;
 mod waking;

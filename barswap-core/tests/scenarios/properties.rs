@@ -34,7 +34,7 @@ fn play_seed(seed: u32, tally: &RefCell<Tally>) {
     let outcome = runner(seed, 1).run(&cases, |(topology, at_boot, steps, at_stop)| {
         // On few random machines do shared jobs with drivers contend for slots.
         let crowded = || configured(&format!("{OLD_BOARD}{K80}count = 5"), SHARED_DRIVER);
-        let layout = if seed % 5 == 4 { crowded() } else { topology.layout().unwrap() };
+        let layout = if seed % 5 == 4 { crowded() } else { topology.layout() };
         let mut tally = tally.borrow_mut();
         let swapped = layout.swapped_dies().count();
         *tally.entry("machines that swap").or_default() += u32::from(swapped > 0);
@@ -44,6 +44,10 @@ fn play_seed(seed: u32, tally: &RefCell<Tally>) {
         *tally.entry("machines with low companions").or_default() += u32::from(is_repacked);
         *tally.entry("machines with resident dies").or_default() +=
             u32::from(!layout.residents().is_empty());
+        let is_shrunk = layout.managed_dies().any(|die| layout.is_shrunk(die.index));
+        *tally.entry("machines with shrunk dies").or_default() += u32::from(is_shrunk);
+        *tally.entry("machines that shrink and swap").or_default() +=
+            u32::from(is_shrunk && swapped > 0);
         *tally.entry("steps").or_default() += u32::try_from(steps.len()).unwrap();
         play(layout, &at_boot, &steps, &at_stop, &mut tally);
         Ok(())
@@ -67,6 +71,8 @@ fn every_rule_holds_through_any_events_and_kills_on_any_machine() {
         ("machines short of slots", 20),
         ("machines with low companions", 30),
         ("machines with resident dies", 5),
+        ("machines with shrunk dies", 10),
+        ("machines that shrink and swap", 5),
         ("leases with flanks", 20),
         ("turns", 100),
         ("jobs secured", 10),
@@ -93,7 +99,7 @@ fn every_rule_holds_through_any_events_and_kills_on_any_machine() {
 #[test]
 fn slots_are_aligned_apart_and_clear_of_what_others_own() {
     let outcome = runner(setting("BARSWAP_SEED", 0), 500).run(&any_topology(), |topology| {
-        let layout = topology.layout().unwrap();
+        let layout = topology.layout();
         let machine = layout.machine();
         let managed = layout.managed();
         for pair in layout.slots().windows(2) {

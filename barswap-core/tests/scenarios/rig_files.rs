@@ -61,6 +61,11 @@ fn each_mistake_is_named() {
         (k80(&BOARD.repeat(2)), "board 1234:5678: it is listed twice"),
         (k80(&format!("{BOARD}dies = 0")), "dies must be 1 to 4"),
         (k80(&format!("{BOARD}driver = 'nvidia'")), "belongs in the config"),
+        (k80(&format!("{BOARD}shrink = true")), "belongs in the config"),
+        (topped("stuck = [2]", ""), "STUCK"),
+        (topped("dead = ['16G']", ""), "DEAD"),
+        (topped("high_window = 'yes'", ""), "HIGH"),
+        (k80("[[neighbour]]\nbar = '1M'\naddress = 0x1000"), "ADDRESS"),
     ] {
         let error = Rig::machine(&text, &Config::default().board_table()).unwrap_err();
         assert!(error.contains(words), "{text}\n{error}");
@@ -70,7 +75,7 @@ fn each_mistake_is_named() {
 #[test]
 fn an_unknown_name_is_answered_with_the_built_in_ones() {
     let error = Rig::load("k80x9".as_ref(), &Config::default().board_table()).unwrap_err();
-    assert!(error.to_string().contains("the built-in ones are k80x8, l40s-2-2-4"), "{error}");
+    assert!(error.to_string().contains("the built-in ones are k80x8, btc-s37"), "{error}");
 }
 
 #[test]
@@ -94,7 +99,7 @@ fn every_die_of_every_built_in_rig_can_be_leased() {
             Host::started(layout.clone()).acquire(request(0, dies(&[die.index.0])));
         }
     }
-    assert_eq!(counts, [16, 16, 4, 8, 2]);
+    assert_eq!(counts, [16, 16, 16, 4, 8, 2]);
 }
 
 #[test]

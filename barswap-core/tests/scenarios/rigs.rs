@@ -4,11 +4,14 @@ use barswap_core::config::Config;
 use barswap_core::layout::Layout;
 use barswap_core::lease::{Ask, Caller, Kind, Wish};
 use barswap_core::machine::Machine;
+use barswap_core::routing::bus::read_headers;
+use barswap_core::routing::check::Checked;
+use barswap_core::routing::plan_restore;
 use barswap_core::schedule::{Holder, Lease, Patience};
 use barswap_core::seating::need::{Access, Mode, Need, Want};
-use barswap_core::sim::Rig;
+use barswap_core::sim::{Description, Fabric, Rig};
 use barswap_core::size::GIB;
-use barswap_core::{CardIndex, ClientId, DieIndex};
+use barswap_core::{CardIndex, ClientId, DieIndex, shrink};
 
 /// The start of a rig file for the machines that barswap was made for.
 pub const OLD_BOARD: &str = "address_bits = 36\nram = '8G'\n";
@@ -29,6 +32,28 @@ pub fn layout(rig: &str) -> Layout {
 
 pub fn configured(rig: &str, config: &str) -> Layout {
     Layout::new(machine(rig), &Config::parse(config).unwrap())
+}
+
+/// Shrinks as barswapd does, with the checker after each write, and then puts everything back.
+/// Returns the layout of the machine as it was in between.
+pub fn shrunk(rig: &Description, config: &Config) -> Layout {
+    let machine = &rig.report.machine;
+    let (mut fabric, registers) = (Fabric::of(rig), Layout::of_registers(machine, config));
+    let (booted, original) = (fabric.clone(), read_headers(&mut fabric, registers.managed()));
+    let original = original.unwrap();
+    let mut bus = Checked::new(fabric, machine.clone(), &original).unwrap();
+
+    let record = shrink::rehearse(&mut bus, machine, config).unwrap();
+    let small = record.apply(machine.clone());
+    assert_eq!(small.devices, bus.bus.machine().devices, "the record is not true");
+
+    shrink::put_controls_back(&mut bus, &registers, &record, &original).unwrap();
+    plan_restore(&mut bus, machine, &original).unwrap().apply(&mut bus).unwrap();
+    assert_eq!(bus.bus.registers, booted.registers);
+    for device in &machine.devices {
+        assert_eq!(bus.bus.chip_state(device.address), booted.chip_state(device.address));
+    }
+    Layout::new(small, config)
 }
 
 /// Eight K80s under a CPU with 36 address bits.

@@ -4,11 +4,11 @@ use std::fmt;
 
 use barswap_core::config::Config;
 use barswap_core::layout::Layout;
-use barswap_core::sim::Rig;
+use barswap_core::sim::{Description, Rig};
 use proptest::prelude::*;
 use proptest::sample::select;
 
-use crate::rigs::DRIVER;
+use crate::rigs::{DRIVER, shrunk};
 
 /// An M40, a K80 and an M10: one, two and four dies.
 const BOARDS: [&str; 5] = ["10de:17fd", "10de:102d", "10de:102d", "10de:17fd", "10de:13bd"];
@@ -20,11 +20,15 @@ pub struct Topology {
 }
 
 impl Topology {
+    pub fn layout(&self) -> Layout {
+        let (rig, config) = self.parse().unwrap();
+        shrunk(&rig, &config)
+    }
+
     /// `None` if no firmware could set the machine up.
-    pub fn layout(&self) -> Option<Layout> {
+    fn parse(&self) -> Option<(Description, Config)> {
         let config = Config::parse(&self.config).unwrap();
-        let machine = Rig::machine(&self.rig, &config.board_table()).ok()?;
-        Some(Layout::new(machine, &config))
+        Some((Rig::parse(&self.rig, &config.board_table()).ok()?, config))
     }
 }
 
@@ -38,29 +42,35 @@ pub fn any_topology() -> impl Strategy<Value = Topology> {
     // Slots are scarce only on narrow CPUs, and scarcity is what makes swaps.
     let address_bits = prop_oneof![6 => Just(36), 2 => Just(37), 1 => 38..=46];
     let ram = select(&[8, 2, 4, 6, 12, 16, 24, 32][..]);
-    let high_window = prop::bool::weighted(0.8);
+    let high_window = prop_oneof![7 => Just("true"), 2 => Just("false"), 1 => Just("'1G'")];
+    let stuck = prop_oneof![4 => Just("[]"), 1 => select(&["[0]", "[1]", "[1, 2]"][..])];
     let cards = prop::collection::vec(card(), 1..=4);
     let neighbours = prop::collection::vec(neighbour(), 0..=2);
     let low_window = prop_oneof![Just(1280), 32..700];
-    (address_bits, ram, low_window, high_window, config(), cards, neighbours)
-        .prop_map(|(bits, ram, low_window, high_window, config, cards, neighbours)| {
+    (address_bits, ram, low_window, high_window, stuck, config(), cards, neighbours)
+        .prop_map(|(bits, ram, low_window, high_window, stuck, config, cards, neighbours)| {
             let rig = format!(
                 "address_bits = {bits}\nram = '{ram}G'\nlow_window = '{low_window}M'\n\
-                 high_window = {high_window}\n{}{}",
+                 high_window = {high_window}\nstuck = {stuck}\n{}{}",
                 cards.concat(),
                 neighbours.concat()
             );
             Topology { rig, config }
         })
-        .prop_filter("no firmware could boot it", |topology| topology.layout().is_some())
+        .prop_filter("no firmware could boot it", |topology| topology.parse().is_some())
 }
 
 fn config() -> impl Strategy<Value = String> {
     let mostly = || prop::bool::weighted(0.7);
     let resident = prop_oneof![12 => Just("false"), 1 => Just("true"), 3 => select(&["[0]", "[1]", "[0, 1]"][..])];
-    (mostly(), mostly(), mostly(), resident).prop_map(|(undeclared, shared, has_driver, resident)| {
+    let shrink = prop_oneof![
+        6 => Just(""),
+        3 => Just("shrink = true"),
+        1 => Just("shrink = true\n[[board]]\nid = '10de:17fd'\nshrink = true"),
+    ];
+    (mostly(), mostly(), mostly(), resident, shrink).prop_map(|(undeclared, shared, has_driver, resident, shrink)| {
         let driver = if has_driver { DRIVER } else { "" };
-        format!("allow_undeclared_space = {undeclared}\nallow_shared = {shared}\nresident = {resident}\n{driver}")
+        format!("allow_undeclared_space = {undeclared}\nallow_shared = {shared}\nresident = {resident}\n{driver}{shrink}\n")
     })
 }
 
@@ -75,6 +85,8 @@ fn card() -> impl Strategy<Value = String> {
         1 => Just("placed = true\nboot_display = true\n"),
         1 => Just("wide_bridge = false\n"),
         1 => Just("dies = 1\n"),
+        2 => Just("resizable = true\n"),
+        1 => Just("decodes = false\n"),
         1 => Just("acs_redirect = true\n"),
     ];
     (select(&BOARDS[..]), 1..=2, big_bar_mib, riser(), oddity).prop_map(

@@ -8,11 +8,10 @@ use std::sync::atomic::{AtomicU32, Ordering};
 
 use barswap_client::Client;
 use barswap_core::config::Config;
-use barswap_core::machine::Machine;
-use barswap_core::pci::{Header, Registers};
+use barswap_core::pci::Header;
 use barswap_core::protocol::Acquire;
 use barswap_core::protocol::status::Status;
-use barswap_core::sim::{Fabric, Rig};
+use barswap_core::sim::{ChipState, Fabric, Rig};
 use barswap_core::{CardIndex, DieIndex, Range};
 
 use serde_json::Value;
@@ -146,38 +145,60 @@ impl Sandbox {
         self.status().leases.iter().map(|lease| lease.lease.0).collect()
     }
 
-    fn machine(&self) -> Machine {
-        Rig::load(&self.rig, &Config::default().board_table()).unwrap()
+    fn at_boot(&self) -> Fabric {
+        Rig::simulate(&self.rig, &mut Config::default()).unwrap()
     }
 
     pub fn registers_file(&self) -> PathBuf {
         self.path("state/sim/registers")
     }
 
+    /// Writes into a file that has `size` bytes for each function.
+    fn change(&self, file: &str, size: usize, device: &str, offset: u64, bytes: &[u8]) {
+        let position = self.at_boot().registers.keys().position(|it| it.to_string() == device);
+        let file = fs::OpenOptions::new().write(true).open(self.path(file)).unwrap();
+        file.write_all_at(bytes, (position.unwrap() * size) as u64 + offset).unwrap();
+    }
+
     /// As something would that goes behind the daemon's back.
     pub fn change_register(&self, device: &str, offset: u64, value: u32) {
-        let devices = self.machine().devices;
-        let position = devices.iter().position(|d| d.address.to_string() == device).unwrap() as u64;
-        let file = fs::OpenOptions::new().write(true).open(self.registers_file()).unwrap();
-        file.write_all_at(&value.to_le_bytes(), position * 64 + offset).unwrap();
+        self.change("state/sim/registers", 64, device, offset, &value.to_le_bytes());
     }
 
-    fn registers(&self) -> Registers {
-        let bytes = fs::read(self.registers_file()).unwrap();
-        let headers = bytes.as_chunks().0.iter().map(Header::from_bytes);
-        self.machine().devices.iter().map(|device| device.address).zip(headers).collect()
+    /// Gives a die's big BAR its first size, as a reset does after which the kernel restores its header.
+    pub fn reset(&self, die: &str) {
+        let state = self.at_boot().chip_state(die.parse().unwrap()).unwrap();
+        let bytes = state.map(u32::to_le_bytes);
+        self.change("state/sim/chips", size_of::<ChipState>(), die, 0, bytes.as_flattened());
     }
 
+    /// The simulated hardware as it is now.
+    pub fn fabric(&self) -> Fabric {
+        let mut fabric = self.at_boot();
+        let devices = Vec::from_iter(fabric.registers.keys().copied());
+        let headers = fs::read(self.registers_file()).unwrap();
+        let headers = headers.as_chunks().0.iter().map(Header::from_bytes);
+        fabric.registers = devices.iter().copied().zip(headers).collect();
+        let chips = fs::read(self.path("state/sim/chips")).unwrap();
+        let words: Vec<_> = chips.as_chunks().0.iter().copied().map(u32::from_le_bytes).collect();
+        for (&device, &state) in devices.iter().zip(words.as_chunks().0) {
+            fabric.set_chip_state(device, state);
+        }
+        fabric
+    }
+
+    /// That includes the registers that set each BAR's size.
     pub fn registers_are_as_at_boot(&self) -> bool {
-        self.registers() == Fabric::new(self.machine()).registers
+        let (now, at_boot) = (self.fabric(), self.at_boot());
+        now.registers == at_boot.registers
+            && now.registers.keys().all(|&it| now.chip_state(it) == at_boot.chip_state(it))
     }
 
     /// Each slot reaches the die that `status` shows in it, or nothing, by the registers' account.
     #[track_caller]
     pub fn assert_status_is_true(&self) {
         let status = self.status();
-        let mut fabric = Fabric::new(self.machine());
-        fabric.registers = self.registers();
+        let fabric = self.fabric();
         let dies: Vec<_> = status.cards.iter().flat_map(|card| &card.dies).collect();
         for slot in &status.slots {
             let reached = fabric.decode(Range::sized(slot.base, slot.size).unwrap());

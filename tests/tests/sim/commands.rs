@@ -15,6 +15,7 @@ fn the_demo_needs_no_daemon_and_says_that_it_is_a_simulation() {
     }
     let demo = sandbox.json("demo");
     assert_eq!(demo["simulated"], true);
+    assert_eq!(demo["verified_shrunk_dies"], 16);
     assert_eq!(demo["verified_dies"], 16);
     assert_eq!(demo["writes_per_card_swap"], 2);
 }

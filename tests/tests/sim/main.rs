@@ -17,6 +17,7 @@ mod released;
 mod run;
 mod selftest;
 mod sharing;
+mod shrinking;
 mod snapshot;
 mod supervision;
 mod topo;

@@ -3,6 +3,7 @@
 mod clients;
 mod every_write;
 mod promises;
+mod shrinking;
 mod surroundings;
 
 use std::fs::{self, OpenOptions};
