@@ -108,7 +108,7 @@ pub fn streaming_on_the_host() -> Vec<Row> {
 
 pub fn in_the_vm() -> Vec<Row> {
     let this_program = std::env::current_exe().expect("/proc is mounted");
-    let rig = Rig::new().cards(2, Card::K80).module("barswap");
+    let rig = Rig::new().cards(2, Card::PAIR).module("barswap");
     let vm = rig.copy("/usr/bin/ratios", this_program).boot();
     vm.sh("modprobe barswap; daemon start");
     let figures = serde_json::from_value(vm.json(&format!("ratios {AS_GUEST}")));

@@ -18,7 +18,7 @@ fn steps_a_second(engine: &Engine) -> f64 {
 }
 
 pub fn run() -> Vec<Row> {
-    let rig = Rig::new().cpus(2).cards(CARDS, Card::K80).test_driver();
+    let rig = Rig::new().cpus(2).cards(CARDS, Card::PAIR).test_driver();
     let vm = rig.setting("allow_shared = true").boot();
     vm.sh("daemon start");
     let (mut rows, mut random) = (Vec::new(), Rng::with_seed(seed().into()));

@@ -20,7 +20,7 @@ const SWAPS_A_ROUND: usize = 10;
 
 pub fn run() -> Vec<Row> {
     let this_program = std::env::current_exe().expect("/proc is mounted");
-    let vm = Rig::new().cards(8, Card::K80).copy("/usr/bin/ratios", this_program).boot();
+    let vm = Rig::new().cards(8, Card::PAIR).copy("/usr/bin/ratios", this_program).boot();
     vm.sh("daemon start");
     let figures = serde_json::from_value(vm.json(&format!("ratios {AS_GUEST}")));
     let [ours, bare, setpci, rescan]: [f64; 4] = figures.expect("the guest prints figures");

@@ -22,7 +22,7 @@ const CALLS: u32 = 80;
 fn boot() -> Vm {
     let this_program = std::env::current_exe().expect("/proc is mounted");
     let rig =
-        Rig::new().cpus(2).cards(CARDS, Card::K80).test_driver().setting("allow_shared = true");
+        Rig::new().cpus(2).cards(CARDS, Card::PAIR).test_driver().setting("allow_shared = true");
     let vm = rig.copy("/usr/bin/ratios", this_program).boot();
     vm.sh("daemon start");
     vm

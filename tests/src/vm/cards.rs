@@ -19,8 +19,9 @@ pub struct Card {
 }
 
 impl Card {
-    /// The shape of a Tesla K80.
-    pub const K80: Self = Self { dies: 2, big_bar: 16 * GIB };
+    /// Two 16 GiB dies behind a switch. It is quick to boot, but has neither a K80's ids nor its
+    /// BARs: a test that depends on those needs a [`super::Twin`].
+    pub const PAIR: Self = Self { dies: 2, big_bar: 16 * GIB };
     /// The shape of a 24 GB Tesla M40.
     pub const M40: Self = Self { dies: 1, big_bar: 32 * GIB };
 }

@@ -79,9 +79,9 @@ impl Rig {
 }
 
 impl Servers {
-    /// Boots a machine with that many K80s. With 39 address bits, eight need no swap.
+    /// Boots a machine with that many pairs. With 39 address bits, eight need no swap.
     pub fn start(model: Model, cards: usize, address_bits: u8) -> Self {
-        let vm = Rig::new().address_bits(address_bits).cards(cards, Card::K80).llama(model).boot();
+        let vm = Rig::new().address_bits(address_bits).cards(cards, Card::PAIR).llama(model).boot();
         vm.sh("ip link set lo up; daemon start");
         for card in 0..cards {
             let port = FIRST_PORT + card;

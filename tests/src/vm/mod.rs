@@ -3,7 +3,7 @@
 //! ```no_run
 //! use barswap_tests::vm::{Card, Kernel, Rig};
 //!
-//! let vm = Rig::new().kernel(Kernel::V6_12).cards(3, Card::K80).boot();
+//! let vm = Rig::new().kernel(Kernel::V6_12).cards(3, Card::PAIR).boot();
 //! vm.sh("daemon start");
 //! let grant = vm.json("barswap reserve --card 1 --json");
 //! assert_eq!(grant["dies"][0]["index"], 2);

@@ -107,7 +107,7 @@ fn a_member_has_no_way_round(vm: &Vm) {
 
 #[test]
 fn a_lease_belongs_to_its_holder_and_to_root() {
-    let vm = Rig::new().cards(2, Card::K80).module("barswap").boot();
+    let vm = Rig::new().cards(2, Card::PAIR).module("barswap").boot();
     vm.sh("daemon start");
     assert_eq!(vm.sh("stat -c '%a %U %G' /run/barswap/barswap.sock"), "660 root barswap");
     vm.run_as("outsider", "barswap status").assert_exit(1, "group");
@@ -145,7 +145,7 @@ fn a_lease_belongs_to_its_holder_and_to_root() {
 
 #[test]
 fn under_lockdown_the_daemon_says_why_it_cannot_start() {
-    let vm = Rig::new().cards(2, Card::K80).kernel_arg("lockdown=integrity").boot();
+    let vm = Rig::new().cards(2, Card::PAIR).kernel_arg("lockdown=integrity").boot();
     let found = vm.snapshot();
     vm.run("daemon start").assert_exit(1, "lockdown");
     vm.assert_as_found(&found);

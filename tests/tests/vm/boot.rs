@@ -21,7 +21,7 @@ const UNITS: [&str; 4] = [
 ];
 
 fn rig_with_units(cards: usize) -> Rig {
-    let rig = (Rig::new().systemd().cards(cards, Card::K80))
+    let rig = (Rig::new().systemd().cards(cards, Card::PAIR))
         .device("bochs-display,addr=1.0,romfile=")
         .module("pci-stub")
         .file("/etc/modprobe.d/gpu.conf", GPU_DRIVER);
@@ -95,7 +95,7 @@ fn the_rule_keeps_the_driver_off_every_die_and_starts_the_daemon() {
 
 #[test]
 fn a_broken_config_is_reported_and_a_machine_where_every_die_fits_may_sleep() {
-    let small = Card { big_bar: GIB, ..Card::K80 };
+    let small = Card { big_bar: GIB, ..Card::PAIR };
     let vm = boot(&with_rule(rig_with_units(0).cards(1, small)).setting("typo = true"));
     await_property(&vm, "ActiveState", "failed");
     let log = daemon_log(&vm);

@@ -92,7 +92,7 @@ fn a_start_that_never_finished_is_not_repeated(vm: &Vm) {
 
 #[test]
 fn sleep_rescans_and_stray_writes_never_put_a_lease_on_the_wrong_die() {
-    let rig = Rig::new().kernel(Kernel::V6_12).cards(3, Card::K80).test_driver();
+    let rig = Rig::new().kernel(Kernel::V6_12).cards(3, Card::PAIR).test_driver();
     let vm = rig.kernel_arg("pcie_port_pm=force").boot();
     vm.sh("daemon start");
     sleeping_functions_do_not_wake_with_old_addresses(&vm);
@@ -131,7 +131,7 @@ fn with_a_wrapped_log_and_a_translating_iommu_barswap_still_says_what_to_do() {
 /// No window has room for a BAR that must be aligned to 4 GiB, so the kernel leaves it without.
 #[test]
 fn a_register_bar_that_the_kernel_could_not_place_gets_a_place() {
-    let rig = Rig::new().cards(2, Card::K80).test_driver();
+    let rig = Rig::new().cards(2, Card::PAIR).test_driver();
     let vm = rig.kernel_arg("pci=resource_alignment=32@07:00.0").boot();
     assert_eq!(vm.kernel_address("07:00.0".parse().unwrap(), 0), None);
     vm.sh("daemon start --check-writes");
@@ -142,7 +142,7 @@ fn a_register_bar_that_the_kernel_could_not_place_gets_a_place() {
 #[test]
 #[ignore = "slow: tests/run --full"]
 fn barswap_off_keeps_every_write_from_the_hardware() {
-    let vm = Rig::new().cards(2, Card::K80).kernel_arg("barswap=off").boot();
+    let vm = Rig::new().cards(2, Card::PAIR).kernel_arg("barswap=off").boot();
     let found = vm.snapshot();
     let start = || vm.run("barswapd --hold-drivers; daemon start").assert_exit(1, "barswap=off");
     assert_eq!(vm.config_writes_during(start), [""; 0]);

@@ -22,7 +22,7 @@ fn doctor(vm: &Vm, arguments: &str) -> Value {
 }
 
 fn agrees_with_its_paste_and_the_daemon(rig: Rig, causes: &[&str], live: usize) {
-    let vm = rig.cards(3, Card::K80).test_driver().setting(ALLOW_UNDECLARED).boot();
+    let vm = rig.cards(3, Card::PAIR).test_driver().setting(ALLOW_UNDECLARED).boot();
     let mut found = Value::Null;
     let writes = vm.config_writes_during(|| found = doctor(&vm, ""));
     assert_eq!(writes, [""; 0]);

@@ -16,7 +16,7 @@ const ACTIVATIONS_AT: u64 = 2 << 20;
 
 /// Its recall deadline is an hour, so nothing happens by that until [`shorten_the_recall`].
 fn rig() -> Rig {
-    let rig = Rig::new().cards(3, Card::K80).setting(ALLOW_UNDECLARED).example("keeper");
+    let rig = Rig::new().cards(3, Card::PAIR).setting(ALLOW_UNDECLARED).example("keeper");
     rig.setting("recall_ms = 3600000")
 }
 

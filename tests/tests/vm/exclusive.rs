@@ -169,7 +169,7 @@ fn the_missing_module_is_named(vm: &Vm) {
 }
 
 fn exclusive_leases_work(kernel: Kernel, class_device: bool) {
-    let rig = Rig::new().kernel(kernel).cards(CARDS, Card::K80).setting(ALLOW_UNDECLARED);
+    let rig = Rig::new().kernel(kernel).cards(CARDS, Card::PAIR).setting(ALLOW_UNDECLARED);
     let options = format!("options testgpu class_device={}\n", u8::from(class_device));
     let vm = rig.test_driver().file("/etc/modprobe.d/testgpu.conf", options).boot();
     let (registers, iomem) = (vm.snapshot(), vm.sh("cat /proc/iomem"));

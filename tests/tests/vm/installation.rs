@@ -107,7 +107,7 @@ fn vfio_and_rescan_work_under_the_unit(vm: &Vm) {
 #[test]
 #[ignore = "slow: tests/run --full"]
 fn eight_cards_work_under_ubuntus_rule_and_undo_and_purge_leave_no_trace() {
-    let rig = Rig::new().debian().iommu(true).cards(8, Card::K80).ubuntu_driver();
+    let rig = Rig::new().debian().iommu(true).cards(8, Card::PAIR).ubuntu_driver();
     let mut vm = rig.file(CONFIG, format!("{OWN_CONFIG}dies = 2\n")).boot();
     vm.sh_slowly("update-grub; update-initramfs -u; groupadd any; groupdel any; ldconfig; mv /etc/barswap /tmp");
     let bare = state(&vm);

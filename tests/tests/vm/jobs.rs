@@ -5,7 +5,7 @@ use barswap_tests::vm::{Card, Kernel, Rig, Vm};
 use crate::guest::{ALLOW_UNDECLARED, BUSY, Guest};
 
 fn rig(kernel: Kernel) -> Rig {
-    Rig::new().kernel(kernel).cards(2, Card::K80).setting(ALLOW_UNDECLARED)
+    Rig::new().kernel(kernel).cards(2, Card::PAIR).setting(ALLOW_UNDECLARED)
 }
 
 fn names_its_dies(vm: &Vm) {

@@ -122,7 +122,7 @@ fn one_serve_puts_smollm_on_more_dies_than_slots_and_a_chat_gets_the_cpus_answer
     // So little memory that the model needs three cards.
     let figures = "[[gpu]]\nid = '1af4:1110'\nmemory = '570MiB'\npeak_bandwidth = '240GB/s'\n\
                    peak_tflops = 4\nflash_attention = false";
-    let rig = Rig::new().cards(4, Card::K80).llama(Model::SmolLm);
+    let rig = Rig::new().cards(4, Card::PAIR).llama(Model::SmolLm);
     let vm = rig.file("/figures.toml", figures).file("/question", question().to_string()).boot();
     vm.sh("ip link set lo up; daemon start
            GGML_BACKEND_PATH=/usr/lib/ggml-windows.so barswap serve /usr/share/model.gguf --measured /figures.toml \

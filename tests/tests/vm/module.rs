@@ -226,7 +226,7 @@ fn survives_removal(vm: &Vm, functions: &[PciAddress], everything: &Steps) {
 fn module_holds_up(kernel: Kernel) {
     // Freed memory is poisoned, so that a dangling pointer makes an oops.
     let rig = Rig::new().kernel(kernel).cpus(2).kernel_arg("slub_debug=FZP,kmalloc-*");
-    let vm = rig.riser(&[Card::K80], &["pci-testdev"]).module("barswap").module("pci-stub");
+    let vm = rig.riser(&[Card::PAIR], &["pci-testdev"]).module("barswap").module("pci-stub");
     let vm = vm.setting(ALLOW_UNDECLARED).boot();
     vm.sh("modprobe barswap");
     let functions = vm.functions(EMULATED_DIE);

@@ -10,7 +10,7 @@ pub const CONTROL_NODES: &str = ": </dev/nvidiactl; : </dev/nvidia-uvm; : </dev/
 fn rig() -> Rig {
     Rig::new()
         .boot_files()
-        .cards(2, Card::K80)
+        .cards(2, Card::PAIR)
         .module("barswap")
         .ubuntu_driver()
         .setting("driver = 'nvidia'")

@@ -19,7 +19,7 @@ exec /lib/systemd/systemd
 
 fn rig(cards: usize, has_package: bool) -> Rig {
     let early = EarlyBoot { has_package, modules: EARLY_DRIVER.to_owned() };
-    Rig::new().dpkg().cards(cards, Card::K80).module("pci-stub").early_boot(early)
+    Rig::new().dpkg().cards(cards, Card::PAIR).module("pci-stub").early_boot(early)
 }
 
 /// Every path but dpkg's own, and what the files in /etc hold.

@@ -23,7 +23,7 @@ fn queue_up(vm: &Vm, user: &str, place: usize) {
 
 #[test]
 fn a_user_at_a_limit_is_refused_and_the_others_are_served() {
-    let vm = Rig::new().cards(2, Card::K80).boot();
+    let vm = Rig::new().cards(2, Card::PAIR).boot();
     vm.sh(&format!("cp {CONFIG} /tmp/config"));
     for key in ["max_leases_per_user", "max_dies_per_user"] {
         with_limit(&vm, &format!("{key} = 1"), || {

@@ -48,7 +48,7 @@ fn spread(range: Range<u64>, count: u64) -> impl Iterator<Item = u64> {
 
 /// Boots, and counts the writes of one life that nothing cuts short.
 fn rehearse() -> (Vm, Vec<String>, Phases) {
-    let vm = Rig::new().cards(3, Card::K80).boot();
+    let vm = Rig::new().cards(3, Card::PAIR).boot();
     let found = vm.snapshot();
     let mut ends = Vec::new();
     let writes = vm.config_writes_during(|| {

@@ -8,7 +8,7 @@ const RESCAN: &str = "backend = \"rescan\"";
 
 fn cards_take_turns(rig: Rig) {
     let vm = rig
-        .cards(3, Card::K80)
+        .cards(3, Card::PAIR)
         .module("testgpu")
         .setting("driver = \"testgpu\"")
         .setting(RESCAN)
@@ -64,7 +64,8 @@ fn cards_take_turns_by_rescan_on_6_1() {
 /// Lockdown refuses the unsigned test driver, so the kernel's own pci-stub stands in for it.
 #[test]
 fn rescan_works_under_lockdown_on_6_12() {
-    let rig = Rig::new().kernel(Kernel::V6_12).kernel_arg("lockdown=integrity").cards(2, Card::K80);
+    let rig =
+        Rig::new().kernel(Kernel::V6_12).kernel_arg("lockdown=integrity").cards(2, Card::PAIR);
     let vm = rig.module("pci-stub").setting("driver = \"pci-stub\"").setting(RESCAN).boot();
     vm.sh("daemon start");
     for card in [0, 1, 0] {
@@ -84,7 +85,7 @@ fn rescan_works_under_lockdown_on_6_12() {
 
 #[test]
 fn a_card_that_the_kernel_cannot_place_is_refused_with_the_reason() {
-    let vm = Rig::new().ram(16 * GIB).cards(2, Card::K80).setting(RESCAN).boot();
+    let vm = Rig::new().ram(16 * GIB).cards(2, Card::PAIR).setting(RESCAN).boot();
     vm.sh("daemon start");
     vm.run("barswap reserve --card 0").assert_exit(1, "the kernel found no room for BAR2");
     vm.wait_until("barswap status --json | grep -F '\"leases\": []'");
@@ -94,7 +95,7 @@ fn a_card_that_the_kernel_cannot_place_is_refused_with_the_reason() {
 #[test]
 fn rescan_is_refused_where_the_kernel_would_cut_off_a_neighbour() {
     let rig = Rig::new().device("pcie-root-port,id=other,chassis=200,addr=1.0,hotplug=off");
-    let rig = rig.device("virtio-rng-pci,bus=other").cards(2, Card::K80);
+    let rig = rig.device("virtio-rng-pci,bus=other").cards(2, Card::PAIR);
     let vm = rig.setting(RESCAN).boot();
     vm.run("daemon start").assert_exit(1, "would cut off 0000:01:00.0");
 

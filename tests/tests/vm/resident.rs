@@ -45,7 +45,7 @@ fn a_resident_die_is_there_for_the_first_service_and_the_rest_swap_around_it() {
     let rig = Rig::new()
         .boot_files()
         .high_window(false)
-        .cards(3, Card::K80)
+        .cards(3, Card::PAIR)
         .module("barswap")
         .ubuntu_driver();
     let rig = rig.setting(ALLOW_UNDECLARED).setting("driver = 'nvidia'").setting("resident = [0]");

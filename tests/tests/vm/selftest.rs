@@ -15,7 +15,7 @@ fn passes(report: &Value, kind: &str) -> usize {
 #[ignore = "slow: tests/run --full"]
 fn selftest_finds_both_modes_safe_and_leaves_each_die_its_own_bytes() {
     let dir = tempfile::tempdir().unwrap();
-    let rig = Rig::new().cpus(2).cards(2, Card::K80).test_driver().setting("allow_shared = true");
+    let rig = Rig::new().cpus(2).cards(2, Card::PAIR).test_driver().setting("allow_shared = true");
     let vm = rig.copy("/opt/libcuda.so.1", stand_in_libcuda(dir.path(), &[])).boot();
     vm.sh("daemon start");
 

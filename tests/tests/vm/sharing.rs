@@ -5,7 +5,7 @@ use barswap_tests::vm::{Card, Engine, Kernel, Rig, Steps, Vm};
 use crate::guest::Guest;
 
 fn boot(kernel: Kernel, cards: usize) -> Vm {
-    let rig = Rig::new().kernel(kernel).cpus(2).cards(cards, Card::K80).test_driver();
+    let rig = Rig::new().kernel(kernel).cpus(2).cards(cards, Card::PAIR).test_driver();
     let vm = rig.setting("allow_shared = true").boot();
     vm.sh("daemon start");
     vm

@@ -32,7 +32,7 @@ fn boot(number: u8, name: &str, cable: &Path) -> Vm {
     let card = format!(
         "virtio-net-pci,netdev=net,addr=1b.0,mac=52:54:00:00:00:0{number},disable-modern=on,romfile="
     );
-    let rig = Rig::new().cards(2, Card::K80).qemu_args(&["-netdev", &netdev]).device(&card);
+    let rig = Rig::new().cards(2, Card::PAIR).qemu_args(&["-netdev", &netdev]).device(&card);
     let rig = rig.llama_files(Model::SmolLm).file("/etc/figures.toml", FIGURES);
     let vm = rig.file("/etc/question", question().to_string()).boot_with_package();
     vm.sh(&format!(

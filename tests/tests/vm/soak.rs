@@ -133,7 +133,7 @@ fn a_rescanned_card_comes_back(vm: &Vm, port: PciAddress, switch: PciAddress) {
 
 #[test]
 fn no_word_goes_astray_through_swaps_resets_and_a_rescan() {
-    let rig = Rig::new().cpus(2).riser(&[Card::K80; 3], &["edu"]).cards(1, Card::K80);
+    let rig = Rig::new().cpus(2).riser(&[Card::PAIR; 3], &["edu"]).cards(1, Card::PAIR);
     let vm = rig.test_driver().setting(ALLOW_UNDECLARED).example("checker").boot();
     vm.sh("daemon start");
     let [port, switch, _] = bridges_of_card(&vm, 3)[..] else { panic!("a card has one switch") };

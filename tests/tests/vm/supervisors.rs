@@ -30,7 +30,7 @@ fn assert_ended(vm: &Vm, result: &str, status: &str) {
 
 #[test]
 fn a_unit_is_in_charge_of_its_tied_job() {
-    let rig = Rig::new().cpus(2).cards(2, Card::K80).test_driver().setting("allow_shared = true");
+    let rig = Rig::new().cpus(2).cards(2, Card::PAIR).test_driver().setting("allow_shared = true");
     let rig = rig.boot_files().file("/lib/systemd/system/it.socket", SOCKET);
     let vm = rig.file("/lib/systemd/system/it.service", SERVICE).boot();
     vm.sh("ip link set lo up; udevadm settle; systemctl stop barswapd; systemctl start it.socket");

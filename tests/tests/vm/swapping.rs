@@ -31,13 +31,13 @@ fn sixteen_dies_share_undeclared_space_on_6_12() {
 }
 
 fn with_a_high_window(kernel: Kernel) {
-    let vm = Rig::new().kernel(kernel).cards(CARDS, Card::K80).iommu(true).boot();
+    let vm = Rig::new().kernel(kernel).cards(CARDS, Card::PAIR).iommu(true).boot();
     assert_eq!(big_bars_that_the_kernel_placed(&vm), 2);
     swap_and_restore(&vm, &vm.snapshot());
 }
 
 fn without_a_high_window(kernel: Kernel) {
-    let vm = Rig::new().kernel(kernel).cards(CARDS, Card::K80).high_window(false).boot();
+    let vm = Rig::new().kernel(kernel).cards(CARDS, Card::PAIR).high_window(false).boot();
     assert_eq!(big_bars_that_the_kernel_placed(&vm), 0);
     let found = vm.snapshot();
     vm.run("daemon start").assert_exit(1, "allow_undeclared_space");

@@ -1,4 +1,4 @@
-//! Machines other than eight K80s on eight root ports, with the invariant checker on.
+//! Machines other than eight pairs on eight root ports, with the invariant checker on.
 
 use barswap_core::pci::PciAddress;
 use barswap_tests::vm::{Card, GIB, Kernel, Rig, Vm};
@@ -30,7 +30,7 @@ fn slots(vm: &Vm) -> Vec<(u64, u64)> {
 
 #[test]
 fn cards_share_a_riser_with_a_device_that_keeps_working() {
-    let vm = Rig::new().riser(&[Card::K80; 3], &["edu"]).cards(1, Card::K80).boot();
+    let vm = Rig::new().riser(&[Card::PAIR; 3], &["edu"]).cards(1, Card::PAIR).boot();
     let neighbour = vm.functions("1234:11e8")[0];
     vm.sh(&format!("echo 1 >{DEVICES}/{neighbour}/enable"));
     // This register of QEMU's "edu" device reads back inverted.
@@ -76,7 +76,7 @@ fn dies_of_32_gib_take_turns_in_the_only_slot_that_fits() {
 
 #[test]
 fn sixteen_gib_of_ram_cost_the_first_slot() {
-    let rig = Rig::new().ram(16 * GIB).cards(3, Card::K80);
+    let rig = Rig::new().ram(16 * GIB).cards(3, Card::PAIR);
     let vm = rig.high_window(false).setting(ALLOW_UNDECLARED).boot();
     with_daemon(&vm, || {
         assert_eq!(slots(&vm), [(32 * GIB, 16 * GIB), (48 * GIB, 16 * GIB)]);
@@ -89,7 +89,7 @@ fn sixteen_gib_of_ram_cost_the_first_slot() {
 
 #[test]
 fn a_die_with_a_foreign_driver_is_reported_and_never_touched() {
-    let vm = Rig::new().cards(3, Card::K80).module("pci-stub").boot();
+    let vm = Rig::new().cards(3, Card::PAIR).module("pci-stub").boot();
     // The kernel places the last card, whose first die this is.
     let die = vm.functions(EMULATED_DIE)[2 * 4];
     let base = vm.kernel_address(die, 2).expect("the kernel placed the die");

@@ -9,7 +9,7 @@ use crate::guest::{ALLOW_UNDECLARED, BUSY, Guest, in_middle_slot};
 const BIG_BAR: usize = 2;
 
 fn rig(kernel: Kernel) -> Rig {
-    let rig = Rig::new().kernel(kernel).cards(2, Card::K80).setting(ALLOW_UNDECLARED);
+    let rig = Rig::new().kernel(kernel).cards(2, Card::PAIR).setting(ALLOW_UNDECLARED);
     rig.module("barswap").module("vfio-pci").module("vfio_iommu_type1")
 }
 

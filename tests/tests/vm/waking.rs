@@ -11,7 +11,7 @@ use crate::guest::Guest;
 const CARDS: usize = 8;
 
 fn boot(kernel: Kernel) -> Vm {
-    let rig = Rig::new().kernel(kernel).cpus(2).cards(CARDS, Card::K80).test_driver();
+    let rig = Rig::new().kernel(kernel).cpus(2).cards(CARDS, Card::PAIR).test_driver();
     let vm = rig.setting("allow_shared = true").boot();
     vm.sh("daemon start");
     vm
