@@ -8,6 +8,8 @@
 
 static int NVreg_ModifyDeviceFiles = 1;
 module_param(NVreg_ModifyDeviceFiles, int, 0444);
+static int NVreg_DynamicPowerManagement = 3;
+module_param(NVreg_DynamicPowerManagement, int, 0444);
 
 int nvidia_gpu_count(void)
 {

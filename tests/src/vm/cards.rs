@@ -84,20 +84,20 @@ impl Fabric {
         (0..ports).map(|device| self.port("xio3130-downstream", &inside, device)).collect()
     }
 
-    fn port(&mut self, model: &str, bus: &str, device: usize) -> String {
+    pub fn port(&mut self, model: &str, bus: &str, device: usize) -> String {
         // QEMU wants each port in a chassis of its own.
         self.bridge(&format!("{model},bus={bus},addr={device:x}.0,chassis={}", self.bridges))
     }
 
     /// Returns the bus below it.
-    fn bridge(&mut self, device: &str) -> String {
+    pub fn bridge(&mut self, device: &str) -> String {
         let id = format!("bridge{}", self.bridges);
         self.bridges += 1;
         self.add("-device", format!("{device},id={id}"));
         id
     }
 
-    fn add(&mut self, option: &str, value: String) {
+    pub fn add(&mut self, option: &str, value: String) {
         self.args.extend([option.to_owned(), value]);
     }
 }

@@ -10,8 +10,12 @@ use super::Kernel;
 use crate::host::{cache, installed_in_full, repository_file, stdout_of, tool};
 
 /// How the names of our kernel modules begin, and their folders.
-const MODULES: [(&str, &str); 3] =
-    [("barswap", "kmod"), ("testgpu", "tests/driver"), ("nvidia", "tests/driver")];
+const MODULES: [(&str, &str); 4] = [
+    ("barswap", "kmod"),
+    ("testgpu", "tests/driver"),
+    ("nvidia", "tests/driver"),
+    ("k80twin", "tests/twin"),
+];
 
 /// The file of one of our modules, or `None` for any other name. A warning fails the build.
 pub(super) fn module(name: &str, kernel: Kernel) -> Option<PathBuf> {

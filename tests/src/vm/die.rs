@@ -24,8 +24,13 @@ impl DieMemory {
         let signature = 0xd1e0_0000 + u32::try_from(index).expect("a rig has few dies");
         let memory = Self { path, file, size, signature };
         memory.write(0, &signature.to_le_bytes());
-        memory.write(size - 32, &signature.to_le_bytes().repeat(8));
+        memory.sign_end_at(size);
         memory
+    }
+
+    /// Marks the last eight words of a BAR of this size.
+    pub(super) fn sign_end_at(&self, size: u64) {
+        self.write(size - 32, &self.signature.to_le_bytes().repeat(8));
     }
 
     pub(super) fn path(&self) -> &Path {
@@ -36,7 +41,8 @@ impl DieMemory {
         self.size
     }
 
-    /// What its first 32-bit word and its last eight hold at boot, and no other die's do.
+    /// What its first 32-bit word and its last eight hold at boot, and no other die's do. A twin's
+    /// die also has it in the last eight words of its first 256 MiB.
     pub fn signature(&self) -> u32 {
         self.signature
     }

@@ -20,11 +20,15 @@ pub(super) const DRIVES: [(&str, &str); 4] = [
 pub(super) const UNPACK: &str = "tar -xf /dev/vdb -C / --keep-directory-symlink --no-overwrite-dir
     depmod; systemctl daemon-reload";
 
+/// Where tests/make-disk puts the file system, as debugfs wants it said.
+const PARTITION: &str = "disk?offset=1048576";
+
 const SHUTDOWN_DEADLINE: Duration = Duration::from_secs(180);
 
 /// What every such guest gets beside its disk.
 pub(super) fn stage(root: PathBuf) -> Initramfs {
     let files = Initramfs::empty(root);
+    files.folder("/etc");
     files.copy("/barswap.deb", package::deb());
     for name in ["client", "engine"] {
         files.copy(&format!("/usr/bin/{name}"), &compile::program(name));
@@ -50,6 +54,26 @@ pub(super) fn prepare(dir: &Path, kernel: Kernel) {
         Command::new(tool("tar")).args(flags).args(["barswap.deb", "etc", "usr"]).current_dir(dir),
     );
     stdout_of(Command::new(tool("cp")).arg(installed_in_full("debian.img")).arg(dir.join("disk")));
+}
+
+/// A text file of the disk in `dir`, before it boots.
+pub(super) fn read(dir: &Path, path: &str) -> String {
+    String::from_utf8(debugfs(dir, &format!("cat {path}"))).expect("it is text")
+}
+
+/// Adds or replaces a file of the disk in `dir`, before it boots.
+pub(super) fn write(dir: &Path, path: &str, contents: &[u8]) {
+    fs::write(dir.join("new-file"), contents).expect("the temporary folder has room");
+    debugfs(dir, &format!("rm {path}"));
+    debugfs(dir, &format!("write new-file {path}"));
+    // debugfs exits with 0 whatever happens.
+    assert!(debugfs(dir, &format!("cat {path}")) == contents, "{path} was not written");
+}
+
+fn debugfs(dir: &Path, request: &str) -> Vec<u8> {
+    let mut command = Command::new(tool("debugfs"));
+    command.args(["-w", "-R", request, PARTITION]).current_dir(dir);
+    command.output().expect("debugfs should start").stdout
 }
 
 impl Vm {

@@ -32,6 +32,7 @@ mod rig;
 mod servers;
 mod shell;
 mod systemd;
+mod twin;
 mod waiter;
 
 use std::fs;
@@ -52,8 +53,10 @@ pub use kernel::Kernel;
 pub use llama::{Generation, Model, Servers};
 pub use rig::{CONFIG, Rig};
 pub use shell::Output;
+pub use twin::{Twin, TwinDie, TwinReport};
 pub use waiter::{TIMED_WAYS, Waiter};
 
+pub const MIB: u64 = 1 << 20;
 pub const GIB: u64 = 1 << 30;
 
 /// Generous, because the CPU is emulated and may be shared.

@@ -10,10 +10,11 @@ use super::early::EarlyBoot;
 use super::initramfs::Initramfs;
 use super::qemu::Qemu;
 use super::shell::Shell;
-use super::{Card, GIB, Kernel, Vm, debian, disk, repository_file, systemd};
+use super::{Card, GIB, Kernel, Twin, Vm, debian, disk, repository_file, systemd};
 use crate::release_binary;
 
-/// Where barswapd finds its config. The guest's lists the emulated card, and nothing else.
+/// Where barswapd finds its config. The guest's has the test's settings and lists the plain
+/// emulated card. A twin with no settings has no such file.
 pub const CONFIG: &str = barswap_core::config::DEFAULT_CONFIG;
 
 /// The last two let QEMU keep its translated code and pages from one process to the next.
@@ -34,6 +35,7 @@ pub struct Rig {
     high_window: bool,
     iommu: bool,
     ports: Vec<Port>,
+    twin: Option<Twin>,
     qemu_args: Vec<String>,
     settings: String,
     modules: Vec<String>,
@@ -68,6 +70,7 @@ impl Rig {
             high_window: true,
             iommu: false,
             ports: Vec::new(),
+            twin: None,
             qemu_args: Vec::new(),
             settings: String::new(),
             modules: Vec::new(),
@@ -77,6 +80,15 @@ impl Rig {
             early: None,
             additions: Vec::new(),
         }
+    }
+
+    /// A twin of the real rig, with its 8 GiB of RAM. It takes no other cards.
+    pub fn twin(twin: Twin) -> Self {
+        Self { twin: Some(twin), ..Self::new() }
+            .ram(8 * GIB)
+            // barswap gives a guest other advice than a real board.
+            .qemu_args(&["-smbios", "type=1,manufacturer=Twin,product=K80-rig"])
+            .copy("/usr/bin/shrink-by-hand", repository_file("tests/guest/shrink-by-hand"))
     }
 
     pub fn kernel(self, kernel: Kernel) -> Self {
@@ -223,7 +235,18 @@ impl Rig {
         if let Some(early) = &self.early {
             early.wrap(&dir.join("initramfs"), &dir.join("root"), self.kernel);
         }
-        let Fabric { args: cards, dies, .. } = Fabric::build(&self.ports, dir);
+        let Fabric { args: cards, dies, .. } = match &self.twin {
+            None => Fabric::build(&self.ports, dir),
+            Some(twin) => {
+                assert!(self.ports.is_empty(), "a twin takes no other cards");
+                if self.disk {
+                    twin.load_from_disk(dir, self.kernel);
+                } else {
+                    twin.load_from_initramfs(dir, self.kernel);
+                }
+                twin.fabric(dir)
+            }
+        };
         let args = [self.board_args(dir), cards, self.qemu_args.clone()].concat();
         let (qemu, shell) = start(&args, dir);
         let vm = Vm { qemu, shell, dies, args, files };
@@ -246,7 +269,13 @@ impl Rig {
     }
 
     fn add_files(&self, files: &Initramfs) {
-        files.write(CONFIG, self.config().as_bytes());
+        let config = self.config();
+        if !config.is_empty() {
+            files.write(CONFIG, config.as_bytes());
+        } else if self.early.is_some() {
+            // tests/make-initramfs copies this folder.
+            files.folder("/etc/barswap");
+        }
         for addition in &self.additions {
             match addition {
                 Addition::File { path, contents } => files.write(path, contents),
@@ -261,6 +290,9 @@ impl Rig {
     }
 
     fn config(&self) -> String {
+        if self.twin.is_some() {
+            return self.settings.clone();
+        }
         let cards = self.ports.iter().flat_map(|port| match port {
             Port::Card(card) => std::slice::from_ref(card),
             Port::Riser(cards, _) => cards,
@@ -273,7 +305,11 @@ impl Rig {
     fn board_args(&self, dir: &Path) -> Vec<String> {
         let mut command_line = COMMAND_LINE.to_owned();
         // After a cmpxchg16b, QEMU 7.2 now and then leaves Linux 6.12 with wrong flags.
-        let cpu = format!("IvyBridge,phys-bits={},-x2apic,-tsc-deadline,-cx16", self.address_bits);
+        let mut cpu =
+            format!("IvyBridge,phys-bits={},-x2apic,-tsc-deadline,-cx16", self.address_bits);
+        if self.twin.is_some() {
+            cpu += ",-hypervisor";
+        }
         let mut options = vec![
             ("-cpu", cpu),
             ("-smp", self.cpus.to_string()),
@@ -286,7 +322,13 @@ impl Rig {
             options.push(("-device", "intel-iommu".to_owned()));
             command_line += " intel_iommu=on";
         }
-        if !self.high_window {
+        if let Some(twin) = &self.twin {
+            command_line += &format!(" {}", twin.kernel_args());
+            // SeaBIOS sees none of the twin's BARs, so QEMU alone decides on the window.
+            let whole = Twin::high_window_size(self.ram, self.address_bits);
+            let size = if self.high_window { whole } else { 0 };
+            options.push(("-global", format!("q35-pcihost.pci-hole64-size={size}")));
+        } else if !self.high_window {
             // SeaBIOS starts its 64-bit window here, where the CPU cannot reach it.
             let end = dir.join("reserved-memory-end");
             fs::write(&end, (1u64 << self.address_bits).to_le_bytes())
