@@ -7,6 +7,7 @@ use barswap_tests::vm::{GIB, Output, Vm};
 
 pub const DEVICES: &str = "/sys/bus/pci/devices";
 pub const EMULATED_DIE: &str = "1af4:1110";
+pub const K80_DIE: &str = "10de:102d";
 pub const ALLOW_UNDECLARED: &str = "allow_undeclared_space = true";
 pub const BUSY: i32 = 75;
 

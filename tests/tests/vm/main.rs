@@ -25,5 +25,6 @@ mod soak;
 mod supervisors;
 mod swapping;
 mod topologies;
+mod twin;
 mod vfio;
 mod waking;
