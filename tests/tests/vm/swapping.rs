@@ -1,6 +1,6 @@
 //! The main job: 16 dies through 3 slots. A boot is slow, so each runs all the steps.
 
-use barswap_tests::vm::{CONFIG, Card, GIB, Kernel, Rig, Vm};
+use barswap_tests::vm::{CONFIG, Card, GIB, Kernel, Rig, Twin, Vm};
 
 use crate::guest::{ALLOW_UNDECLARED, BUSY, EMULATED_DIE, Guest, dies_of};
 
@@ -28,6 +28,29 @@ fn sixteen_dies_share_undeclared_space_on_6_1() {
 #[test]
 fn sixteen_dies_share_undeclared_space_on_6_12() {
     without_a_high_window(Kernel::V6_12);
+}
+
+#[test]
+fn k80s_that_are_not_shrunk_take_turns_under_a_driver() {
+    let vm = Rig::twin(Twin::new(3).nic()).test_driver().boot();
+    // The kernel turns bus mastering on above a die that a driver enables, and never off again.
+    vm.sh("/usr/bin/setpci -d 10b5:8747 COMMAND=4:4");
+    let (found, dies) = (vm.snapshot(), vm.twin().dies);
+    vm.sh("daemon start");
+    for card in [0, 2, 1] {
+        let grant = vm.reserve(&format!("--card {card}"));
+        assert!(grant.dies.iter().all(|die| die.size == 16 * GIB), "{grant:x?}");
+        vm.release(&grant);
+        vm.assert_card_works("member", card);
+    }
+    assert_eq!(vm.sh("devmem 0x61f400000"), "0x0E700000", "the network chip is cut off");
+    vm.assert_each_die_was_used_only_as_itself();
+
+    vm.sh("daemon signal TERM");
+    vm.assert_as_found(&found);
+    assert_eq!(vm.twin().dies, dies);
+    vm.assert_twin_is_unharmed();
+    vm.assert_kernel_is_sound();
 }
 
 fn with_a_high_window(kernel: Kernel) {
