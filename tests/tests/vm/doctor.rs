@@ -2,7 +2,7 @@
 
 use barswap_core::config::Config;
 use barswap_tests::excerpts::assert_none_contradicts;
-use barswap_tests::vm::{CONFIG, Card, GIB, Kernel, Rig, Vm};
+use barswap_tests::vm::{CONFIG, GIB, Kernel, Rig, Twin, Vm};
 use serde_json::{Value, json};
 
 use crate::guest::{ALLOW_UNDECLARED, BUSY, Guest};
@@ -22,7 +22,7 @@ fn doctor(vm: &Vm, arguments: &str) -> Value {
 }
 
 fn agrees_with_its_paste_and_the_daemon(rig: Rig, causes: &[&str], live: usize) {
-    let vm = rig.cards(3, Card::PAIR).test_driver().setting(ALLOW_UNDECLARED).boot();
+    let vm = rig.test_driver().setting(ALLOW_UNDECLARED).boot();
     let mut found = Value::Null;
     let writes = vm.config_writes_during(|| found = doctor(&vm, ""));
     assert_eq!(writes, [""; 0]);
@@ -33,7 +33,6 @@ fn agrees_with_its_paste_and_the_daemon(rig: Rig, causes: &[&str], live: usize) 
     for files in ["/tmp/cpu /tmp/dmesg", "/tmp/all.gz", "/tmp/iomem /tmp/all.gz", "/tmp/snapshot"] {
         assert_eq!(doctor(&vm, &format!("--from {files}")), found, "{files}");
     }
-    // Its board says that the emulated dies are GPUs, which their class does not.
     let config = Config::parse(&vm.sh(&format!("cat {CONFIG}"))).expect("the daemon reads it too");
     for files in ["cpu dmesg", "cpu iomem lspci", "cpu dmesg lspci iomem"] {
         let report = vm.sh(&format!("cd /tmp; cat {files}"));
@@ -60,15 +59,19 @@ fn agrees_with_its_paste_and_the_daemon(rig: Rig, causes: &[&str], live: usize) 
     assert_eq!(vm.sh("ls /proc/driver/testgpu/gpus | wc -l"), live.to_string());
     assert_eq!(vm.status().capacity.live_dies, live);
     vm.run("barswap reserve --dies 1").assert_exit(BUSY, "no room");
+    vm.assert_twin_is_unharmed();
 }
 
 #[test]
 fn doctor_is_right_about_too_many_dies_on_6_1() {
-    agrees_with_its_paste_and_the_daemon(Rig::new(), &["too-many-dies"], 3);
+    // With RAM above 4 GiB, a /proc/iomem that is cut just after it passes for one that has no high
+    // window, and so an excerpt would name a cause that the whole does not.
+    let rig = Rig::twin(Twin::new(3)).ram(2 * GIB);
+    agrees_with_its_paste_and_the_daemon(rig, &["too-many-dies"], 3);
 }
 
 #[test]
 fn doctor_is_right_with_no_high_window_and_16_gib_of_ram_on_6_12() {
-    let rig = Rig::new().kernel(Kernel::V6_12).high_window(false).ram(16 * GIB);
+    let rig = Rig::twin(Twin::new(3)).kernel(Kernel::V6_12).high_window(false).ram(16 * GIB);
     agrees_with_its_paste_and_the_daemon(rig, &["no-high-window", "too-many-dies"], 2);
 }

@@ -1,7 +1,7 @@
 //! `barswap selftest`, with the test driver and a stand-in libcuda whose VRAM is the die's window.
 
 use barswap_tests::stand_in_libcuda;
-use barswap_tests::vm::{CONFIG, Card, Rig};
+use barswap_tests::vm::{CONFIG, Rig, Twin};
 use serde_json::Value;
 
 const SELFTEST: &str = "LD_LIBRARY_PATH=/opt barswap selftest --json --report /tmp/report";
@@ -15,7 +15,7 @@ fn passes(report: &Value, kind: &str) -> usize {
 #[ignore = "slow: tests/run --full"]
 fn selftest_finds_both_modes_safe_and_leaves_each_die_its_own_bytes() {
     let dir = tempfile::tempdir().unwrap();
-    let rig = Rig::new().cpus(2).cards(2, Card::PAIR).test_driver().setting("allow_shared = true");
+    let rig = Rig::twin(Twin::new(2)).cpus(2).test_driver().setting("allow_shared = true");
     let vm = rig.copy("/opt/libcuda.so.1", stand_in_libcuda(dir.path(), &[])).boot();
     vm.sh("daemon start");
 
@@ -25,6 +25,9 @@ fn selftest_finds_both_modes_safe_and_leaves_each_die_its_own_bytes() {
     assert_eq!([&report["exclusive_mode"], &report["shared_mode"]], ["safe", "safe"]);
     assert_eq!(report["swap_time"]["simulated"], false);
     assert!(!report.to_string().contains("GPU-"));
+    let straps = report["straps"].as_array().into_iter().flatten();
+    let straps: Vec<_> = straps.map(|die| die["first"].clone()).collect();
+    assert_eq!(straps, vm.twin().dies.iter().map(|die| die.strap).collect::<Vec<_>>());
     for die in vm.dies() {
         assert_eq!([die.word(0), die.word(die.size() - 4)], [die.signature(); 2]);
         assert_ne!(die.read(1 << 20, 8), [0; 8], "the stand-in's VRAM was not on the die");
@@ -40,5 +43,6 @@ fn selftest_finds_both_modes_safe_and_leaves_each_die_its_own_bytes() {
     let report = vm.json(&format!("{SELFTEST} --write"));
     assert_eq!(kinds.map(|kind| passes(&report, kind)), [2, 4, 2, 4, 2, 0], "{report:#}");
     assert_eq!([&report["exclusive_mode"], &report["shared_mode"]], ["safe", "unknown"]);
+    vm.assert_twin_is_unharmed();
     vm.assert_kernel_is_sound();
 }
