@@ -14,7 +14,8 @@
 #include <ggml-backend-impl.h>
 #include <ggml-cpu.h>
 
-#define MAX_DIES 4
+#define MAX_DIES 16
+#define MAX_BUFFERS 64
 #define PAGE 4096
 #define K80_BYTES ((off_t)11441 << 20)
 // What lies before holds the die's signature and the driver's marks.
@@ -23,8 +24,12 @@
 static struct die {
   char name[16];
   int fd;
-  // Space is never used twice, so the host can still find the weights afterwards.
-  off_t used, size;
+  // Space is used again only once the end is reached, so the host can find the weights afterwards.
+  off_t next, size;
+  struct extent {
+    void *memory;
+    off_t start, end;
+  } extents[MAX_BUFFERS];
   struct ggml_backend_device device;
   struct ggml_backend_buffer_type buffer_type;
 } dies[MAX_DIES];
@@ -34,16 +39,39 @@ static const char *buffer_type_name(ggml_backend_buffer_type_t type) {
   return ((struct die *)type->context)->name;
 }
 
-static void unmap(ggml_backend_buffer_t buffer) { munmap(buffer->context, buffer->size); }
+// With NULL, it finds one that is not in use.
+static struct extent *extent_of(struct die *die, void *memory) {
+  for (struct extent *extent = die->extents; extent < die->extents + MAX_BUFFERS; extent++)
+    if (extent->memory == memory)
+      return extent;
+  GGML_ABORT("%s has too many buffers", die->name);
+}
+
+static void unmap(ggml_backend_buffer_t buffer) {
+  *extent_of(buffer->buft->context, buffer->context) = (struct extent){0};
+  munmap(buffer->context, buffer->size);
+}
+
+// The first free offset from `start` on, or 0. The last page holds the die's signature.
+static off_t room(struct die *die, off_t start, size_t bytes) {
+  if (bytes > (size_t)(die->size - PAGE - start))
+    return 0;
+  for (struct extent *extent = die->extents; extent < die->extents + MAX_BUFFERS; extent++)
+    if (extent->start < start + (off_t)bytes && start < extent->end)
+      return room(die, extent->end, bytes);
+  return start;
+}
 
 static ggml_backend_buffer_t allocate(ggml_backend_buffer_type_t type, size_t bytes) {
   struct die *die = type->context;
-  if (bytes > (size_t)(die->size - die->used))
+  off_t start = room(die, die->next, bytes) ?: room(die, FIRST_OFFSET, bytes);
+  if (!start)
     return NULL;
-  void *memory = mmap(NULL, bytes, PROT_READ | PROT_WRITE, MAP_SHARED, die->fd, die->used);
+  void *memory = mmap(NULL, bytes, PROT_READ | PROT_WRITE, MAP_SHARED, die->fd, start);
   if (memory == MAP_FAILED)
     return NULL;
-  die->used += GGML_PAD(bytes, PAGE);
+  die->next = start + GGML_PAD(bytes, PAGE);
+  *extent_of(die, NULL) = (struct extent){memory, start, die->next};
   ggml_backend_buffer_t buffer = ggml_backend_cpu_buffer_from_ptr(memory, bytes);
   buffer->buft = type;
   buffer->iface.free_buffer = unmap;
@@ -138,7 +166,7 @@ ggml_backend_reg_t ggml_backend_init(void) {
     struct die *die = &dies[die_count++];
     *die = (struct die){
         .fd = has_nodes ? open(node, O_RDWR | O_CLOEXEC) : ordinary_memory(),
-        .used = FIRST_OFFSET,
+        .next = FIRST_OFFSET,
         .device = {.iface = DEVICE, .reg = &registry, .context = die},
         .buffer_type = {.iface = BUFFER_TYPE, .device = &die->device, .context = die},
     };
