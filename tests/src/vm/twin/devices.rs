@@ -1,7 +1,7 @@
 //! The twin as QEMU devices, in the slots and functions that tests/twin/twin.h expects.
 
 use std::fs::{self, File};
-use std::io::Write;
+use std::io::{self, Read};
 use std::path::{Path, PathBuf};
 
 use super::Twin;
@@ -96,7 +96,7 @@ fn file_of_ones() -> PathBuf {
     let path = cache().join("ones");
     if !path.exists() {
         let mut file = tempfile::NamedTempFile::new_in(cache()).expect("the cache is writable");
-        file.write_all(&vec![0xff; SHRUNK_BAR as usize]).expect("the cache has room");
+        io::copy(&mut io::repeat(0xff).take(SHRUNK_BAR), &mut file).expect("the cache has room");
         file.persist(&path).expect("the cache is writable");
     }
     path
