@@ -19,8 +19,9 @@ pub struct Card {
 }
 
 impl Card {
-    /// The shape of a Tesla K80.
-    pub const K80: Self = Self { dies: 2, big_bar: 16 * GIB };
+    /// Two 16 GiB dies behind a switch. It is quick to boot, but has neither a K80's ids nor its
+    /// BARs: a test that depends on those needs a [`super::Twin`].
+    pub const PAIR: Self = Self { dies: 2, big_bar: 16 * GIB };
     /// The shape of a 24 GB Tesla M40.
     pub const M40: Self = Self { dies: 1, big_bar: 32 * GIB };
 }
@@ -83,20 +84,20 @@ impl Fabric {
         (0..ports).map(|device| self.port("xio3130-downstream", &inside, device)).collect()
     }
 
-    fn port(&mut self, model: &str, bus: &str, device: usize) -> String {
+    pub fn port(&mut self, model: &str, bus: &str, device: usize) -> String {
         // QEMU wants each port in a chassis of its own.
         self.bridge(&format!("{model},bus={bus},addr={device:x}.0,chassis={}", self.bridges))
     }
 
     /// Returns the bus below it.
-    fn bridge(&mut self, device: &str) -> String {
+    pub fn bridge(&mut self, device: &str) -> String {
         let id = format!("bridge{}", self.bridges);
         self.bridges += 1;
         self.add("-device", format!("{device},id={id}"));
         id
     }
 
-    fn add(&mut self, option: &str, value: String) {
+    pub fn add(&mut self, option: &str, value: String) {
         self.args.extend([option.to_owned(), value]);
     }
 }
