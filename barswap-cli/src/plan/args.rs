@@ -91,7 +91,7 @@ pub struct Options {
 #[derive(Debug, clap::Args)]
 #[command(next_help_heading = "Machine")]
 pub struct Target {
-    /// k80x8, l40s-2-2-4, dgx1, rtx3060x2-x1, a rig file or a snapshot [default: barswapd's
+    /// k80x8, btc-s37, l40s-2-2-4, dgx1, rtx3060x2-x1, a rig file or a snapshot [default: barswapd's
     /// machine, or else this one]
     #[arg(long)]
     pub rig: Option<PathBuf>,

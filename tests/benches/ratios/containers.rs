@@ -8,7 +8,7 @@ use crate::table::{Row, Setting, Target};
 const REPEATS: usize = 15;
 
 pub fn run() -> Vec<Row> {
-    let vm = Rig::new().cards(2, Card::PAIR).boot_with_engines();
+    let vm = Rig::new().cards(2, Card::PAIR).boot_with_engines("--leased --yes");
     // Both print the time at which their command began. The clock is the guest's.
     let until_it_runs = |line: &str| -> f64 {
         let script = format!("cat /proc/uptime; {line} cat /proc/uptime");

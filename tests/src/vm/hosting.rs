@@ -29,9 +29,9 @@ impl Rig {
     /// Also, `setup` has registered the runtime, and podman and Docker have `image`, with busybox
     /// and the test engine in it.
     #[must_use]
-    pub fn boot_with_engines(self) -> Vm {
+    pub fn boot_with_engines(self, setup_options: &str) -> Vm {
         let vm = self.file("/etc/docker/daemon.json", DOCKER).boot_with_package();
-        vm.sh_slowly("barswap setup --leased --yes");
+        vm.sh_slowly(&format!("barswap setup {setup_options}"));
         vm.sh_slowly(MAKE_IMAGE);
         vm
     }

@@ -111,7 +111,7 @@ fn a_dry_run_shows_the_strap_writes_and_makes_none() {
 #[test]
 fn a_plan_is_one_plain_process_on_as_few_cards_as_the_model_needs() {
     let sandbox = real_rig(&format!("{RESIDENT}\ndriver = 'nvidia'"));
-    for (size, count) in [("4GB", 1), ("16GB", 2), ("70GB", 7), ("150GB", 15)] {
+    for (size, count) in [("4GB", 1_usize), ("16GB", 2), ("70GB", 7), ("150GB", 15)] {
         let args = format!("plan --rig btc-s37 --config config.toml --size {size} --layers 120");
         let plan = sandbox.json(&args);
         let dies = plan["dies"].as_array().unwrap();

@@ -123,7 +123,9 @@ fn four_shared_containers_keep_to_their_dies(vm: &Vm) {
 #[ignore = "slow: tests/run --full"]
 fn podman_docker_and_compose_give_a_container_its_dies_for_as_long_as_it_lives() {
     let rig = Rig::new().cards(4, Card::PAIR).file("/etc/compose/docker-compose.yml", COMPOSE);
-    let vm = rig.file("/etc/nvidia-container-runtime", NVIDIA_RUNTIME).boot_with_engines();
+    let vm = rig
+        .file("/etc/nvidia-container-runtime", NVIDIA_RUNTIME)
+        .boot_with_engines("--leased --yes");
     for engine in ENGINES {
         a_container_has_its_dies_and_no_others(&vm, engine);
         bad_input_stops_it_and_leaves_no_lease(&vm, engine);

@@ -34,7 +34,7 @@ fn assert_same(before: &[String], after: &[String]) {
     assert_eq!([only_in(after, before), only_in(before, after)], [[""; 0]; 2]);
 }
 
-fn set_up(vm: &Vm, words: &[&str]) {
+pub fn set_up(vm: &Vm, words: &[&str]) {
     vm.run("barswap doctor >&2").assert_exit(1, "sudo barswap setup");
     vm.run_as("member", "barswap setup").assert_exit(1, "sudo barswap setup");
     let shown = vm.sh(&format!("{SETUP} --dry-run"));

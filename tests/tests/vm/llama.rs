@@ -49,7 +49,7 @@ fn find_tensors(model: Model, dies: &[DieMemory]) -> BTreeMap<String, Vec<usize>
 }
 
 /// Each layer lies whole on one die and on no other, and the dies take them in order.
-fn assert_layers_are_spread(model: Model, dies: &[DieMemory]) {
+pub fn assert_layers_are_spread(model: Model, dies: &[DieMemory]) {
     let mut homes = BTreeMap::new();
     for (name, found) in find_tensors(model, dies) {
         let Some(rest) = name.strip_prefix("blk.") else { continue };
@@ -105,7 +105,7 @@ fn a_tiny_model_on_fifteen_dies_through_three_slots_gives_the_cpus_tokens() {
 }
 
 /// From the same build, with no die.
-fn the_cpus_answer() -> String {
+pub fn the_cpus_answer() -> String {
     let sandbox = Sandbox::k80x8();
     let _daemon = sandbox.start();
     let mut serve = sandbox.barswap("serve --port 0 --ctx 512");

@@ -20,6 +20,7 @@ mod rescan;
 mod resident;
 mod selftest;
 mod sharing;
+mod shrinking;
 mod slurm;
 mod soak;
 mod supervisors;

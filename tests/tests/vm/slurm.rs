@@ -7,7 +7,7 @@ use barswap_tests::vm::{Card, Model, Rig, Vm};
 
 use crate::guest::Guest;
 
-const CLUSTER: &str = "ClusterName=rigs
+pub const CLUSTER: &str = "ClusterName=rigs
 SlurmctldHost=one(10.0.0.1)
 SlurmUser=slurm
 StateSaveLocation=/var/lib/slurm/slurmctld
@@ -21,7 +21,7 @@ MessageTimeout=100
 KillWait=5
 ReturnToService=2
 ";
-const PARTITION: &str = "PartitionName=all Nodes=ALL Default=YES";
+pub const PARTITION: &str = "PartitionName=all Nodes=ALL Default=YES";
 /// So little memory that the model needs both machines. A worker's dies report `DIE_MIB`.
 const FIGURES: &str = "[[gpu]]\nid = '1af4:1110'\nmemory = '585MiB'\npeak_bandwidth = '240GB/s'\n\
                        peak_tflops = 4\nflash_attention = false";
@@ -64,20 +64,20 @@ fn form_cluster(vms: &[Vm; 2]) {
 }
 
 /// Returns the job's number.
-fn submit(vm: &Vm, options: &str, command: &str) -> String {
+pub fn submit(vm: &Vm, options: &str, command: &str) -> String {
     let line =
         format!("cd /tmp; sbatch --parsable -w one --gres=die:2 {options} --wrap '{command}'");
     vm.run_as("member", &line).success()
 }
 
 /// Whenever Slurm says so, barswap must have let go already.
-fn wait_until_slurm_is_idle(vm: &Vm) {
+pub fn wait_until_slurm_is_idle(vm: &Vm) {
     vm.sh_slowly("while [ \"$(squeue -h)\" ]; do sleep 0.3; done");
     assert_eq!(vm.status().leases.len(), 0);
     assert_eq!(vm.sh("pidof engine || sinfo -ho %t"), "idle");
 }
 
-fn state(vm: &Vm, job: &str) -> String {
+pub fn state(vm: &Vm, job: &str) -> String {
     vm.sh(&format!("squeue -h -t all -j {job} -o %T"))
 }
 
