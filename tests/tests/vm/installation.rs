@@ -1,10 +1,10 @@
 //! `setup` on a real Debian 12: its dpkg, DKMS, update-initramfs, GRUB, systemd and logind.
 
 use barswap_core::config::ATTEMPT_FILE;
-use barswap_tests::vm::{CONFIG, Card, GIB, Rig, Vm};
+use barswap_tests::vm::{CONFIG, Card, GIB, Rig, Twin, Vm};
 
 use crate::boot::daemon_log;
-use crate::guest::{EMULATED_DIE, Guest};
+use crate::guest::{Guest, K80_DIE};
 use crate::nvidia::leases_survive_the_packages;
 use crate::resident::{GPU_SERVICE, assert_is_an_ordinary_gpu, assert_undisturbed_by};
 use crate::vfio::each_card_is_mapped_by_its_client;
@@ -107,11 +107,10 @@ fn vfio_and_rescan_work_under_the_unit(vm: &Vm) {
 #[test]
 #[ignore = "slow: tests/run --full"]
 fn eight_cards_work_under_ubuntus_rule_and_undo_and_purge_leave_no_trace() {
-    let rig = Rig::new().debian().iommu(true).cards(8, Card::PAIR).ubuntu_driver();
-    let mut vm = rig.file(CONFIG, format!("{OWN_CONFIG}dies = 2\n")).boot();
-    vm.sh_slowly("update-grub; update-initramfs -u; groupadd any; groupdel any; ldconfig; mv /etc/barswap /tmp");
+    let mut vm = Rig::twin(Twin::new(8)).debian().iommu(true).ubuntu_driver().boot();
+    vm.sh_slowly("update-grub; update-initramfs -u; groupadd any; groupdel any; ldconfig");
     let bare = state(&vm);
-    vm.sh_slowly("mv /tmp/barswap /etc; dpkg -i /barswap.deb");
+    vm.sh_slowly("dpkg -i /barswap.deb");
     let installed = state(&vm);
     set_up(
         &vm,
@@ -125,7 +124,7 @@ fn eight_cards_work_under_ubuntus_rule_and_undo_and_purge_leave_no_trace() {
 
     vm.reboot();
     vm.sh("systemctl is-system-running --wait");
-    assert_eq!(vm.functions(EMULATED_DIE).len(), 32);
+    assert_eq!(vm.functions(K80_DIE).len(), 16);
     leases_survive_the_packages(&vm, 7);
     assert_eq!(vm.sh("cat /sys/module/nvidia/parameters/NVreg_ModifyDeviceFiles"), "0");
     vm.sh("systemctl start nvidia-cdi-refresh; test ! -e /run/cdi-refreshed");
@@ -134,6 +133,7 @@ fn eight_cards_work_under_ubuntus_rule_and_undo_and_purge_leave_no_trace() {
     let log = daemon_log(&vm);
     assert!(!log.contains("not permitted") && !log.contains("denied"), "{log}");
     vm.assert_each_die_was_used_only_as_itself();
+    vm.assert_twin_is_unharmed();
 
     vm.sh_slowly("barswap setup --undo --yes");
     assert_same(&[installed, vec!["/var/lib/barswap".to_owned()]].concat(), &state(&vm));

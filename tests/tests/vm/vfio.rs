@@ -4,9 +4,7 @@ use barswap_core::protocol::Grant;
 use barswap_core::schedule::Stage;
 use barswap_tests::vm::{Card, Kernel, Rig, Steps, Vm};
 
-use crate::guest::{ALLOW_UNDECLARED, BUSY, Guest, in_middle_slot};
-
-const BIG_BAR: usize = 2;
+use crate::guest::{ALLOW_UNDECLARED, BUSY, Guest, K80_DIE, in_middle_slot};
 
 fn rig(kernel: Kernel) -> Rig {
     let rig = Rig::new().kernel(kernel).cards(2, Card::PAIR).setting(ALLOW_UNDECLARED);
@@ -27,9 +25,10 @@ fn reserve(vm: &Vm, card: usize) -> Grant {
 
 fn map_die(vm: &Vm, steps: Steps, grant: &Grant, die: usize) -> Steps {
     let die = grant.dies.iter().find(|own| own.index.0 == die).expect("the lease has the die");
+    let big_bar = if vm.functions(K80_DIE).contains(&die.address) { 1 } else { 2 };
     (steps.opens("OpenDevice", grant.lease.0, die.index.0))
-        .gives(format!("vfio-size {BIG_BAR}"), format!("{:#x}", die.size))
-        .ok(format!("vfio-map {BIG_BAR} 4096"))
+        .gives(format!("vfio-size {big_bar}"), format!("{:#x}", die.size))
+        .ok(format!("vfio-map {big_bar} 4096"))
         .reads(vm.dies()[die.index.0].signature())
 }
 
