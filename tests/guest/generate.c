@@ -2,7 +2,8 @@
 //
 //   generate MODEL PROMPT TOKENS [HOST:PORT]...
 //
-// The layers are spread over the devices of those RPC servers. With none, they stay on the CPU.
+// The layers are spread over the devices of those RPC servers, and of the plug-in that
+// GGML_BACKEND_PATH names. With none, they stay on the CPU.
 // llama.cpp's log goes to stderr.
 
 #include <inttypes.h>
@@ -27,6 +28,10 @@ static void require(bool holds, const char *problem) {
 
 static int find_devices(char **servers, ggml_backend_dev_t *devices) {
   int count = 0;
+  const char *path = getenv("GGML_BACKEND_PATH");
+  ggml_backend_reg_t own = path ? ggml_backend_load(path) : NULL;
+  for (size_t at = 0; own && at < ggml_backend_reg_dev_count(own) && count < MAX_DEVICES; at++)
+    devices[count++] = ggml_backend_reg_dev_get(own, at);
   for (; *servers; servers++) {
     ggml_backend_reg_t server = ggml_backend_rpc_add_server(*servers);
     require(server, "a server does not answer");

@@ -186,7 +186,8 @@ impl<'a> Draft<'a> {
                 next += size;
             }
             let span = Range::hull(bars.iter().map(|&(_, range)| range))?;
-            tree.reaches(&path, span).then_some(bars)
+            (tree.reaches(&path, span) && tree.can_stretch(self.machine, &path, span))
+                .then_some(bars)
         };
         // A BAR that a reset has made large again cannot hold an address that is not aligned to its
         // old size, so with such an address one read of the register shows that it is still small.

@@ -142,6 +142,20 @@ impl Tree {
             .all(|node| node.has_room_for(node.pinned.map_or(span, |pinned| pinned.join(span))))
     }
 
+    /// Whether each window on `path` that is in use can be stretched over `span`, and back. An edge
+    /// takes two registers to cross a 4 GiB line, which no order makes safe in a shorter move.
+    pub fn can_stretch(&self, machine: &Machine, path: &[usize], span: Range) -> bool {
+        let can_move = |from: u64, to: u64| from >> 32 == to >> 32 || from.abs_diff(to) >= MIN_SLOT;
+        path.iter().map(|&i| &self.nodes[i]).all(|node| {
+            let found = machine.device(node.address).and_then(|it| it.bridge?.prefetch);
+            let in_use = found.zip(node.pinned).filter(|(found, pinned)| found.overlaps(*pinned));
+            in_use.is_none_or(|(found, pinned)| {
+                let wanted = pinned.join(span);
+                can_move(found.start(), wanted.start()) && can_move(found.last(), wanted.last())
+            })
+        })
+    }
+
     /// What a function goes on claiming on its bus, whatever barswap routes.
     fn kept_ranges(&self, ours: &BTreeSet<PciAddress>, device: &Device) -> Vec<Range> {
         match self.node(device.address) {

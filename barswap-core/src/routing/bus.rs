@@ -2,6 +2,7 @@
 
 use std::io;
 
+use super::plan::{Effect, Write};
 use super::violation::Violation;
 use crate::machine::{Bar, Device};
 use crate::pci::{BarId, Header, PciAddress, PrefetchWindow, Registers, reg};
@@ -90,7 +91,12 @@ pub fn write_verified(
 pub fn set_decoding(bus: &mut dyn Bus, device: PciAddress, on: bool) -> Result<(), BusError> {
     let command = bus.read(device, reg::COMMAND)? & 0xffff;
     let wanted = command & !reg::COMMAND_MEMORY | if on { reg::COMMAND_MEMORY } else { 0 };
-    if wanted == command { Ok(()) } else { write_verified(bus, device, reg::COMMAND, wanted) }
+    if wanted == command {
+        return Ok(());
+    }
+    let effect = Effect::Decoding(on);
+    log::debug!("{}", Write { device, offset: reg::COMMAND, value: wanted, effect });
+    write_verified(bus, device, reg::COMMAND, wanted)
 }
 
 /// # Errors

@@ -8,8 +8,8 @@ use serde::{Deserialize, Serialize};
 use super::strap::{self, StrapLayout};
 use super::{Method, Target, resizable};
 use crate::pci::{BarId, PciAddress, reg};
-use crate::routing::bus::{Bus, BusError, Controls, Register, set_decoding, write_verified};
-use crate::routing::plan::PlanError;
+use crate::routing::bus::{Bus, BusError, Controls, Register, set_decoding};
+use crate::routing::plan::{Plan, PlanError, Write};
 use crate::size::Size;
 
 /// Why a BAR does not have the size that was asked for.
@@ -233,6 +233,7 @@ impl Control {
         let BarId { device, index } = self.bar;
         set_decoding(bus, device, false)?;
         for offset in [reg::bar(index), reg::bar(index + 1)] {
+            log::debug!("{device} {offset:02x}.l=ffffffff  BAR{index} is asked for its size");
             bus.write(device, offset, u32::MAX)?;
         }
         let writable = bus.header(device)?.bar_address(index);
@@ -245,15 +246,16 @@ impl Control {
 
     fn move_bar(&self, bus: &mut dyn Bus, address: u64) -> Result<(), BusError> {
         let BarId { device, index } = self.bar;
-        let now = bus.header(device)?;
+        let (mut now, mut plan) = (bus.header(device)?, Plan::default());
         let mut wanted = now;
         wanted.set_bar_address(index, address);
         for offset in [reg::bar(index), reg::bar(index + 1)] {
             if now.get(offset) != wanted.get(offset) {
-                write_verified(bus, device, offset, wanted.get(offset))?;
+                now.set(offset, wanted.get(offset));
+                plan.writes.push(Write::leading_to(device, offset, &now));
             }
         }
-        Ok(())
+        plan.apply(bus)
     }
 }
 

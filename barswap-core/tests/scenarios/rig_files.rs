@@ -62,10 +62,10 @@ fn each_mistake_is_named() {
         (k80(&format!("{BOARD}dies = 0")), "dies must be 1 to 4"),
         (k80(&format!("{BOARD}driver = 'nvidia'")), "belongs in the config"),
         (k80(&format!("{BOARD}shrink = true")), "belongs in the config"),
-        (topped("stuck = [2]", ""), "STUCK"),
-        (topped("dead = ['16G']", ""), "DEAD"),
-        (topped("high_window = 'yes'", ""), "HIGH"),
-        (k80("[[neighbour]]\nbar = '1M'\naddress = 0x1000"), "ADDRESS"),
+        (topped("stuck = [2]", ""), "names die 2, but the rig has 2 dies"),
+        (topped("dead = ['16G']", ""), "is not a range such as"),
+        (topped("high_window = 'yes'", ""), "high_window is true, false or a size"),
+        (k80("[[neighbour]]\nbar = '1M'\naddress = 0x1000"), "must be a multiple of its bar"),
     ] {
         let error = Rig::machine(&text, &Config::default().board_table()).unwrap_err();
         assert!(error.contains(words), "{text}\n{error}");
@@ -99,7 +99,7 @@ fn every_die_of_every_built_in_rig_can_be_leased() {
             Host::started(layout.clone()).acquire(request(0, dies(&[die.index.0])));
         }
     }
-    assert_eq!(counts, [16, 16, 16, 4, 8, 2]);
+    assert_eq!(counts, [16, 16, 4, 8, 2]);
 }
 
 #[test]

@@ -112,8 +112,15 @@ fn a_resizable_bar_shrinks_on_any_board_and_a_strap_only_where_it_is_known_or_as
 
 #[test]
 fn a_die_that_the_kernel_placed_or_that_is_in_use_keeps_its_size() {
-    let cards = format!("{K80}placed = true\n{K80}driver = 'nouveau'\n{K80}");
+    let cards = format!("{K80}placed = true\nbig_bar = '4G'\n{K80}driver = 'nouveau'\n{K80}");
     assert_eq!(shrunk_dies(&layout(&format!("{OLD_BOARD}{cards}"), SHRINK)), [4, 5]);
+}
+
+#[test]
+fn a_window_that_a_neighbour_uses_is_not_nudged_across_a_4_gib_line() {
+    let neighbour = "[[neighbour]]\nbar = '4G'\nhigh = true\nriser = 'a'";
+    let rig = format!("address_bits = 36\nram = '4G'\n{K80}riser = 'a'\n{neighbour}");
+    assert_eq!(windows_of_all(layout(&rig, SHRINK)).len(), 2);
 }
 
 #[test]

@@ -41,7 +41,7 @@ pub struct Hardware {
     checker: Option<Checked<ConfigSpace>>,
     trials: Trials,
     writes: u64,
-    drift: Drift,
+    pub(super) drift: Drift,
     repairs: u64,
     plans: PlanCache,
 }

@@ -5,6 +5,7 @@ use barswap_core::{routing, shrink};
 use log::info;
 
 use super::Session;
+use super::drift::Drift;
 use super::rescan::RESCAN_LIMIT;
 use crate::journal::Found;
 use crate::linux::drivers::rescan::Reassign;
@@ -86,6 +87,8 @@ impl Session {
                 && ports.iter().any(|&port| machine.is_below(device.address, port))
         });
         let functions = dies.map(|die| (die.address, die.id)).collect();
+        // The kernel is about to rewrite the bridges, which is no cause for a warning.
+        self.hardware.drift = Drift::default();
         let task = Task::Reassign(Reassign { ports: ports.clone(), functions });
         self.wait_for(task, RESCAN_LIMIT, "the kernel has not removed or found the cards")?;
 

@@ -11,7 +11,11 @@ use crate::table::{Row, Setting, Target};
 const WATCHED: Duration = Duration::from_secs(12);
 
 pub fn run() -> Vec<Row> {
-    let simulator = Simulator::k80x8();
+    let swapping = watch(&Simulator::k80x8(), "swapped");
+    [swapping, watch(&Simulator::btc_s37(), "shrunk")].into_iter().flatten().collect()
+}
+
+fn watch(simulator: &Simulator, dies: &str) -> Vec<Row> {
     let mut client = simulator.sandbox.client();
     for number in 0..1000 {
         let lease = client.acquire(&card(number % 8)).expect("the card is free").lease;
@@ -31,7 +35,11 @@ pub fn run() -> Vec<Row> {
         setting: Setting::Simulated,
     };
     vec![
-        row(format!("an idle daemon's wake-ups in {} s", WATCHED.as_secs()), wake_ups, 0.0),
-        row("an idle daemon's resident MiB".to_owned(), resident, 10.0),
+        row(
+            format!("an idle daemon's wake-ups in {} s, dies {dies}", WATCHED.as_secs()),
+            wake_ups,
+            0.0,
+        ),
+        row(format!("an idle daemon's resident MiB, dies {dies}"), resident, 10.0),
     ]
 }

@@ -14,6 +14,7 @@ mod requests;
 mod scale;
 mod serving;
 mod sharing;
+mod shrinking;
 mod simulator;
 mod swap_time;
 mod swaps;
@@ -43,6 +44,8 @@ const BENCHMARKS: &[(&str, Benchmark)] = &[
     ("vm-servers", turns::servers),
     ("vm-change", turns::change),
     ("vm-model", model::run),
+    ("vm-shrunk-start", shrinking::start),
+    ("vm-shrunk-token", shrinking::token),
     ("vm-containers", containers::run),
 ];
 

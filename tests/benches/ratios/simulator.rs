@@ -24,8 +24,17 @@ impl Simulator {
         Self::of(include_str!("../../../barswap-core/data/rigs/k80x8.toml"), &[])
     }
 
+    /// The real rig, with every die shrunk and resident.
+    pub fn btc_s37() -> Self {
+        let sandbox = Sandbox::k80x8().configured("shrink = true\nresident = true");
+        Self::within(sandbox, include_str!("../../../barswap-core/data/rigs/btc-s37.toml"), &[])
+    }
+
     pub fn of(rig: &str, args: &[&str]) -> Self {
-        let sandbox = Sandbox::k80x8();
+        Self::within(Sandbox::k80x8(), rig, args)
+    }
+
+    fn within(sandbox: Sandbox, rig: &str, args: &[&str]) -> Self {
         fs::write(sandbox.path("rig.toml"), rig).expect("the sandbox is writable");
         let mut command = Command::new(release_binary("barswapd"));
         command.env_clear().env("BARSWAP_SOCKET", sandbox.socket()).current_dir(sandbox.path(""));

@@ -8,7 +8,7 @@ use std::sync::atomic::{AtomicU32, Ordering};
 
 use barswap_client::Client;
 use barswap_core::config::Config;
-use barswap_core::pci::Header;
+use barswap_core::pci::{Header, reg};
 use barswap_core::protocol::Acquire;
 use barswap_core::protocol::status::Status;
 use barswap_core::sim::{ChipState, Fabric, Rig};
@@ -170,6 +170,11 @@ impl Sandbox {
         let state = self.at_boot().chip_state(die.parse().unwrap()).unwrap();
         let bytes = state.map(u32::to_le_bytes);
         self.change("state/sim/chips", size_of::<ChipState>(), die, 0, bytes.as_flattened());
+        // The BAR loses the address bits that now lie within it.
+        let header = self.fabric().registers[&die.parse().unwrap()];
+        for offset in [reg::bar(1), reg::bar(2)] {
+            self.change_register(die, offset.into(), header.get(offset));
+        }
     }
 
     /// The simulated hardware as it is now.

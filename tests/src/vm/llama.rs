@@ -78,6 +78,19 @@ impl Rig {
     }
 }
 
+impl Vm {
+    /// Continues the prompt in one process, on that many dies.
+    pub fn generate(&self, dies: usize, prompt: &str, tokens: usize) -> Generation {
+        let run =
+            format!("GGML_BACKEND_PATH=/usr/lib/ggml-windows.so barswap run --dies {dies} --");
+        Generation::of(&self.run_within(DEADLINE, &format!("{run} {}", command(prompt, tokens))))
+    }
+}
+
+fn command(prompt: &str, tokens: usize) -> String {
+    format!("generate /usr/share/model.gguf '{}' {tokens}", prompt.replace('\'', r"'\''"))
+}
+
 impl Servers {
     /// Boots a machine with that many pairs. With 39 address bits, eight need no swap.
     pub fn start(model: Model, cards: usize, address_bits: u8) -> Self {
@@ -99,9 +112,7 @@ impl Servers {
     pub fn generate(&self, prompt: &str, tokens: usize) -> Generation {
         let ports = FIRST_PORT..FIRST_PORT + self.cards;
         let servers: String = ports.map(|port| format!(" 127.0.0.1:{port}")).collect();
-        let prompt = prompt.replace('\'', r"'\''");
-        let script = format!("generate /usr/share/model.gguf '{prompt}' {tokens}{servers}");
-        Generation::of(&self.vm.run_within(DEADLINE, &script))
+        Generation::of(&self.vm.run_within(DEADLINE, &(command(prompt, tokens) + &servers)))
     }
 }
 

@@ -115,7 +115,7 @@ fn the_verdict_and_the_fix_come_first_and_like_gpus_share_a_row() {
     let starts = [
         "A BAR is missing on 16 of 16",
         "Cause: There are 16 dies",
-        "Fix: Use barswap",
+        "Fix: Have barswap shrink",
         "     sudo barswap setup",
     ];
     assert!(text.lines().zip(starts).all(|(line, start)| line.starts_with(start)), "{text}");

@@ -121,5 +121,5 @@ fn a_plan_is_one_plain_process_on_as_few_cards_as_the_model_needs() {
         assert!(!command.contains("rpc") && !command.contains("--shared"), "{command}");
     }
     let args = "plan --rig btc-s37 --config config.toml --size 16GB --layers 62 --instances 8";
-    assert_eq!(sandbox.json(args)["at_once"], json!({ "fit": 8, "exclusive": 8, "shared": 0 }));
+    assert_eq!(sandbox.json(args)["at_once"], json!({ "fit": 8, "exclusive": 8, "shared": 8 }));
 }

@@ -25,7 +25,7 @@ pub enum Effect {
 
 impl Write {
     /// The write to `offset` after which the function has `header`.
-    pub(super) fn leading_to(device: PciAddress, offset: u8, header: &Header) -> Self {
+    pub(crate) fn leading_to(device: PciAddress, offset: u8, header: &Header) -> Self {
         let mut value = header.get(offset);
         let effect = match offset {
             reg::COMMAND => {

@@ -113,8 +113,16 @@ impl Host for Live {
     fn set(&self, setting: &Setting) -> Result<()> {
         let path = self.path(setting.device, setting.attribute);
         // An empty write does nothing: it takes a newline to clear an override.
-        fs::write(&path, format!("{}\n", setting.value))
-            .with_context(|| format!("cannot write {}", path.display()))
+        let mut written = fs::write(&path, format!("{}\n", setting.value));
+        // The kernel lists the ways to reset a function before it has seen the rest of the bus, and
+        // may refuse that very list later.
+        if written.is_err()
+            && setting.attribute == Attribute::ResetMethod
+            && !setting.value.is_empty()
+        {
+            written = fs::write(&path, "default\n");
+        }
+        written.with_context(|| format!("cannot write {}", path.display()))
     }
 
     fn driver(&self, device: PciAddress) -> Option<String> {

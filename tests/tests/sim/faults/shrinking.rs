@@ -28,13 +28,13 @@ fn count_writes() -> usize {
     let sandbox = Sandbox::with_cards(CARDS).configured("shrink = true");
     let mut daemon = sandbox.spawn(sandbox.barswapd().arg("--verbose"));
     assert!(daemon.terminate().success());
-    let writes = daemon.log().lines().filter(|line| line.contains(".l=")).count();
+    let writes = daemon.log().lines().filter(|line| line.starts_with("[DEBUG] 0000:")).count();
     assert!(writes > 100, "{writes}");
     writes
 }
 
-/// A new daemon serves each die at its true size, and then leaves all as firmware did.
-fn assert_recovers(sandbox: &Sandbox) {
+/// A new daemon serves each die at its true size.
+fn serve_each_die(sandbox: &Sandbox) {
     let daemon = sandbox.start();
     let mut client = sandbox.client();
     for (index, size) in [256 << 20, 16 << 30, 256 << 20].into_iter().enumerate() {
@@ -44,6 +44,10 @@ fn assert_recovers(sandbox: &Sandbox) {
         client.release(grant.lease).unwrap();
     }
     daemon.stop();
+}
+
+fn assert_recovers(sandbox: &Sandbox) {
+    serve_each_die(sandbox);
     assert!(sandbox.registers_are_as_at_boot());
 }
 
@@ -68,6 +72,20 @@ fn after_a_kill_at_any_write_a_restart_finds_each_bars_true_size() {
 #[test]
 fn after_a_kill_at_any_write_give_back_restores_every_strap() {
     strike_every_write("--kill-after-writes", give_back);
+}
+
+#[test]
+fn a_give_back_of_resident_dies_that_is_killed_at_any_write_is_finished_by_the_next_start() {
+    for write in 1.. {
+        let sandbox = Sandbox::with_cards(CARDS).configured("shrink = true\nresident = [0, 2]");
+        sandbox.start().stop();
+        let options = ["--give-back", "--kill-after-writes", &write.to_string()];
+        if sandbox.spawn(sandbox.barswapd().args(options)).wait().success() {
+            return assert!(write > 50, "{write}");
+        }
+        serve_each_die(&sandbox);
+        give_back(&sandbox);
+    }
 }
 
 #[test]

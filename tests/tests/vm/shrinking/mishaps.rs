@@ -23,7 +23,7 @@ fn what_can_be_prevented_is(vm: &Vm, die: &str) {
     assert_eq!(vm.sh(&format!("cat {DEVICES}/{die}/d3cold_allowed")), "0");
     vm.run("barswapd --check-sleep").assert_exit(1, "are shrunk");
     let refusal = vm.run(r#"client call Acquire '{"card":0,"access":"vfio"}'"#);
-    assert!(refusal.text().contains("shrunk"), "{refusal:?}");
+    assert!(refusal.text().contains("VFIO cannot have it"), "{}", refusal.text());
     assert_eq!(vm.twin().dies[0].resets, 0);
 }
 

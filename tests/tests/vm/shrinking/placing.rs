@@ -5,7 +5,7 @@ use barswap_tests::vm::{CONFIG, GIB, Kernel, MIB, Twin, Vm};
 use super::{
     K80_BAR, SMALL, START, assert_are_ordinary_gpus, assert_straps_are_as_found, shrinking, sizes,
 };
-use crate::boot::boot;
+use crate::boot::{boot, daemon_log};
 use crate::guest::{ALLOW_UNDECLARED, Guest, K80_DIE};
 use crate::resident::{GPU_SERVICE, assert_is_an_ordinary_gpu, assert_undisturbed_by};
 
@@ -22,6 +22,7 @@ fn the_real_rig_boots_with_sixteen_ordinary_gpus_and_no_module() {
     assert_eq!(vm.sh("systemctl is-active gpu; test ! -e /sys/module/barswap"), "active");
     assert_are_ordinary_gpus(&vm, 16);
     assert_is_an_ordinary_gpu(&vm);
+    assert!(!daemon_log(&vm).contains("WARN"), "{}", daemon_log(&vm));
     assert!(big_bars(&vm).iter().all(|bar| (8 * GIB..16 * GIB).contains(bar)));
 
     let doctor = vm.sh("barswap doctor");
@@ -43,6 +44,8 @@ fn with_no_high_window_and_363_mib_below_four_gib_the_module_describes_all_sixte
     let rig = shrinking(Twin::btc_s37().low_window(363 * MIB)).kernel(Kernel::V6_12);
     let rig = rig.high_window(false).module("barswap").setting(ALLOW_UNDECLARED);
     let vm = rig.setting("resident = true").boot();
+    // The kernel leaves bus mastering on in a switch once a driver has bound below it.
+    vm.sh("/usr/bin/setpci -d 10b5:8747 COMMAND=4:4");
     let (straps, registers) = (vm.twin(), vm.snapshot());
     vm.sh(START);
     assert_are_ordinary_gpus(&vm, 16);
