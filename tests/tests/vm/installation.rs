@@ -34,14 +34,14 @@ fn assert_same(before: &[String], after: &[String]) {
     assert_eq!([only_in(after, before), only_in(before, after)], [[""; 0]; 2]);
 }
 
-pub fn set_up(vm: &Vm, words: &[&str]) {
+pub fn set_up(vm: &Vm, options: &str, words: &[&str]) {
     vm.run("barswap doctor >&2").assert_exit(1, "sudo barswap setup");
     vm.run_as("member", "barswap setup").assert_exit(1, "sudo barswap setup");
-    let shown = vm.sh(&format!("{SETUP} --dry-run"));
+    let shown = vm.sh(&format!("{SETUP} {options} --dry-run"));
     assert!(words.iter().all(|it| shown.contains(it)), "{shown}");
     vm.run(&format!("echo n | {SETUP}")).assert_exit(1, "nothing has changed");
     vm.sh("test ! -e /var/lib/barswap/setup.json");
-    assert!(vm.sh_slowly(&format!("echo Y | {SETUP}")).ends_with("Reboot to finish."));
+    assert!(vm.sh_slowly(&format!("echo Y | {SETUP} {options}")).ends_with("Reboot to finish."));
     assert_changes_nothing(vm);
 }
 
@@ -60,6 +60,7 @@ fn one_card_is_there_after_install_setup_and_a_reboot() {
     vm.sh_slowly("systemctl enable gpu; dpkg -i /barswap.deb");
     set_up(
         &vm,
+        "",
         &[
             "will be resident",
             "+ resident = true",
@@ -114,6 +115,7 @@ fn eight_cards_work_under_ubuntus_rule_and_undo_and_purge_leave_no_trace() {
     let installed = state(&vm);
     set_up(
         &vm,
+        "--no-shrink",
         &[
             "will be leased",
             "NVreg_ModifyDeviceFiles=0",
