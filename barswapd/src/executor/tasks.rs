@@ -88,7 +88,8 @@ impl Executor for SystemExecutor {
 
 impl SystemExecutor {
     /// For the leases that `engine` has taken up from an earlier daemon.
-    pub fn new(session: Session, engine: &Engine) -> Result<Self> {
+    pub fn new(mut session: Session, engine: &Engine) -> Result<Self> {
+        session.hardware.promise(|| engine.promised());
         let epoll = Epoll::new(EpollCreateFlags::EPOLL_CLOEXEC)?;
         for descriptor in session.hardware.notices.iter().flat_map(Notices::descriptors) {
             epoll.add(descriptor, EpollEvent::new(EpollFlags::EPOLLIN, NOTICES))?;
