@@ -52,14 +52,16 @@ fn find_tensors(model: Model, dies: &[DieMemory]) -> BTreeMap<String, Vec<usize>
 pub fn assert_layers_are_spread(model: Model, dies: &[DieMemory]) {
     let mut homes = BTreeMap::new();
     for (name, found) in find_tensors(model, dies) {
-        let Some(rest) = name.strip_prefix("blk.") else { continue };
+        // The output counts as one more layer, and may be all that the last die holds.
+        let output = (name == "output_norm.weight").then_some("30.");
+        let Some(rest) = name.strip_prefix("blk.").or(output) else { continue };
         let layer: usize = rest.split('.').next().and_then(|it| it.parse().ok()).expect("numbered");
         assert_eq!(found.len(), 1, "{name} is on dies {found:?}");
         assert_eq!(*homes.entry(layer).or_insert(found[0]), found[0], "{name} left its layer");
     }
     let mut order: Vec<_> = homes.values().copied().collect();
     order.dedup();
-    assert_eq!((homes.len(), order), (30, Vec::from_iter(0..dies.len())), "{homes:?}");
+    assert_eq!((homes.len(), order), (31, Vec::from_iter(0..dies.len())), "{homes:?}");
 }
 
 /// The devices on which llama.cpp says that it keeps the cache.
