@@ -44,7 +44,9 @@ pub fn start() -> Vec<Row> {
 pub fn token() -> Vec<Row> {
     let boot = |rig: Rig| -> Vm {
         let vm = rig.cpus(2).test_driver().llama_files(Model::Tiny).boot();
-        vm.sh("daemon start; modprobe testgpu");
+        // Where barswap has nothing to do, the driver and its nodes are left to the system.
+        vm.sh("daemon start; modprobe testgpu; major=$(awk '/testgpu/ { print $1 }' /proc/devices)
+            for it in $(seq 0 15); do [ -e /dev/testgpu$it ] || mknod /dev/testgpu$it c $major $it; done");
         vm
     };
     let machines = [resident(Twin::btc_s37()), resident(Twin::new(8)).address_bits(39)].map(boot);
