@@ -53,8 +53,10 @@ pub fn run(socket: &Path, args: &Copy, output: Output) -> Result<()> {
         copied => copied.map(Ok),
     })
     .flatten();
+    // Finishing a bar moves it to its end.
+    let done = bar.position();
     bar.finish_and_clear();
-    let copied = match (copied, bar.position()) {
+    let copied = match (copied, done) {
         (copied, 0) => copied?,
         (copied, done) => anyhow::Context::context(copied, format!("copied only {done} bytes"))?,
     };

@@ -1,10 +1,12 @@
 //! Waiting for dies, through a restart of the daemon.
 
 use std::path::Path;
+use std::sync::{Mutex, PoisonError};
 use std::time::{Duration, Instant};
 
 use barswap_client::{Client, Error};
-use barswap_core::protocol::{Acquire, Grant};
+use barswap_core::DieIndex;
+use barswap_core::protocol::{Acquire, Clearing, Grant};
 
 /// How long a daemon that has gone may take to come back.
 const RESTART_LIMIT: Duration = Duration::from_secs(60);
@@ -17,6 +19,7 @@ pub fn persist<T>(
     patience: Duration,
     mut attempt: impl FnMut(Duration) -> Result<T, Error>,
 ) -> Result<T, Error> {
+    barswap_client::watch_clearing(show_clearing);
     let began = Instant::now();
     let left = || {
         if patience == Duration::MAX { patience } else { patience.saturating_sub(began.elapsed()) }
@@ -29,6 +32,15 @@ pub fn persist<T>(
             }
             outcome => return outcome,
         }
+    }
+}
+
+/// A line at the start of each die, and at each further tenth.
+fn show_clearing(clearing: Clearing) {
+    static SHOWN: Mutex<Option<(DieIndex, u64)>> = Mutex::new(None);
+    let step = Some((clearing.die, clearing.percent() / 10));
+    if std::mem::replace(&mut *SHOWN.lock().unwrap_or_else(PoisonError::into_inner), step) != step {
+        eprintln!("barswap: {clearing}");
     }
 }
 

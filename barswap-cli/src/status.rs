@@ -127,6 +127,9 @@ pub fn quarantines(status: &Status) -> impl Iterator<Item = String> {
                 "Lease {id} keeps its slots: its dies are open outside its job, in {names}."
             ));
         }
+        if let Some(clearing) = lease.clearing {
+            return Some(format!("Lease {} is {clearing}.", lease.lease));
+        }
         let reason = printable(lease.quarantine.as_ref()?);
         Some(format!("Lease {} is in quarantine: {reason}.", lease.lease))
     })

@@ -45,3 +45,4 @@ pub use lease::Lease;
 pub use request::Request;
 pub use session::Session;
 pub use window::Window;
+pub use wire::watch_clearing;

@@ -3,8 +3,9 @@
 use std::io::{self, ErrorKind};
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::net::UnixStream;
+use std::sync::OnceLock;
 
-use barswap_core::protocol::INTERFACE;
+use barswap_core::protocol::{Clearing, Grant, INTERFACE};
 use barswap_memory::{receive_with_descriptors, send_with_descriptors};
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use serde::de::DeserializeOwned;
@@ -13,6 +14,23 @@ use serde::{Deserialize, Serialize};
 use crate::Error;
 
 const MAX_REPLY_BYTES: usize = 64 << 20;
+
+/// How a reply begins that is not the last.
+const NEWS: &[u8] = br#"{"continues":true"#;
+
+static WATCHER: OnceLock<fn(Clearing)> = OnceLock::new();
+
+/// Has `watcher` told of the progress whenever this process waits for a die to be cleared of another
+/// user's data. Only the first call counts.
+pub fn watch_clearing(watcher: fn(Clearing)) {
+    WATCHER.get_or_init(|| watcher);
+}
+
+#[derive(Deserialize)]
+struct Reply<T> {
+    error: Option<String>,
+    parameters: T,
+}
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum OnSignal {
@@ -26,12 +44,8 @@ pub fn call<T: DeserializeOwned>(
     parameters: &impl Serialize,
     on_signal: OnSignal,
 ) -> Result<(T, Vec<OwnedFd>), Error> {
-    #[derive(Deserialize)]
-    struct Reply<T> {
-        error: Option<String>,
-        parameters: T,
-    }
-    let mut call = format!(r#"{{"method":"{INTERFACE}.{method}","parameters":"#).into_bytes();
+    let more = if method == "Acquire" && WATCHER.get().is_some() { r#""more":true,"# } else { "" };
+    let mut call = format!(r#"{{"method":"{INTERFACE}.{method}",{more}"parameters":"#).into_bytes();
     serde_json::to_writer(&mut call, parameters)?;
     call.extend(b"}\0");
     // A daemon that turns a client away says why first, so a failed send waits for the reply.
@@ -77,6 +91,13 @@ fn receive(stream: &UnixStream, on_signal: OnSignal) -> io::Result<(Vec<u8>, Vec
             Ok(0) => return Err(ErrorKind::UnexpectedEof.into()),
             _ if filled > MAX_REPLY_BYTES => return Err(io::Error::other("endless reply")),
             count => message.truncate(filled + count?),
+        }
+        while message.starts_with(NEWS)
+            && let Some(end) = message.iter().position(|&byte| byte == 0)
+        {
+            let news: Reply<Grant> = serde_json::from_slice(&message[..end])?;
+            WATCHER.get().zip(news.parameters.clearing).inspect(|(watcher, it)| watcher(*it));
+            message.drain(..=end);
         }
     }
     Ok((message, descriptors))

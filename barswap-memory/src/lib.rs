@@ -2,6 +2,7 @@
 //!
 //! The client libraries and the daemon's copies have all their `unsafe` here.
 
+pub mod cuda;
 mod descriptors;
 mod guard;
 mod keep;

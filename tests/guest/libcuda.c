@@ -1,13 +1,15 @@
 /*
- * A stand-in for libcuda.so.1, with the calls that `barswap selftest` makes. Each entry of
+ * A stand-in for libcuda.so.1, with the calls that barswap makes. Each entry of
  * CUDA_VISIBLE_DEVICES, or else of BARSWAP_DIES, is a GPU. Its VRAM is the window that its node in
- * BARSWAP_NODES maps, or plain memory where there are no nodes, as on the simulator.
+ * BARSWAP_NODES maps, or plain memory where there are no nodes, as on the simulator. With none of those
+ * variables, each /dev/nvidiaN that can be opened is a GPU.
  *
  * -DCORRUPT spoils every copy out. -DFORGET spoils them once the process has been stopped.
  */
 #include <fcntl.h>
 #include <signal.h>
 #include <stdint.h>
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
@@ -37,6 +39,17 @@ static int split(const char *variable, char **words)
 	return count;
 }
 
+static void find_nodes(void)
+{
+	for (int minor = 0; minor < MAX_GPUS; minor++) {
+		char path[32];
+
+		snprintf(path, sizeof(path), "/dev/nvidia%d", minor);
+		if (open(path, O_RDWR) >= 0)
+			nodes[gpus++] = strdup(path);
+	}
+}
+
 __attribute__((unused)) static void spoil(int signal)
 {
 	is_spoilt = 1;
@@ -53,6 +66,8 @@ int cuInit(unsigned int flags)
 #endif
 	split("BARSWAP_NODES", nodes);
 	gpus = split("CUDA_VISIBLE_DEVICES", dies) ?: split("BARSWAP_DIES", dies);
+	if (!gpus)
+		find_nodes();
 	return gpus ? SUCCESS : NO_DEVICE;
 }
 
@@ -112,6 +127,19 @@ int cuMemAlloc_v2(uint64_t *address, size_t size)
 		return OUT_OF_MEMORY;
 	*address = current->used;
 	current->used += size;
+	return SUCCESS;
+}
+
+int cuMemGetInfo_v2(size_t *free, size_t *total)
+{
+	*free = VRAM_SIZE - current->used;
+	*total = VRAM_SIZE;
+	return SUCCESS;
+}
+
+int cuMemsetD8_v2(uint64_t address, unsigned char value, size_t size)
+{
+	memset(current->vram + address, value, size);
 	return SUCCESS;
 }
 

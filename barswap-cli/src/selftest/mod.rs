@@ -4,7 +4,6 @@
 //! every die through every slot -> patterns (--write) -> CUDA, exclusive -> CUDA, parked
 //! ```
 
-mod cuda;
 mod interrupt;
 mod job;
 mod modes;

@@ -8,10 +8,10 @@ use barswap_client::Client;
 use barswap_core::DieIndex;
 use barswap_core::protocol::status::Status;
 
-use super::cuda::Cuda;
 use super::interrupt::Interrupt;
 use super::job::{Job, POLL};
 use super::report::{CheckError, Kind, Outcome, Report};
+use barswap_memory::cuda::Cuda;
 
 /// How often a context must be seen to be parked and to come back.
 const PARKINGS: u64 = 10;

@@ -11,7 +11,7 @@ use anyhow::{Context as _, Result, ensure};
 use barswap_core::text::counted;
 use serde::{Deserialize, Serialize};
 
-use super::cuda::{Context, Cuda, Vram};
+use barswap_memory::cuda::{Context, Cuda, Vram};
 
 const VRAM_BYTES: u64 = 1 << 20;
 

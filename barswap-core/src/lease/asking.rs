@@ -5,7 +5,7 @@ use std::time::Duration;
 use super::denial::invalid;
 use super::state::State;
 use super::{Answer, Ask, Caller, Denial, Engine, Kind, Outcome, Task, Wish};
-use crate::schedule::{Lease, Request, Stage, Tenure, check_possible};
+use crate::schedule::{Lease, Request, Stage, Tenure, check_free_after, check_possible};
 use crate::seating::need::{Mode, Need};
 use crate::{ClientId, LeaseId};
 
@@ -85,6 +85,7 @@ impl Engine {
     }
 
     pub(super) fn on_disconnected(&mut self, client: ClientId) {
+        self.released.remove(&client);
         let mut ending = self.scheduler.disconnect(client);
         for (&id, state) in &mut self.states {
             match state {
@@ -137,6 +138,10 @@ impl Engine {
         request.next.iter().try_for_each(|dies| self.scheduler.check_hint(dies))?;
         self.check_quota(caller, &request, ask.release)?;
         check_possible(&self.scheduler, &request.need)?;
+        if let Some(id) = ask.release {
+            self.lease_of(caller, id)?;
+            check_free_after(&self.scheduler, &request, id)?;
+        }
         Ok(request)
     }
 

@@ -35,6 +35,8 @@ pub enum Denial {
         if *will_pass { "; they come free when that ends" } else { "" }
     )]
     Quarantined { lease: LeaseId, reason: String, will_pass: bool },
+    #[error("{denial}. Lease {lease} has been released all the same")]
+    AfterRelease { lease: LeaseId, denial: Box<Self> },
     #[error(transparent)]
     Failed(#[from] Failure),
 }

@@ -57,6 +57,9 @@ impl Engine {
     }
 
     fn end_for(&mut self, id: LeaseId, releaser: Releaser) {
+        if releaser.next.is_some() {
+            self.released.insert(releaser.caller.client, id);
+        }
         self.end(id);
         match self.states.get_mut(&id) {
             Some(State::Ending { releasers, .. }) => releasers.push(releaser),
@@ -207,7 +210,7 @@ impl Engine {
                 let saved = saved.map_err(|failure| {
                     failure.within(format!("lease {id} has ended, but a restart may bring it back"))
                 });
-                engine.perform(Task::Clear(id), move |engine, cleared| {
+                engine.perform(Task::Forget(id), move |engine, cleared| {
                     cleared.err().inspect(|failure| warn!("lease {id}: {failure}"));
                     releasers.into_iter().for_each(|it| engine.tell(it, saved.clone()));
                 });

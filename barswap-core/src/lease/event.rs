@@ -38,9 +38,13 @@ pub enum Event {
     Woken(LeaseId),
     /// Something other than barswap may have written registers, as the kernel does in a rescan.
     Disturbed,
+    /// A lease's dies were found not to answer while they were in use.
+    CutOff(LeaseId),
     /// The outcome of the task that is out.
     Done(Result<Outcome, Failure>),
     // These follow a task whose outcome was `Underway`.
+    /// An attach is getting on, and so is given more time.
+    Progressed(LeaseId),
     Attached(LeaseId, Result<Attachment, Failure>),
     Secured(LeaseId, Result<(), Failure>),
     /// Why a detach is waiting.

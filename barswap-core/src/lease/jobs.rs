@@ -57,6 +57,18 @@ impl Engine {
         self.end(id);
     }
 
+    pub(super) fn on_cut_off(&mut self, id: LeaseId) {
+        let Some(lease) = self.scheduler.lease(id).filter(|it| it.stage == Stage::Active) else {
+            return;
+        };
+        let reason = "its dies were removed, reset or cut off, so it may have read wrong data";
+        if lease.tenure == Tenure::Job {
+            return self.doom(id, reason);
+        }
+        warn!("ending lease {id}: {reason}");
+        self.end(id);
+    }
+
     /// Has a job killed as its lease ends.
     pub(super) fn doom(&mut self, id: LeaseId, reason: &str) {
         if self

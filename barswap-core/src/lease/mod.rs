@@ -74,6 +74,8 @@ pub struct Engine {
     sequel: Option<Sequel>,
     /// Requests that have been checked, on their way into the queue.
     arrivals: VecDeque<(Caller, Request)>,
+    /// The lease that each client's call in hand has ended, which a refusal must own up to.
+    released: BTreeMap<ClientId, LeaseId>,
     /// Seats that are no longer idle, and that the hardware may still have routed.
     displaced: Vec<Seat>,
     /// Those of them that would not park, and whose slots a lease has. It keeps others away.
@@ -106,6 +108,7 @@ impl Engine {
             actions: Vec::new(),
             sequel: None,
             arrivals: VecDeque::new(),
+            released: BTreeMap::new(),
             displaced: Vec::new(),
             stranded: Vec::new(),
             needs_repair: false,
@@ -148,6 +151,8 @@ impl Engine {
             Event::Disconnected(client) => self.on_disconnected(client),
             Event::Unclaimed(id) => self.end(id),
             Event::JobChanged(id) => self.check_job(id),
+            Event::CutOff(id) => self.on_cut_off(id),
+            Event::Progressed(id) => self.on_progressed(id),
             Event::Attached(id, attachment) => self.on_attached(id, attachment),
             Event::Secured(id, outcome) => self.on_secured(id, outcome),
             Event::Blocked(id, reason) => self.quarantine(id, reason, true),
@@ -189,7 +194,7 @@ impl Engine {
     }
 
     /// # Panics
-    /// If there is none. A task names only a lease that there is, but for [`Task::Clear`].
+    /// If there is none. A task names only a lease that there is, but for [`Task::Forget`].
     pub fn lease(&self, id: LeaseId) -> &Lease {
         self.scheduler.lease(id).expect("the lease has not been forgotten")
     }
@@ -197,6 +202,14 @@ impl Engine {
     /// Whether a shared lease must have its turn before its dies can be reached.
     pub fn is_parked(&self, id: LeaseId) -> bool {
         self.scheduler.is_parked(id) || matches!(self.states.get(&id), Some(State::Stuck { .. }))
+    }
+
+    /// The client who is waiting for a lease's dies to be made ready.
+    pub fn awaiting(&self, id: LeaseId) -> Option<ClientId> {
+        match self.states.get(&id)? {
+            &State::Attaching { client, .. } => Some(client),
+            _ => None,
+        }
     }
 
     /// The leases whose holders may use their dies now.
@@ -303,6 +316,11 @@ impl Engine {
     }
 
     fn answer(&mut self, client: ClientId, answer: Result<Answer, Denial>) {
+        let released = self.released.remove(&client);
+        let answer = answer.map_err(|denial| match released {
+            Some(lease) => Denial::AfterRelease { lease, denial: denial.into() },
+            None => denial,
+        });
         self.actions.push(Action::Answer(client, answer));
     }
 }

@@ -86,6 +86,19 @@ impl Engine {
         }
     }
 
+    pub(super) fn on_progressed(&mut self, id: LeaseId) {
+        match self.states.get(&id) {
+            Some(&State::Attaching { client, .. }) => {
+                self.enter(id, State::Attaching { client, until: self.now + ATTACH_LIMIT });
+            }
+            // Nobody is waiting for it any longer, so the detach is to stop it.
+            Some(State::Ending { step: EndStep::Attaching { .. }, .. }) => {
+                self.enter_end_step(id, EndStep::Revoking { at: Duration::ZERO });
+            }
+            _ => {}
+        }
+    }
+
     pub(super) fn on_attach_overdue(&mut self, id: LeaseId) {
         let cause = format!("the driver has not finished after {} s", ATTACH_LIMIT.as_secs());
         self.on_attached(id, Err(Failure(cause)));

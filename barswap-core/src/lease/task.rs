@@ -24,7 +24,7 @@ pub enum Task {
     Repair,
     /// Fail unless the hardware hides these seats.
     ConfirmParked(Vec<Seat>),
-    /// Bind its drivers. `Underway` if it has any.
+    /// Clear what another user left in its dies, and bind its drivers. `Underway` if there is either to do.
     Attach(LeaseId),
     /// Give its holder its nodes, and its flag if it is kept.
     HandOver(LeaseId),
@@ -56,8 +56,8 @@ pub enum Task {
     Revoke(LeaseId),
     /// Unbind its drivers. `Underway` if it has any.
     Detach(LeaseId),
-    /// Clear away what is left of a lease that the engine has forgotten.
-    Clear(LeaseId),
+    /// Let go of what is left of a lease that the engine has forgotten.
+    Forget(LeaseId),
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]

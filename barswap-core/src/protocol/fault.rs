@@ -105,6 +105,11 @@ impl From<Denial> for Fault {
             Unknown(_) | NotBegun(_) | Over(_) | Ended(_) | EndedEarly(_) => {
                 FaultKind::NoSuchLease.saying(message)
             }
+            AfterRelease { lease, denial } => {
+                let mut fault = Self::from(*denial).with("released", lease.0);
+                fault.parameters.message = Some(message);
+                fault
+            }
             NotOwner { .. } => FaultKind::NotPermitted.saying(message),
             OverQuota { holders, .. } => Self::busy(message, &holders),
             JobRunning { lease, .. } | Quarantined { lease, will_pass: true, .. } => {

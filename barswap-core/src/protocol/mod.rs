@@ -3,6 +3,7 @@
 //! Fields are only ever added, so replies may hold more than a client knows.
 
 mod acquire;
+mod clearing;
 mod description;
 mod fault;
 pub mod status;
@@ -11,6 +12,7 @@ mod straps;
 use std::path::PathBuf;
 
 pub use acquire::Acquire;
+pub use clearing::Clearing;
 pub use description::Description;
 pub use fault::{Fault, FaultDetails, FaultKind};
 use serde::{Deserialize, Serialize};
@@ -79,6 +81,9 @@ pub struct Grant {
     /// There if the dies' window descriptors come with the reply.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub windows: Option<OpenedWindow>,
+    /// There in the replies that come before the grant itself.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub clearing: Option<Clearing>,
 }
 
 /// Where a leased die's big BAR answers.
@@ -218,6 +223,7 @@ impl Grant {
             access: lease.mode.access,
             dies: lease.seats.iter().filter_map(window).collect(),
             windows: None,
+            clearing: None,
         }
     }
 }

@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
+use super::Clearing;
 use crate::config::Backend;
 use crate::lease::{Account, Activity, Engine};
 use crate::machine::Shrinking;
@@ -116,7 +117,7 @@ pub struct LeaseStatus {
     /// Whether the holder's process has ended. A job that lives on names one of its own instead.
     #[serde(default)]
     pub holder_has_gone: bool,
-    /// Its job's.
+    /// Its job's. Another user is told only the name of its first process.
     pub command: Option<String>,
     /// Whether its job ends if the holder dies.
     #[serde(default)]
@@ -127,6 +128,8 @@ pub struct LeaseStatus {
     /// Those outside its shared job that have one of its dies open.
     #[serde(default)]
     pub outsiders: Vec<Process>,
+    /// There while another user's data is being cleared from its dies.
+    pub clearing: Option<Clearing>,
 }
 
 pub const MAX_PROCESSES: usize = 64;
@@ -284,6 +287,7 @@ impl Status {
             tied: lease.job.tied,
             processes: Vec::new(),
             outsiders: Vec::new(),
+            clearing: None,
         });
         let queue = scheduler.queue().map(|request| WaiterStatus {
             holder: request.holder.clone(),

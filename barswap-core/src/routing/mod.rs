@@ -156,6 +156,21 @@ pub fn are_parked(bus: &mut dyn Bus, layout: &Layout, seats: &[Seat]) -> bool {
     })
 }
 
+/// Whether the hardware leads to a seat's die. In doubt, it does not.
+pub fn is_routed(bus: &mut dyn Bus, layout: &Layout, seat: &Seat) -> bool {
+    let Some((bar, window)) = layout.window(seat).filter(|_| layout.is_managed(seat.die)) else {
+        return true;
+    };
+    let mut header =
+        |device| bus.header(device).ok().filter(|it| *it != Header::ABSENT && it.decodes());
+    let forwards = |bridge: Header| {
+        let windows = [bridge.prefetch_window().range(), bridge.memory_window().range()];
+        windows.into_iter().flatten().any(|it| it.covers(window))
+    };
+    header(bar.device).is_some_and(|die| die.bar_address(bar.index) == window.start())
+        && layout.machine().ancestors(bar.device).all(|it| header(it.address).is_some_and(forwards))
+}
+
 /// The first BAR of a routed die that is not where its seat has it, and where it is instead.
 ///
 /// # Errors

@@ -26,8 +26,8 @@ use std::time::Duration;
 pub use idle::MAX_HINT;
 pub use lease::{DeviceNode, Holder, JobTerms, Lease, Patience, Request, Stage, Tenure};
 pub use recall::Recalls;
-pub(crate) use refusal::check_possible;
 pub use refusal::{Refusal, check_dies};
+pub(crate) use refusal::{check_free_after, check_possible};
 
 use self::fairness::Prospects;
 use self::forecast::Forecast;

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use super::{Lease, Patience, Scheduler};
+use super::{Lease, Patience, Request, Scheduler};
 use crate::layout::Layout;
 use crate::seating::need::{Access, Mode, Need, Want};
 use crate::seating::search::any_seating;
@@ -140,6 +140,37 @@ fn check_mode(layout: &Layout, Need { want, mode, slot }: &Need) -> Result<(), R
         return Ok(());
     };
     Err(Refusal::NeverFits(reason))
+}
+
+/// Refuses a request that will not wait, and that would be refused once lease `ending` had gone.
+pub(crate) fn check_free_after(
+    scheduler: &Scheduler,
+    request: &Request,
+    ending: LeaseId,
+) -> Result<(), Refusal> {
+    if request.patience != Patience::For(std::time::Duration::ZERO) {
+        return Ok(());
+    }
+    // A kept lease may be recalled, and one that is over may be gone by then.
+    let stays = |it: &&Lease| !(it.is_or_spills(ending) || it.kept || it.is_leaving());
+    let (layout, need) = (scheduler.layout(), &request.need);
+    let staying: Vec<_> = scheduler.leases().filter(stays).collect();
+    let named = need.want.named_dies(layout);
+    let mut holders = staying.clone();
+    holders.retain(|lease| lease.dies().any(|die| named.contains(&die)));
+    let want = &need.want;
+    let start = if holders.is_empty() {
+        holders.extend(staying.into_iter().filter(|lease| !lease.mode.shared));
+        let taken: Vec<_> = holders.iter().flat_map(|lease| &lease.seats).copied().collect();
+        if taken.is_empty() || any_seating(layout, need, &taken).is_some() {
+            return Ok(());
+        }
+        format!("no room for {want}: the slots are held by")
+    } else {
+        format!("{want} is busy: it is held by")
+    };
+    let message = format!("{start} {}", joined(&holders, "; "));
+    Err(Refusal::Busy { message, holders: holders.iter().map(|lease| lease.id).collect() })
 }
 
 /// Why the request at `position` in the queue has not been granted.

@@ -27,7 +27,7 @@ pub fn attach(
     rescan: Option<Card>,
 ) -> Option<Attach> {
     let dies = bindings(host, layout, lease);
-    (rescan.is_some() || !dies.is_empty()).then_some(Attach { rescan, dies })
+    (rescan.is_some() || !dies.is_empty()).then_some(Attach { rescan, dies, ..Attach::default() })
 }
 
 pub fn detach(

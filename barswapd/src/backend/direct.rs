@@ -98,7 +98,7 @@ impl Backend for Direct {
         }
         if !dies.is_empty() {
             let bound: Vec<_> = dies.iter().map(|die| die.index).collect();
-            let task = Task::Attach(Attach { rescan: None, dies });
+            let task = Task::Attach(Attach { dies, ..Attach::default() });
             session.wait_for(task, BIND_LIMIT, "the driver has not finished")?;
             // A driver may resize a BAR as it binds.
             session.hardware.check_sizes(scheduler, bound.into_iter(), Look::AtStraps)?;

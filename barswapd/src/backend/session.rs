@@ -1,7 +1,7 @@
 //! Taking the hardware over, and giving it back.
 
 use std::collections::BTreeSet;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::rc::Rc;
 use std::time::Duration;
 
@@ -18,8 +18,10 @@ use barswap_core::{LeaseId, routing};
 
 use super::host::{Host, Live, Simulated};
 use super::{Backend, Hardware, settings};
+use crate::journal::ledger_file::LedgerFile;
 use crate::journal::{Found, Journal};
 use crate::linux::helper::{self, Report, Task};
+use crate::linux::lock;
 use crate::linux::notices::Notices;
 use crate::linux::setting::{Attribute, Setting};
 use crate::options::Options;
@@ -28,6 +30,8 @@ use crate::options::Options;
 #[derive(Debug, thiserror::Error)]
 #[error("{0}; start barswapd again")]
 pub struct StartAgain(pub String);
+
+const CLEARING_LOCK: &str = "clearing.lock";
 
 /// The hardware while barswap has it, and the record of how to give it back.
 pub struct Session {
@@ -63,6 +67,7 @@ impl Session {
             Some(fabric) => Rc::new(Simulated::open(fabric, &state_dir, was_left)?),
             None => Rc::new(Live::default()),
         };
+        wait_for_clearing(&state_dir)?;
         let mut hardware = Hardware::new(host, options.trials);
         let found = match earlier {
             Some(found) => hardware.start_from(&found).map(|()| found)?,
@@ -138,6 +143,14 @@ impl Session {
         self.state_dir.join(name)
     }
 
+    pub fn clearing_lock(&self) -> PathBuf {
+        self.state_file(CLEARING_LOCK)
+    }
+
+    pub fn open_ledger(&self) -> Result<LedgerFile> {
+        LedgerFile::open(&self.state_dir, self.found.simulated)
+    }
+
     pub fn lease_file(&self, lease: LeaseId, kind: &str) -> PathBuf {
         self.state_file(&format!("lease-{lease}.{kind}"))
     }
@@ -168,6 +181,7 @@ impl Session {
     /// Puts everything back as it was found.
     pub fn restore(&mut self) -> Result<()> {
         self.check_shrunk_dies_are_unbound()?;
+        wait_for_clearing(&self.state_dir)?;
         if self.has_residents() {
             // Whatever cuts this short, the next start must finish it.
             self.found.is_complete = false;
@@ -259,6 +273,12 @@ impl Session {
         }
         Ok(())
     }
+}
+
+/// A helper that is still zeroing a slot would zero whichever die came there next.
+fn wait_for_clearing(state_dir: &Path) -> Result<()> {
+    let path = state_dir.join(CLEARING_LOCK);
+    if path.exists() { lock::wait_for(&path).map(drop) } else { Ok(()) }
 }
 
 fn untouched(host: &dyn Host, simulated: bool, config: &Config) -> Result<Found> {

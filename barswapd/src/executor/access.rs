@@ -17,6 +17,7 @@ use barswap_core::{DieIndex, LeaseId, Range, routing::peer};
 use barswap_memory::Mapping;
 
 use super::{Service, Work, failed};
+use crate::journal::ledger::everything;
 
 impl Service {
     /// The CPU addresses of a transfer, if `caller` may make it. `None` if it is empty.
@@ -29,6 +30,13 @@ impl Service {
             .filter(|w| w.index == die)
             .try_for_each(|w| w.check_bounds(offset, length))?;
         Ok(Range::sized(window.start() + offset, length))
+    }
+
+    /// Before a transfer to a die that [`Service::addresses`] has allowed.
+    pub fn note_write(&mut self, part: &Transfer) -> Result<(), Fault> {
+        let Some(offsets) = Range::sized(part.offset, part.length) else { return Ok(()) };
+        let die = self.engine.layout().inventory().die(part.die).address;
+        self.executor.note_write(die, offsets).map_err(|error| failed(&error))
     }
 
     /// For a copy, which needs turns even if the job does nothing but wait for it.
@@ -51,7 +59,11 @@ impl Service {
         self.executor.of(place.lease).has_windows = true;
         let is_shared = self.engine.lease(place.lease).mode.shared;
         let opened = self.executor.session.host().open_window(bar.device, window, is_shared);
-        opened.map_err(|error| failed(&error))?.ok_or_else(Fault::for_want_of_the_module)
+        let opened = opened.map_err(|it| failed(&it))?.ok_or_else(Fault::for_want_of_the_module)?;
+        let die = self.engine.layout().inventory().die(place.die).address;
+        self.executor.note_write(die, everything()).map_err(|error| failed(&error))?;
+        self.executor.of(place.lease).has_lent_window = true;
+        Ok(opened)
     }
 
     pub fn read_straps(&mut self, caller: &Caller, place: LeasedDie) -> Result<Straps, Fault> {

@@ -7,6 +7,7 @@ use std::time::Duration;
 use anyhow::{Context, Result, anyhow};
 use barswap_core::LeaseId;
 use barswap_core::lease::{Event, Failure, Outcome};
+use barswap_core::protocol::Clearing;
 use barswap_memory::KeepFlag;
 use nix::sys::signal::Signal;
 
@@ -36,6 +37,10 @@ pub struct Holdings {
     pub devices: Vec<OwnedFd>,
     /// Whether a window descriptor may have been handed out.
     pub has_windows: bool,
+    /// Whether its holder is known to have been given one.
+    pub has_lent_window: bool,
+    /// How far the clearing of its dies is, while that lasts.
+    pub clearing: Option<Clearing>,
     /// Whether a helper may have made its lock file.
     pub has_lock: bool,
     pub flag: Option<KeepFlag>,
@@ -143,6 +148,10 @@ impl Holdings {
         let (Helper::Attaching(channel) | Helper::Detaching(channel)) = self.helper.as_ref()?;
         let outcome = match channel.receive(Some(Duration::ZERO)).transpose()? {
             Ok((Report::Blocked(reason), _)) => return Some(Event::Blocked(id, reason)),
+            Ok((Report::Clearing(clearing), _)) => {
+                self.clearing = Some(clearing);
+                return Some(Event::Progressed(id));
+            }
             Ok((Report::Done(attachment), devices)) => {
                 self.devices = devices;
                 Ok(attachment)
@@ -150,6 +159,7 @@ impl Holdings {
             Ok((Report::Failed(message), _)) => Err(Failure(message)),
             Err(error) => Err(failure(&error)),
         };
+        self.clearing = None;
         Some(match self.helper.take()? {
             Helper::Attaching(_) => Event::Attached(id, outcome),
             Helper::Detaching(_) => Event::Detached(id, outcome.map(drop)),

@@ -5,6 +5,7 @@ mod holdings;
 mod recovery;
 mod status;
 mod tasks;
+mod users;
 
 use std::os::fd::{AsFd, BorrowedFd};
 use std::time::Duration;
@@ -82,7 +83,7 @@ impl Service {
     /// Tells the engine the news of helpers and jobs. Call it when the descriptor is readable.
     pub fn collect_events(&mut self) -> Result<()> {
         for (id, source) in self.executor.ready()? {
-            if let Some(event) = self.executor.news(id, source) {
+            if let Some(event) = self.executor.news(&self.engine, id, source) {
                 self.handle(event);
             }
         }

@@ -1,6 +1,6 @@
 //! The engine's status, with what only the system can tell.
 
-use barswap_core::lease::Activity;
+use barswap_core::lease::{Activity, Caller};
 use barswap_core::protocol::status::{LeaseStatus, MAX_PROCESSES, Process, Status};
 
 use super::Service;
@@ -10,7 +10,7 @@ use crate::linux::drivers::nodes::Uses;
 use crate::linux::processes;
 
 impl Service {
-    pub fn status(&mut self) -> Status {
+    pub fn status(&mut self, caller: &Caller) -> Status {
         let session = &self.executor.session;
         let mut status = Status::of_engine(&self.engine, self.capacity.clone(), now());
         status.counters.config_writes = session.hardware.writes();
@@ -19,6 +19,13 @@ impl Service {
         for die in status.cards.iter_mut().flat_map(|card| &mut card.dies) {
             let grown = session.hardware.grown.get(&die.address).cloned();
             die.unavailable = die.unavailable.take().or(grown);
+        }
+        for lease in &mut status.leases {
+            lease.clearing = self.executor.holdings.get(&lease.lease).and_then(|it| it.clearing);
+            // A command line may hold a key. Others get the name of the job's first process.
+            lease
+                .command
+                .take_if(|_| !caller.is_privileged && lease.holder.uid != caller.holder.uid);
         }
         // Any other lease ends with its holder's connection.
         for lease in status.leases.iter_mut().filter(|lease| lease.job || lease.reserved) {

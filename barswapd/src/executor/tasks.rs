@@ -8,6 +8,7 @@ use std::os::unix::fs::MetadataExt;
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
+use barswap_core::layout::Access;
 use barswap_core::lease::{self, Denial, Engine, Event, Executor, Failure, Kind, Outcome, Task};
 use barswap_core::protocol::{Fault, Grant};
 use barswap_core::schedule::{Holder, Lease, Stage, Tenure};
@@ -18,9 +19,11 @@ use nix::sys::epoll::{Epoll, EpollCreateFlags, EpollEvent, EpollFlags, EpollTime
 
 use super::holdings::{Helper, Holdings, Source, failure};
 use crate::backend::Session;
+use crate::journal::ledger_file::LedgerFile;
+use crate::linux::bpf::Rule;
 use crate::linux::channel::Channel;
 use crate::linux::clock::now;
-use crate::linux::drivers::nodes;
+use crate::linux::drivers::{Attach, Detach, nodes};
 use crate::linux::job::outsiders::Dies;
 use crate::linux::keeper;
 use crate::linux::notices::Notices;
@@ -40,6 +43,8 @@ const SOURCES: u64 = Source::ALL.len() as u64;
 pub enum Answer {
     /// With the flag of a kept lease.
     Granted(Grant, Option<OwnedFd>),
+    /// Another answer follows.
+    Clearing(Grant),
     Done,
 }
 
@@ -56,7 +61,10 @@ pub struct SystemExecutor {
     has_notices: bool,
     /// For the next [`Self::poll`].
     news: Vec<Event>,
-    holdings: BTreeMap<LeaseId, Holdings>,
+    pub(super) holdings: BTreeMap<LeaseId, Holdings>,
+    pub(super) ledger: LedgerFile,
+    /// The guard's rules, if they are known.
+    pub(super) guarded: Option<Vec<Rule>>,
 }
 
 impl Executor for SystemExecutor {
@@ -97,6 +105,8 @@ impl SystemExecutor {
         let (answers, holdings, poll_at, signals_at, settled_at, has_notices, news) =
             Default::default();
         let mut executor = Self {
+            ledger: session.open_ledger()?,
+            guarded: None,
             session,
             answers,
             epoll,
@@ -115,7 +125,12 @@ impl SystemExecutor {
                 // It may have emptied since the engine was told of it.
                 executor.poll_at = Some(Duration::ZERO);
             }
+            if lease.stage == Stage::Active {
+                executor.note_earlier_user(engine.layout(), lease)?;
+                give_nodes(engine, lease).unwrap_or_else(|error| warn!("{error:#}"));
+            }
         }
+        executor.guard_nodes(engine).unwrap_or_else(|error| warn!("{error:#}"));
         Ok(executor)
     }
 
@@ -133,10 +148,18 @@ impl SystemExecutor {
         Ok(tokens.filter(|&token| token != NOTICES).map(decode).collect())
     }
 
-    pub fn news(&mut self, id: LeaseId, source: Source) -> Option<Event> {
+    pub fn news(&mut self, engine: &Engine, id: LeaseId, source: Source) -> Option<Event> {
         let holdings = self.holdings.get_mut(&id)?;
         match source {
-            Source::Helper => holdings.helper_news(id),
+            Source::Helper => {
+                let event = holdings.helper_news(id)?;
+                if let (Event::Progressed(_), Some(client)) = (&event, engine.awaiting(id)) {
+                    let mut grant = Grant::of(engine.layout(), engine.lease(id));
+                    grant.clearing = holdings.clearing;
+                    self.answers.push_back((client, Ok(Answer::Clearing(grant))));
+                }
+                Some(event)
+            }
             Source::Job => Some(Event::JobChanged(id)),
             Source::Alarm => Some(Event::Woken(id)),
             Source::Tie => Some(Event::Orphaned(id)),
@@ -215,17 +238,14 @@ impl SystemExecutor {
                 self.session.journal.note_leases(scheduler.next_lease(), engine.journalled())?
             }
             Task::Route(seats) => backend.route(&mut self.session.hardware, scheduler, &seats)?,
-            Task::Repair => backend.route_all(&mut self.session, scheduler)?,
+            Task::Repair => {
+                self.notice_cut_off(engine);
+                backend.route_all(&mut self.session, scheduler)?;
+            }
             Task::ConfirmParked(seats) => {
                 ensure!(routing::are_parked(&mut self.session.hardware, layout, &seats));
             }
-            Task::Attach(id) => {
-                if let Some(task) =
-                    backend.attach(&mut self.session.hardware, scheduler, engine.lease(id))?
-                {
-                    return self.start_helper(id, helper::Task::Attach(task), Helper::Attaching);
-                }
-            }
+            Task::Attach(id) => return self.attach(engine, engine.lease(id)),
             Task::HandOver(id) => self.hand_over(engine, engine.lease(id))?,
             Task::OpenJob(id, Holder { uid, pid, .. }) => {
                 // A connection can outlive the process that made it, whose pid may then be another's.
@@ -233,6 +253,7 @@ impl SystemExecutor {
                 ensure!(uid == 0 || owner == uid, "the process that made this connection has gone");
                 self.open_job(engine.lease(id))?;
                 self.confine_jobs(engine)?;
+                self.guard_nodes(engine)?;
             }
             Task::AddProcess(id, pid) => self.of(id).job()?.add(pid, &engine.lease(id).job)?,
             Task::CheckJob(id) => return self.of(id).job()?.state(),
@@ -255,15 +276,22 @@ impl SystemExecutor {
             }
             Task::Revoke(id) => self.revoke(engine, engine.lease(id))?,
             Task::Detach(id) => {
-                if let Some(mut task) =
-                    backend.detach(self.session.host(), layout, engine.lease(id))
-                {
+                // A helper that is still clearing must have gone before the dies are parked. Even a
+                // detach of nothing waits for that.
+                let is_attaching = matches!(self.of(id).helper, Some(Helper::Attaching(_)));
+                let task = backend.detach(self.session.host(), layout, engine.lease(id));
+                if let Some(mut task) = task.or_else(|| is_attaching.then(Detach::default)) {
+                    self.guard_nodes(engine).unwrap_or_else(|error| warn!("{error:#}"));
                     task.keeper = Some(self.session.lease_file(id, "keeper"));
                     self.of(id).keeper = None;
                     return self.start_helper(id, helper::Task::Detach(task), Helper::Detaching);
                 }
             }
-            Task::Clear(id) => self.clear(id)?,
+            Task::Forget(id) => {
+                let had_driver = self.holdings.get(&id).is_some_and(|it| it.has_lock);
+                let forgotten = self.forget(id);
+                if had_driver { self.guard_nodes(engine).and(forgotten)? } else { forgotten? }
+            }
             other => bail!("this daemon cannot do {other:?}"),
         }
         Ok(Outcome::Done)
@@ -295,8 +323,39 @@ impl SystemExecutor {
         Ok(Outcome::Underway)
     }
 
+    fn attach(&mut self, engine: &Engine, lease: &Lease) -> Result<Outcome> {
+        let clearing = self.clearing_for(engine.layout(), lease);
+        let is_due = !clearing.dies.is_empty();
+        let backend = self.session.backend();
+        let task = backend.attach(&mut self.session.hardware, engine.scheduler(), lease)?;
+        let Some(task) = task.or_else(|| is_due.then(Attach::default)) else {
+            return Ok(Outcome::Done);
+        };
+        self.guard_nodes(engine)?;
+        self.of(lease.id).has_windows |= is_due;
+        let task = helper::Task::Attach(Attach { clearing, ..task });
+        self.start_helper(lease.id, task, Helper::Attaching)
+    }
+
+    /// Whoever may have used a die while it was not routed has read wrong words, and must not go on.
+    fn notice_cut_off(&mut self, engine: &Engine) {
+        for lease in engine.routed().filter(|it| it.stage == Stage::Active) {
+            let is_in_use = lease.tenure == Tenure::Job || self.of(lease.id).has_lent_window;
+            let is_lost =
+                |seat| !routing::is_routed(&mut self.session.hardware, engine.layout(), seat);
+            // A VFIO client may turn decoding off itself.
+            if is_in_use && lease.mode.access != Access::Vfio && lease.seats.iter().any(is_lost) {
+                self.news.push(Event::CutOff(lease.id));
+            }
+        }
+    }
+
     fn hand_over(&mut self, engine: &Engine, lease: &Lease) -> Result<()> {
         self.session.backend().confirm(&mut self.session.hardware, engine.scheduler(), lease)?;
+        self.note_user(engine.layout(), lease)?;
+        if self.of(lease.id).has_lock {
+            self.guard_nodes(engine)?;
+        }
         if !lease.nodes.is_empty() {
             // Other jobs are shut out of the new nodes before those can be opened.
             self.confine_jobs(engine)?;
@@ -394,7 +453,7 @@ impl SystemExecutor {
         self.session.host().revoke(&bars, &seats.map(|seat| seat.slots).collect::<Vec<_>>())
     }
 
-    fn clear(&mut self, id: LeaseId) -> Result<()> {
+    fn forget(&mut self, id: LeaseId) -> Result<()> {
         let Some(holdings) = self.holdings.remove(&id) else { return Ok(()) };
         let removed = holdings.job.map_or(Ok(()), |job| job.remove());
         match holdings.has_lock.then(|| fs::remove_file(self.session.lease_file(id, "lock"))) {

@@ -4,6 +4,8 @@
 //! synced to the disk: only a reboot could lose it, and a reboot makes the records void anyway.
 
 pub mod attempt;
+pub mod ledger;
+pub mod ledger_file;
 
 use std::fs::{self, OpenOptions};
 use std::io::{ErrorKind, Write};

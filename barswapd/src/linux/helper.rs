@@ -9,12 +9,14 @@ use std::path::PathBuf;
 
 use anyhow::{Context, Result, bail};
 use barswap_core::lease::Attachment;
+use barswap_core::protocol::Clearing;
 use clap::ValueEnum;
 use nix::sys::prctl::set_pdeathsig;
 use nix::sys::signal::Signal;
 use serde::{Deserialize, Serialize};
 
 use super::channel::{Channel, spawn};
+use super::clearing::Progress;
 use super::drivers::rescan::Reassign;
 use super::drivers::{self, Attach, Detach};
 use super::{keeper, lock};
@@ -36,6 +38,8 @@ pub enum Task {
 pub enum Report {
     /// Why the task is waiting. Another report follows.
     Blocked(String),
+    /// Another report follows this too.
+    Clearing(Clearing),
     /// Empty unless it was an attach.
     Done(Attachment),
     Failed(String),
@@ -84,7 +88,10 @@ fn do_task(channel: &Channel) -> Result<(Report, Vec<OwnedFd>)> {
     let _lock = lock::wait_for(&lock)?;
     match task {
         Task::Attach(attach) => {
-            attach.run().map(|(attached, devices)| (Report::Done(attached), devices))
+            let mut report = |clearing| channel.send(&Report::Clearing(clearing), &[]);
+            attach
+                .run(&mut Progress::new(&mut report))
+                .map(|(attached, devices)| (Report::Done(attached), devices))
         }
         Task::Reassign(reassign) => {
             reassign.run().map(|()| (Report::Done(Attachment::default()), Vec::new()))

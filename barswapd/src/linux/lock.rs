@@ -15,8 +15,16 @@ fn open(path: &Path) -> std::io::Result<File> {
 
 /// Locks a file, waiting for whoever has it.
 pub fn wait_for(path: &Path) -> Result<Flock<File>> {
-    let locked = open(path)
-        .and_then(|file| Flock::lock(file, FlockArg::LockExclusive).map_err(|(_, e)| e.into()));
+    lock(path, FlockArg::LockExclusive)
+}
+
+/// As [`wait_for`], beside others who share it.
+pub fn share(path: &Path) -> Result<Flock<File>> {
+    lock(path, FlockArg::LockShared)
+}
+
+fn lock(path: &Path, how: FlockArg) -> Result<Flock<File>> {
+    let locked = open(path).and_then(|file| Flock::lock(file, how).map_err(|(_, e)| e.into()));
     locked.with_context(|| format!("cannot lock {}", path.display()))
 }
 

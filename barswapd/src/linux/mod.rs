@@ -1,8 +1,11 @@
 //! The kernel's interfaces, and the processes that wait on them for the daemon.
 
+pub mod bpf;
 pub mod channel;
+pub mod clearing;
 pub mod clock;
 pub mod drivers;
+pub mod guard;
 pub mod helper;
 pub mod job;
 pub mod keeper;

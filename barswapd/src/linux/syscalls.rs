@@ -2,7 +2,9 @@
 
 #![allow(unsafe_code)]
 
+use std::fs::{File, OpenOptions};
 use std::os::fd::{AsRawFd, BorrowedFd, FromRawFd, OwnedFd};
+use std::os::unix::fs::OpenOptionsExt;
 
 use nix::Result;
 use nix::errno::Errno;
@@ -45,4 +47,9 @@ pub fn has_unread_output(socket: BorrowedFd<'_>) -> Result<bool> {
     let mut bytes = 0;
     // SAFETY: the kernel writes the one integer.
     unsafe { queued(socket.as_raw_fd(), &mut bytes) }.map(|_| bytes > 0)
+}
+
+/// Without O_SYNC a mapping of it may be cached, and a cache line would outlive a swap.
+pub fn open_memory() -> std::io::Result<File> {
+    OpenOptions::new().read(true).write(true).custom_flags(libc::O_SYNC).open("/dev/mem")
 }

@@ -21,6 +21,9 @@ pub struct Call<'a> {
     /// The caller wants no reply.
     #[serde(default)]
     pub oneway: bool,
+    /// The caller takes replies that are not the last.
+    #[serde(default)]
+    pub more: bool,
 }
 
 pub enum Method {

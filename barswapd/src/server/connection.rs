@@ -32,7 +32,7 @@ enum Phase {
     /// For the engine's answer. A grant may come with its windows, and long after it was asked for.
     Waiting {
         with_windows: bool,
-        may_queue: bool,
+        must_be_read: bool,
     },
     Copying(Copy),
 }
@@ -43,8 +43,10 @@ pub struct Connection {
     phase: Phase,
     /// Whether the call in hand wants no reply.
     oneway: bool,
+    /// Whether it takes news before its last reply.
+    more: bool,
     buffer: Option<File>,
-    /// A lease that it has waited for, and may not have read of. A suspended client never does.
+    /// A lease that it has waited for or reserved, and may not have read of. A suspended client never does.
     pub unclaimed: Option<LeaseId>,
     /// Counts the calls taken, which tells progress from a stall.
     pub calls: u64,
@@ -62,6 +64,7 @@ impl Connection {
             wire,
             phase: Phase::Idle,
             oneway: false,
+            more: false,
             buffer: None,
             calls: 0,
             is_muted: false,
@@ -90,11 +93,19 @@ impl Connection {
         answer: Result<Answer, Fault>,
         service: &mut Service,
     ) -> io::Result<()> {
+        if let Ok(Answer::Clearing(grant)) = &answer {
+            // One that is slow to read misses some.
+            if self.more && !self.wire.is_sending() {
+                let news = format!(r#"{{"continues":true,"parameters":{}}}"#, json!(grant));
+                self.wire.queue(news.as_bytes(), Vec::new());
+            }
+            return self.wire.flush();
+        }
         let reply = answer.map(|answer| {
             let Answer::Granted(mut grant, flag) = answer else { return Reply::empty() };
             let mut descriptors = Vec::from_iter(flag);
-            if let Phase::Waiting { with_windows, may_queue } = self.phase {
-                self.unclaimed = may_queue.then_some(grant.lease);
+            if let Phase::Waiting { with_windows, must_be_read } = self.phase {
+                self.unclaimed = (must_be_read && !self.oneway).then_some(grant.lease);
                 if with_windows {
                     descriptors.extend(self.open_windows(&mut grant, service));
                 }
@@ -135,13 +146,13 @@ impl Connection {
                 );
             }
         };
-        self.oneway = call.oneway;
+        (self.oneway, self.more) = (call.oneway, call.more && !call.oneway);
         let caller = || self.caller.clone();
-        let (mut with_windows, mut may_queue) = (false, false);
+        let (mut with_windows, mut must_be_read) = (false, false);
         let event = match call.method()? {
             Method::Acquire(call) => {
-                (with_windows, may_queue) =
-                    (call.windows == Some(true), call.wait_ms.unwrap_or(0) != 0);
+                with_windows = call.windows == Some(true);
+                must_be_read = call.wait_ms.unwrap_or(0) != 0 || call.reserve == Some(true);
                 Event::Acquire(caller(), call.try_into()?)
             }
             Method::Reserve(named) => Event::Reserve(caller(), named.lease),
@@ -155,7 +166,7 @@ impl Connection {
             Method::Read(part) => return self.start_copy(service, Direction::FromDie, part),
             Method::Write(part) => return self.start_copy(service, Direction::ToDie, part),
             Method::Introspect(description) => return Ok(Some(Reply::of(&description))),
-            Method::Status => return Ok(Some(Reply::of(&service.status()))),
+            Method::Status => return Ok(Some(Reply::of(&service.status(&self.caller)))),
             Method::Describe => return Ok(Some(Reply::of(&service.describe()?))),
             Method::Route(pair) => {
                 return Ok(Some(Reply::of(&service.route_between(&self.caller, pair)?)));
@@ -172,7 +183,7 @@ impl Connection {
             }
             Method::OpenBuffer => return self.open_buffer().map(Some).map_err(|e| failed(&e)),
         };
-        self.phase = Phase::Waiting { with_windows, may_queue };
+        self.phase = Phase::Waiting { with_windows, must_be_read };
         service.handle(event);
         Ok(None)
     }

@@ -40,6 +40,9 @@ impl Copy {
             let message = format!("one call copies at most {limit}, the size of the buffer");
             return Err(FaultKind::OutOfRange.saying(message));
         }
+        if direction == Direction::ToDie {
+            service.note_write(&transfer)?;
+        }
         Ok(Self { direction, transfer, done: 0, _work: service.begin_work(transfer.lease) })
     }
 

@@ -272,9 +272,13 @@ impl Server {
         if let Err(error) = &worked {
             debug!("lost {}: {error}", connection.caller.holder);
         }
+        // This is how the kernel says that the peer has gone with something unread.
+        let is_reset = worked.as_ref().is_err_and(|it| it.kind() == ErrorKind::ConnectionReset);
+        let unread = connection.unclaimed.filter(|_| is_reset);
         if worked.is_err() || connection.is_finished() {
             self.close(id);
         }
+        unread.into_iter().for_each(|lease| self.service.handle(Event::Unclaimed(lease)));
         worked.is_ok()
     }
 

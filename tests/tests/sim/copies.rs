@@ -103,3 +103,14 @@ fn the_daemon_checks_a_copy_itself_and_a_refused_one_changes_nothing() {
         assert_eq!(found, [0; 2]);
     }
 }
+
+#[test]
+fn a_copy_that_never_began_claims_no_bytes() {
+    let sandbox = Sandbox::k80x8();
+    let _daemon = sandbox.start();
+    sandbox.text("reserve --card 1");
+    sandbox.text("reserve --die 8");
+    let output = sandbox.barswap("copy 0 4 --length 1G").output().unwrap();
+    let errors = String::from_utf8_lossy(&output.stderr);
+    assert!(output.status.code() == Some(75) && !errors.contains("copied"), "{errors}");
+}

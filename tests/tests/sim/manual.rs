@@ -72,7 +72,7 @@ fn every_link_leads_to_a_file_and_a_heading() {
     let mut pages: Vec<PathBuf> =
         docs.filter(|path| path.extension() == Some("md".as_ref())).collect();
     assert!(!pages.is_empty());
-    pages.extend(["README.md", "CHANGELOG.md"].map(repository_file));
+    pages.extend(["README.md", "CHANGELOG.md", "SECURITY.md"].map(repository_file));
     let mut broken = Vec::new();
     for page in &pages {
         for (_, target) in links(&read(page)) {

@@ -138,7 +138,8 @@ fn eight_cards_work_under_ubuntus_rule_and_undo_and_purge_leave_no_trace() {
     vm.assert_twin_is_unharmed();
 
     vm.sh_slowly("barswap setup --undo --yes");
-    assert_same(&[installed, vec!["/var/lib/barswap".to_owned()]].concat(), &state(&vm));
+    let kept = ["/var/lib/barswap", "/var/lib/barswap/ledger.json"].map(str::to_owned);
+    assert_same(&[installed, kept.into()].concat(), &state(&vm));
     vm.sh_slowly("dpkg --purge barswap");
     // DKMS makes this pair at its first build, and signs every module with it.
     let keys = ["key", "pub"].map(|it| format!("/var/lib/dkms/mok.{it}"));

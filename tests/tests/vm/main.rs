@@ -27,5 +27,6 @@ mod supervisors;
 mod swapping;
 mod topologies;
 mod twin;
+mod users;
 mod vfio;
 mod waking;

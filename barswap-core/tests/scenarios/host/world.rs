@@ -277,7 +277,7 @@ impl World {
                     self.cut_off(id);
                 }
             }
-            Task::Clear(id) => _ = self.jobs.remove(&id),
+            Task::Forget(id) => _ = self.jobs.remove(&id),
             _ => {}
         }
         self.promise();

@@ -5,7 +5,7 @@ use std::collections::HashMap;
 use std::fs::{self, File, OpenOptions};
 use std::io::{self, ErrorKind};
 use std::os::fd::OwnedFd;
-use std::os::unix::fs::{FileExt, OpenOptionsExt};
+use std::os::unix::fs::FileExt;
 use std::path::PathBuf;
 
 use anyhow::{Context, Result, bail};
@@ -22,6 +22,7 @@ use super::Host;
 use crate::linux::job::{Cgroup, Job};
 use crate::linux::module::Module;
 use crate::linux::setting::{Attribute, Setting};
+use crate::linux::syscalls::open_memory;
 
 #[derive(Default)]
 pub struct Live {
@@ -184,12 +185,9 @@ impl Host for Live {
     }
 
     fn map(&self, addresses: Range) -> Result<Mapping> {
-        // Without O_SYNC the mapping may be cached, and a cache line would outlive a swap.
-        let mut options = OpenOptions::new();
-        let memory = options.read(true).write(true).custom_flags(libc::O_SYNC).open("/dev/mem");
         let map =
             |memory| Mapping::new(&memory, addresses.start(), addresses.size(), MemoryType::Device);
-        memory.and_then(map).or_else(|error| {
+        open_memory().and_then(map).or_else(|error| {
             self.refuse_under_lockdown("/dev/mem", "use a driver")?;
             Err(error).with_context(|| format!("cannot map {addresses} through /dev/mem"))
         })

@@ -7,6 +7,7 @@ mod simulated;
 
 use std::io;
 use std::os::fd::OwnedFd;
+use std::path::PathBuf;
 use std::rc::Rc;
 
 use anyhow::Result;
@@ -50,6 +51,11 @@ pub trait Host {
 
     /// Maps whatever answers at these CPU addresses.
     fn map(&self, addresses: Range) -> Result<Mapping>;
+
+    /// The file that is a simulated die's memory.
+    fn memory_file(&self, _: BarId) -> Option<PathBuf> {
+        None
+    }
 
     /// As [`Controls::read_register`].
     fn read_register(&self, device: PciAddress, register: Register) -> Result<u32>;

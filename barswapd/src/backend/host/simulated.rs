@@ -189,6 +189,10 @@ impl Host for Simulated {
         Ok(Mapping::new(&file, offset, addresses.size(), MemoryType::Cached)?)
     }
 
+    fn memory_file(&self, bar: BarId) -> Option<PathBuf> {
+        Some(self.memory(bar).path)
+    }
+
     fn read_register(&self, device: PciAddress, register: Register) -> Result<u32> {
         Ok(self.load_all()?.read_register(device, register)?)
     }

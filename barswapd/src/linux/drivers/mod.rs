@@ -17,10 +17,12 @@ use barswap_core::lease::Attachment;
 use barswap_core::machine::live::System;
 use barswap_core::pci::PciAddress;
 use barswap_core::schedule::DeviceNode;
+pub use nvidia::DRIVER as NVIDIA_DRIVER;
 use serde::{Deserialize, Serialize};
 pub use vfio::{DRIVER as VFIO_DRIVER, iommu_group};
 
 use self::rescan::Card;
+use crate::linux::clearing::{self, Progress};
 use crate::linux::keeper;
 use crate::linux::processes;
 use crate::linux::setting::NO_DRIVER;
@@ -42,11 +44,12 @@ pub struct Binding {
 }
 
 /// Makes routed dies ready for their lease.
-#[derive(Serialize, Deserialize)]
+#[derive(Default, Serialize, Deserialize)]
 pub struct Attach {
     /// The card that the kernel must find first.
     pub rescan: Option<Card>,
     pub dies: Vec<Binding>,
+    pub clearing: clearing::Order,
 }
 
 /// Takes every way to some dies from their holder.
@@ -66,12 +69,13 @@ pub struct Detach {
 
 impl Attach {
     /// VFIO device descriptors come too, in die order.
-    pub fn run(&self) -> Result<(Attachment, Vec<OwnedFd>)> {
+    pub fn run(&self, progress: &mut Progress) -> Result<(Attachment, Vec<OwnedFd>)> {
         let mut attached = Attachment::default();
         if let Some(card) = &self.rescan {
             let wanted = self.dies.iter().flat_map(|die| &die.functions).copied();
             attached.windows = card.bring_in(&wanted.collect::<Vec<_>>())?;
         }
+        let uncleared = self.clearing.by_cpu(&attached.windows, progress)?;
         // NVIDIA's driver refuses to load unless it can take a device, so the overrides come first.
         for die in &self.dies {
             for &function in &die.functions {
@@ -88,7 +92,9 @@ impl Attach {
             nvidia::prepare_for_cuda()?;
         }
         // udev resets the owner of a new node, so it must be done before the lessee is given it.
-        if Path::new("/run/udev/control").exists() {
+        if (self.rescan.is_some() || !self.dies.is_empty())
+            && Path::new("/run/udev/control").exists()
+        {
             system_tool("udevadm").args(["settle", "--timeout=5"]).status()?;
         }
         for die in &self.dies {
@@ -108,6 +114,7 @@ impl Attach {
             }
             attached.nodes.extend(nodes);
         }
+        clearing::by_gpu(&uncleared, &attached.nodes, progress)?;
         let for_vfio = self.dies.iter().filter(|die| die.driver == VFIO_DRIVER);
         let devices = vfio::open_devices(&for_vfio.map(|die| die.address).collect::<Vec<_>>())?;
         Ok((attached, devices))

@@ -11,6 +11,7 @@ use barswap_core::lease::Outcome;
 use barswap_core::schedule::{DeviceNode, JobTerms, Lease, Tenure};
 
 use super::{Job, device_filter};
+use crate::linux::bpf::Who;
 use crate::linux::processes;
 
 const MOUNT: &str = "/sys/fs/cgroup";
@@ -48,6 +49,20 @@ fn create(name: &str) -> Result<PathBuf> {
 /// Moves a helper to where it outlives the daemon.
 pub fn move_out_of_service(pid: u32) -> Result<()> {
     Ok(fs::write(create(KEEPERS)?.join("cgroup.procs"), pid.to_string())?)
+}
+
+/// Does `work` in a cgroup that can open no GPU's nodes but `own`.
+pub fn confined(name: &str, own: &[DeviceNode], work: impl FnOnce() -> Result<()>) -> Result<()> {
+    let pid = std::process::id();
+    let home = processes::cgroup(pid.cast_signed()).context("this process has no cgroup")?;
+    let enter = |cgroup: &Path| fs::write(cgroup.join("cgroup.procs"), pid.to_string());
+    let cgroup = create(name)?;
+    device_filter::attach(&File::open(&cgroup)?, own, own)?;
+    enter(&cgroup)?;
+    let worked = work();
+    enter(format!("{MOUNT}{home}").as_ref())?;
+    fs::remove_dir(cgroup)?;
+    worked
 }
 
 pub fn is_keeper(pid: i32) -> bool {
@@ -100,7 +115,7 @@ impl Cgroup {
     }
 
     /// What a file lists, here and below.
-    fn members(&self, own: &File, name: &str) -> Result<Vec<i32>> {
+    fn listed(&self, own: &File, name: &str) -> Result<Vec<i32>> {
         let mut members = unless_gone(numbers(own))?;
         for cgroup in self.descendants()? {
             members.extend(unless_gone(File::open(cgroup.join(name)).and_then(|it| numbers(&it)))?);
@@ -161,11 +176,11 @@ impl Job for Cgroup {
     }
 
     fn processes(&mut self) -> Result<Vec<i32>> {
-        self.members(&self.processes, "cgroup.procs")
+        self.listed(&self.processes, "cgroup.procs")
     }
 
     fn threads(&mut self) -> Result<Vec<i32>> {
-        self.members(&self.threads, "cgroup.threads")
+        self.listed(&self.threads, "cgroup.threads")
     }
 
     fn set_frozen(&mut self, frozen: bool) -> Result<()> {
@@ -185,6 +200,11 @@ impl Job for Cgroup {
                  barswapd's unit CAP_BPF and CAP_NET_ADMIN",
             ),
         }
+    }
+
+    fn members(&self) -> Option<Who> {
+        let depth = self.path.strip_prefix(MOUNT).ok()?.components().count().try_into().ok()?;
+        Some(Who::Cgroup { depth, id: self.dir.metadata().ok()?.ino() })
     }
 
     fn events(&self) -> Option<BorrowedFd<'_>> {

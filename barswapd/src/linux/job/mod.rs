@@ -11,6 +11,7 @@ use barswap_core::lease::Outcome;
 use barswap_core::schedule::{DeviceNode, JobTerms};
 pub use cgroup::Cgroup;
 
+use crate::linux::bpf::Who;
 use crate::linux::processes;
 
 pub trait Job {
@@ -30,6 +31,11 @@ pub trait Job {
 
     /// Of all GPUs' nodes, lets it open only `own`. `known` are all that there are now.
     fn confine(&mut self, own: &[DeviceNode], known: &[DeviceNode]) -> Result<()>;
+
+    /// How the kernel can tell its processes, whichever user they run as.
+    fn members(&self) -> Option<Who> {
+        None
+    }
 
     /// What signals EPOLLPRI when the state changes. Without one, it must be polled.
     fn events(&self) -> Option<BorrowedFd<'_>>;

@@ -5,10 +5,12 @@ use std::io::{BufRead, BufReader, Write};
 use std::os::unix::net::{UnixListener, UnixStream};
 use std::path::PathBuf;
 
-use barswap_client::{Request, Session};
+use barswap_client::{Error, Request, Session};
+use barswap_core::LeaseId;
+use barswap_core::protocol::{Acquire, FaultKind};
 use barswap_tests::sim::background::Background;
 use barswap_tests::sim::daemon::eventually;
-use barswap_tests::sim::sandbox::Sandbox;
+use barswap_tests::sim::sandbox::{Sandbox, card, die};
 use nix::sys::signal::Signal;
 
 fn queued(sandbox: &Sandbox, args: &str) -> Background {
@@ -104,4 +106,42 @@ fn every_command_that_waits_goes_on_waiting_through_a_restart() {
     eventually("all wait again", || (sandbox.status().queue.len() == 3).then_some(()));
     sandbox.text("release 1");
     assert_eq!(waiters.map(|mut waiter| waiter.wait().code()), [Some(0); 3]);
+}
+
+#[test]
+fn a_reservation_ends_if_its_client_goes_without_reading_the_grant() {
+    let sandbox = Sandbox::k80x8();
+    let _daemon = sandbox.start();
+    let reserve = |die: usize| {
+        let mut client = UnixStream::connect(sandbox.socket()).unwrap();
+        let parameters = format!(r#"{{"dies":[{die}],"reserve":true}}"#);
+        let call =
+            format!(r#"{{"method":"io.barswap.Manager.Acquire","parameters":{parameters}}}"#);
+        client.write_all(&[call.as_bytes(), &[0]].concat()).unwrap();
+        client
+    };
+    BufReader::new(reserve(0)).read_until(0, &mut Vec::new()).unwrap();
+    let unread = reserve(2);
+    eventually("it is granted", || (sandbox.lease_numbers() == [1, 2]).then_some(()));
+    drop(unread);
+    eventually("it ends", || (sandbox.lease_numbers() == [1]).then_some(()));
+}
+
+#[test]
+fn a_refused_acquire_keeps_the_lease_that_it_was_to_release_or_says_that_it_has_not() {
+    let sandbox = Sandbox::k80x8();
+    let _daemon = sandbox.start();
+    sandbox.text("reserve --card 2");
+    sandbox.text("reserve --die 0");
+    let refusal = |mut request: Acquire, wait_ms| {
+        (request.release, request.wait_ms) = (Some(LeaseId(2)), wait_ms);
+        let Err(Error::Refused(fault)) = sandbox.client().acquire(&request) else { panic!() };
+        assert!(fault.is(FaultKind::Busy), "{fault}");
+        fault.parameters.other.get("released").cloned()
+    };
+    // The first is held, and the second has no room.
+    assert_eq!([refusal(die(4), None), refusal(card(3), None)], [None, None]);
+    assert_eq!(sandbox.lease_numbers(), [1, 2]);
+    assert_eq!(refusal(card(3), Some(1)), Some(2.into()));
+    assert_eq!(sandbox.lease_numbers(), [1]);
 }

@@ -1,5 +1,6 @@
-//! The few calls of CUDA's driver API that the test needs. CUDA 11.4 has them all.
+//! The few calls of CUDA's driver API that barswap needs. CUDA 11.4 has them all.
 
+#![allow(clippy::missing_errors_doc, reason = "each fails if a call of CUDA's does")]
 #![allow(unsafe_code, reason = "a library that is loaded at run time has no safe interface")]
 
 use std::ffi::{c_int, c_uint, c_void};
@@ -9,6 +10,12 @@ use anyhow::{Context as _, Result, ensure};
 use libloading::Library;
 
 type Handle = *mut c_void;
+
+const OUT_OF_MEMORY: c_int = 2;
+
+#[derive(Debug, thiserror::Error)]
+#[error("{0} failed with CUDA error {1}")]
+struct Failed(&'static str, c_int);
 
 pub struct Cuda(Library);
 
@@ -22,7 +29,7 @@ macro_rules! call {
         // SAFETY: each use passes handles that the library gave and has not taken back, and
         // pointers to memory of the size that it states. No call keeps a pointer.
         let code = unsafe { function($($argument),*) };
-        ensure!(code == 0, "{} failed with CUDA error {code}", $name);
+        ensure!(code == 0, Failed($name, code));
     }};
 }
 
@@ -68,12 +75,46 @@ pub struct Vram<'a> {
 
 impl Context<'_> {
     pub fn upload(&self, data: &[u8]) -> Result<Vram<'_>> {
-        let (mut address, size) = (0, data.len());
+        let size = data.len();
         call!(self.cuda, "cuCtxSetCurrent", self.handle => Handle);
-        call!(self.cuda, "cuMemAlloc_v2", &raw mut address => *mut u64, size => usize);
+        let address = self.allocate(size)?.context("the GPU is out of memory")?;
         call!(self.cuda, "cuMemcpyHtoD_v2", address => u64, data.as_ptr() => *const u8, size => usize);
         call!(self.cuda, "cuCtxSynchronize");
         Ok(Vram { context: self, address, size })
+    }
+
+    /// Fills all the memory that can be allocated with zeros. `progress` gets the bytes that are done,
+    /// and about how many there are.
+    pub fn zero_free_memory(&self, mut progress: impl FnMut(u64, u64) -> Result<()>) -> Result<()> {
+        let (mut free, mut total, mut done) = (0, 0, 0);
+        call!(self.cuda, "cuCtxSetCurrent", self.handle => Handle);
+        call!(self.cuda, "cuMemGetInfo_v2", &raw mut free => *mut usize, &raw mut total => *mut usize);
+        // Nothing is freed until the context ends, so no byte comes twice.
+        for size in [256 << 20, 16 << 20, 1 << 20, 64 << 10] {
+            while let Some(address) = self.allocate(size)? {
+                call!(self.cuda, "cuMemsetD8_v2", address => u64, 0 => u8, size => usize);
+                call!(self.cuda, "cuCtxSynchronize");
+                done += size;
+                progress(done as u64, free as u64)?;
+            }
+        }
+        ensure!(done > 0, "CUDA gives out no memory");
+        Ok(())
+    }
+
+    /// `None` if there is not that much left.
+    fn allocate(&self, size: usize) -> Result<Option<u64>> {
+        let mut address = 0;
+        let mut allocate = || {
+            call!(self.cuda, "cuMemAlloc_v2", &raw mut address => *mut u64, size => usize);
+            anyhow::Ok(())
+        };
+        match allocate() {
+            Err(error) if matches!(error.downcast_ref(), Some(Failed(_, OUT_OF_MEMORY))) => {
+                Ok(None)
+            }
+            allocated => allocated.map(|()| Some(address)),
+        }
     }
 
     pub fn destroy(self) -> Result<()> {
