@@ -57,7 +57,7 @@ fn nor_does_a_spill_or_a_copy_reach_it(vm: &Vm) {
         write_secret(vm, "member", 1);
         assert_eq!(vm.dies()[1].read(RAW_OFFSET, SECRET.len()), SECRET);
         assert_eq!(vm.run_as("outsider", &take).stdout, NOTHING, "{take}");
-        vm.run(&format!("barswap release {}", own.0 + 2));
+        vm.sh(&format!("barswap release {} || true", own.0 + 2));
     }
     vm.sh(&format!("barswap release {own}"));
 }
@@ -101,7 +101,8 @@ fn a_long_clearing_holds_up_nobody_and_stops_with_its_client(vm: &Vm) {
     let map = r#"client call Acquire '{"dies":[0],"access":"raw","windows":true}'"#;
     assert!(vm.run_as("member", map).success().contains("write_combined"));
     let begin = || {
-        vm.run_as("outsider", "barswap reserve --die 0 --raw >/dev/null 2>&1 & echo $! >/tmp/pid");
+        vm.run_as("outsider", "barswap reserve --die 0 --raw >/dev/null 2>&1 & echo $! >/tmp/pid")
+            .success();
         vm.wait_until("barswap status | grep 'is clearing .* die 0: .*% of 16 GiB'");
     };
     begin();
@@ -122,7 +123,8 @@ fn a_command_line_is_its_users_and_roots(vm: &Vm) {
     vm.run_as(
         "member",
         "barswap run --die 2 -- sh -c 'sleep 99; :' --api-key SECRET >/dev/null 2>&1 &",
-    );
+    )
+    .success();
     vm.wait_until("barswap status | grep SECRET");
     let shown = |user| vm.run_as(user, "barswap status; barswap status --json").success();
     assert!(shown("member").contains("SECRET"));
