@@ -86,7 +86,7 @@ fn after_a_driver_the_gpu_clears_itself_or_the_lease_is_refused(vm: &Vm) {
 fn a_die_is_cleared_before_it_passes_to_another_user() {
     let dir = tempfile::tempdir().unwrap();
     let rig = Rig::twin(Twin::new(1)).nvidia_modules().setting("shrink = true");
-    let rig = rig.setting("driver = 'nvidia'");
+    let rig = rig.module("barswap").setting("driver = 'nvidia'");
     let vm = rig.copy("/opt/libcuda.so.1", stand_in_libcuda(dir.path(), &[])).boot();
     vm.sh(START);
     raw_data_stays_for_its_user_and_root_and_is_cleared_for_another(&vm);
@@ -106,7 +106,7 @@ fn a_long_clearing_holds_up_nobody_and_stops_with_its_client(vm: &Vm) {
         vm.wait_until("barswap status | grep 'is clearing .* die 0: .*% of 16 GiB'");
     };
     begin();
-    vm.assert_card_works("root", 1);
+    vm.release(&vm.reserve("--card 1"));
     vm.sh("kill $(cat /tmp/pid)");
     vm.wait_for_no_leases();
     assert_eq!(vm.sh("pidof barswapd | wc -w"), "1");
