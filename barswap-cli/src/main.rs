@@ -28,6 +28,7 @@ use std::process::ExitCode;
 use anyhow::Result;
 use barswap_client::{Client, Error};
 use barswap_core::protocol::FaultKind;
+use barswap_core::text::presentable;
 use clap::Parser;
 use nix::sys::prctl;
 
@@ -36,13 +37,22 @@ use crate::output::Output;
 
 /// EX_TEMPFAIL: the same command may work later.
 const BUSY: u8 = 75;
+const USAGE: u8 = 2;
 
 fn main() -> ExitCode {
     // Started as /proc/self/exe, it would be called "exe" in `status`. The name is only a label.
     if prctl::get_name().is_ok_and(|name| name == c"exe") {
         let _ = prctl::set_name(c"barswap");
     }
-    let args = Args::parse();
+    let args = match Args::try_parse() {
+        Ok(args) => args,
+        // It quotes the arguments, among which a shell's pattern can put any file's name.
+        Err(error) if error.use_stderr() && has_odd_argument() => {
+            eprintln!("{}", presentable(error));
+            return USAGE.into();
+        }
+        Err(error) => error.exit(),
+    };
     let output = Output { json: args.json };
     let may_wait = matches!(
         &args.command,
@@ -65,6 +75,10 @@ fn main() -> ExitCode {
         Some(fault) if fault.is(FaultKind::Busy) => BUSY.into(),
         _ => ExitCode::FAILURE,
     }
+}
+
+fn has_odd_argument() -> bool {
+    std::env::args_os().any(|word| presentable(word.display()) != word.to_string_lossy())
 }
 
 fn execute(args: Args, output: Output) -> Result<ExitCode> {

@@ -1,10 +1,12 @@
 //! Printing results and errors, for people or as JSON.
 
+use std::fmt::Display;
 use std::io::Write;
 use std::path::Path;
 
 use anyhow::Result;
 use barswap_core::protocol::{Fault, FaultKind};
+use barswap_core::text::presentable;
 use barswap_plan::PlanError;
 use comfy_table::{Table, presets};
 use serde::Serialize;
@@ -26,19 +28,25 @@ impl Output {
     pub fn error(self, error: &anyhow::Error, fault: Option<&Fault>, may_wait: bool) {
         let is_busy = fault.is_some_and(|fault| fault.is(FaultKind::Busy));
         let hint = if is_busy && may_wait { ". Try again later, or queue with --wait" } else { "" };
-        eprintln!("barswap: {error:#}{hint}");
+        tell(format!("{error:#}{hint}"));
         if self.json {
             let fault = fault.cloned().unwrap_or(FaultKind::Failed.saying(format!("{error:#}")));
             let mut fields = json!(fault.parameters);
+            fields["message"] = json!(fields["message"].as_str().map(presentable));
             fields["error"] = json!(fault.error.rsplit('.').next());
             if let Some(PlanError::NothingFits { remedies, .. }) = error.downcast_ref() {
                 (fields["error"], fields["remedies"]) = (json!("NeverFits"), json!(remedies));
             }
             if let Err(also) = self.print(&fields, String::new) {
-                eprintln!("barswap: {also}");
+                tell(also);
             }
         }
     }
+}
+
+/// Prints an error or a note on standard error.
+pub fn tell(message: impl Display) {
+    eprintln!("barswap: {}", presentable(message));
 }
 
 /// The file that an `--output` names, unless it is `-` for standard output.

@@ -2,6 +2,10 @@
 
 use std::fmt::Display;
 
+/// A message keeps this many characters at each end of a line, and this many lines at each of its own.
+const KEPT_CHARACTERS: usize = 500;
+const KEPT_LINES: usize = 20;
+
 /// "1 die", "2 dies".
 pub fn counted(count: usize, noun: &str) -> String {
     format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
@@ -24,4 +28,39 @@ pub fn named<T: Display>(noun: &str, items: impl IntoIterator<Item = T>) -> Stri
 /// Someone else's text, without the control characters that a terminal would act on.
 pub fn printable(text: &str) -> String {
     text.chars().map(|c| if c.is_control() { '?' } else { c }).collect()
+}
+
+/// An error or a note as a program may print it. It can quote any file, so it loses its control
+/// characters, and the middle of whatever is far too long. Every program's errors go through this.
+pub fn presentable(message: impl Display) -> String {
+    let message = format!("{message:#}");
+    let line = |line: &str| {
+        let characters: Vec<_> = printable(&line.replace('\t', " ")).chars().collect();
+        String::from_iter(ends(&characters, KEPT_CHARACTERS, '…'))
+    };
+    let lines: Vec<_> = message.lines().collect();
+    joined(ends(&lines, KEPT_LINES, "…").into_iter().map(line), "\n")
+}
+
+/// The first and last `kept` items, with `gap` in place of any between them.
+fn ends<T: Copy>(items: &[T], kept: usize, gap: T) -> Vec<T> {
+    if items.len() <= 2 * kept {
+        return items.to_vec();
+    }
+    [&items[..kept], &[gap], &items[items.len() - kept..]].concat()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_message_keeps_its_lines_and_both_ends_but_no_control_character() {
+        assert_eq!(presentable("a\x1b[2J\u{9b}\r\n\tb\rc"), "a?[2J?\n b?c");
+        let long = format!("start{}end\n", "é".repeat(5000)).repeat(100) + "do this next";
+        let shown = presentable(long);
+        assert!(shown.starts_with("starté") && shown.ends_with("éend\ndo this next"));
+        assert_eq!(shown.lines().count(), 41);
+        assert!(shown.lines().all(|line| line.chars().count() <= 1001));
+    }
 }

@@ -44,7 +44,7 @@ pub fn main() -> ExitCode {
             ExitCode::FAILURE
         }
         Err(error) => {
-            eprintln!("barswapd: {error:#}");
+            eprintln!("barswapd: {}", barswap_core::text::presentable(&error));
             if error.is::<StartAgain>() { START_AGAIN.into() } else { ExitCode::FAILURE }
         }
     }

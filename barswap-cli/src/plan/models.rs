@@ -7,6 +7,8 @@ use barswap_plan::llama_swap::Entry;
 use barswap_plan::model::Model;
 use barswap_plan::{Plan, PlanError, Request};
 
+use crate::output::tell;
+
 /// Each with its request, and with its name if a models file gave one.
 pub struct Models(Vec<(Option<String>, Model, Request)>);
 
@@ -49,7 +51,7 @@ pub fn tell_notes(plans: &[Plan], others: &[String]) {
     let mut told = Vec::new();
     for note in plans.iter().flat_map(|plan| &plan.notes).chain(others) {
         if !told.contains(&note) {
-            eprintln!("barswap: {note}");
+            tell(note);
             told.push(note);
         }
     }
