@@ -4,7 +4,7 @@ use std::ffi::{OsStr, OsString};
 use std::path::{Path, PathBuf};
 
 /// The options of runc and crun that take the next word.
-const VALUED: [&str; 24] = [
+const VALUED: &[&str] = &[
     "--root",
     "--log",
     "--log-format",
@@ -29,6 +29,16 @@ const VALUED: [&str; 24] = [
     "--interval",
     "--image-path",
     "--work-path",
+    "--parent-path",
+    "--empty-ns",
+    "--manage-cgroups-mode",
+    "--page-server",
+    "--status-fd",
+    "--cgroup",
+    "--apparmor",
+    "--process-label",
+    "--cap",
+    "--additional-gids",
 ];
 
 pub struct Arguments {
@@ -129,6 +139,8 @@ mod tests {
                 "create",
             ),
             ("--log-format=json --log=/l exec --pid-file /p --process /q --detach abc", "exec"),
+            ("exec --cap CAP_KILL --cgroup sub --apparmor docker abc sh -c true", "exec"),
+            ("checkpoint --empty-ns network --manage-cgroups-mode soft abc", "checkpoint"),
             ("kill --all abc 9", "kill"),
             ("update --memory 5 abc", "update"),
         ] {

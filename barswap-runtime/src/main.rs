@@ -21,12 +21,13 @@ use barswap_client::Client;
 use barswap_core::config::Config;
 use barswap_core::protocol::{DEFAULT_SOCKET, Grant};
 use barswap_core::schedule::JobTerms;
+use barswap_core::text::presentable;
 use nix::unistd::Uid;
 use serde_json::{Value, json};
 
 use crate::arguments::Arguments;
 use crate::spec::{Node, Variables};
-use crate::wish::Wish;
+use crate::wish::{Given, Wish};
 
 /// A file for each container that has dies, with the runtime that made it, and its variables.
 const CONTAINERS: &str = "/run/barswap/containers";
@@ -37,7 +38,7 @@ const CONTROL_NODES: [&str; 3] = ["/dev/nvidiactl", "/dev/nvidia-uvm", "/dev/nvi
 fn main() -> ExitCode {
     let arguments = Arguments::new(std::env::args_os().skip(1).collect());
     run(&arguments).unwrap_or_else(|error| {
-        let message = format!("barswap: {error:#}");
+        let message = format!("barswap: {}", presentable(error));
         eprintln!("{message}");
         // Docker shows only what it finds in the log.
         let time = humantime::format_rfc3339(SystemTime::now()).to_string();
@@ -83,12 +84,12 @@ fn run(arguments: &Arguments) -> Result<ExitCode> {
 fn create(arguments: &Arguments, record: &Path) -> Result<()> {
     let file = arguments.bundle().join("config.json");
     let mut spec = read(&file)?;
-    let Some(wish) = Wish::of(&spec)? else { return forget(record) };
+    let given = Given::by(&spec)?;
+    if !given.asks_for_dies() {
+        return forget(record);
+    }
     let config = Config::load(None)?;
-    ensure!(
-        !wish.is_by_variable || config.container_variables != Some(false),
-        "the container's variables ask for dies, and the config allows that only to annotations such as io.barswap.card=0"
-    );
+    let wish = Wish::of(given, config.container_variables != Some(false))?;
     ensure!(
         arguments.verb() != Some("restore"),
         "a container with dies cannot be restored from a checkpoint"

@@ -8,7 +8,6 @@ use anyhow::{Context, Result, bail, ensure};
 use barswap_client::Client;
 use barswap_core::CardIndex;
 use barswap_core::protocol::Acquire;
-use barswap_core::text::printable;
 use serde_json::Value;
 
 const ANNOTATION: &str = "io.barswap.";
@@ -18,53 +17,76 @@ const KEYS: [&str; 5] = ["card", "die", "count", "share", "wait"];
 /// An engine gives up on a runtime after a few minutes.
 const USUAL_WAIT: Duration = Duration::from_secs(60);
 
-#[derive(Debug)]
-pub struct Wish {
-    acquire: Acquire,
-    cards: Vec<CardIndex>,
-    pub is_by_variable: bool,
+/// For each key, its name as the user wrote it, and its value.
+type Settings<'a> = BTreeMap<&'static str, (&'a str, &'a str)>;
+
+/// What a container's spec says to barswap.
+pub struct Given<'a> {
+    annotations: Settings<'a>,
+    variables: Settings<'a>,
 }
 
-impl Wish {
-    /// `None` if it asks for no die.
-    pub fn of(spec: &Value) -> Result<Option<Self>> {
-        // Each key's value, and its name as the user wrote it.
-        let mut given = BTreeMap::new();
+impl<'a> Given<'a> {
+    pub fn by(spec: &'a Value) -> Result<Self> {
+        let mut annotations = Settings::new();
         for (name, value) in spec["annotations"].as_object().into_iter().flatten() {
             let lower = name.to_lowercase();
             let Some(key) = lower.strip_prefix(ANNOTATION) else { continue };
             let key = KEYS.into_iter().find(|known| *known == key).with_context(|| {
                 format!(
-                    "there is no annotation {}; after {ANNOTATION} come {}",
-                    printable(name),
+                    "there is no annotation {name}; after {ANNOTATION} come {}",
                     KEYS.join(", ")
                 )
             })?;
-            given.insert(key, (name.as_str(), value.as_str().unwrap_or_default()));
+            annotations.insert(key, (name.as_str(), value.as_str().unwrap_or_default()));
         }
-        let is_by_variable = !WHICH.iter().any(|key| given.contains_key(key));
-        let variables =
-            spec["process"]["env"].as_array().into_iter().flatten().filter_map(Value::as_str);
-        let variables = BTreeMap::from_iter(variables.filter_map(|it| it.split_once('=')));
-        for key in KEYS.into_iter().filter(|key| is_by_variable || !WHICH.contains(key)) {
-            let found = variables.get_key_value(&*format!("{VARIABLE}{}", key.to_uppercase()));
+        let all = spec["process"]["env"].as_array().into_iter().flatten().filter_map(Value::as_str);
+        let all = BTreeMap::from_iter(all.filter_map(|it| it.split_once('=')));
+        let variable = |key: &'static str| {
+            let (&name, &value) =
+                all.get_key_value(&*format!("{VARIABLE}{}", key.to_uppercase()))?;
             // An empty one takes back what an image has set.
-            if let Some((&name, &value)) = found.filter(|(_, value)| !value.trim().is_empty()) {
-                given.entry(key).or_insert((name, value));
-            }
-        }
+            (!value.trim().is_empty()).then_some((key, (name, value)))
+        };
+        Ok(Self { annotations, variables: KEYS.into_iter().filter_map(variable).collect() })
+    }
 
-        let asked: Vec<_> =
-            WHICH.iter().filter_map(|key| given.get(key)).map(|(name, _)| *name).collect();
-        ensure!(asked.len() <= 1, "the container has {}; give only one", asked.join(" and "));
-        if asked.is_empty() {
-            return Ok(None);
-        }
+    pub fn asks_for_dies(&self) -> bool {
+        !asking(&self.annotations).is_empty() || !asking(&self.variables).is_empty()
+    }
+}
+
+/// The names of those that say which dies.
+fn asking<'a>(settings: &Settings<'a>) -> Vec<&'a str> {
+    WHICH.iter().filter_map(|key| settings.get(key)).map(|(name, _)| *name).collect()
+}
+
+#[derive(Debug)]
+pub struct Wish {
+    acquire: Acquire,
+    cards: Vec<CardIndex>,
+}
+
+impl Wish {
+    /// For a container that asks for dies.
+    pub fn of(Given { annotations, variables }: Given, allows_variables: bool) -> Result<Self> {
+        let is_by_annotation = !asking(&annotations).is_empty();
+        ensure!(
+            is_by_annotation || allows_variables,
+            "the container's variables ask for dies, and the config allows that only to annotations \
+             such as io.barswap.card=0. Give one, or for no die empty {}",
+            asking(&variables).join(" and ")
+        );
+        let mut given = variables;
+        given.retain(|key, _| allows_variables && !(is_by_annotation && WHICH.contains(key)));
+        given.extend(annotations);
+        let asked = asking(&given);
+        ensure!(asked.len() == 1, "the container has {}; give only one", asked.join(" and "));
+
         let (mut acquire, mut cards, mut wait) = (Acquire::default(), Vec::new(), USUAL_WAIT);
         for (key, (name, value)) in given {
             let value = value.trim().trim_matches(['"', '\'']).to_lowercase();
-            let wrong =
-                |like: &str| format!("{name} is {:?}, but must be {like}", printable(&value));
+            let wrong = |like: &str| format!("{name} is {value:?}, but must be {like}");
             let not_numbers = || wrong("a number or a list such as 0,1");
             match (key, value.as_str()) {
                 ("card", _) => cards = numbers(&value).with_context(not_numbers)?,
@@ -85,7 +107,7 @@ impl Wish {
             }
         }
         acquire.wait_ms = Some(wait.as_millis().try_into().unwrap_or(i64::MAX));
-        Ok(Some(Self { acquire, cards, is_by_variable }))
+        Ok(Self { acquire, cards })
     }
 
     pub fn request(mut self, client: &mut Client) -> Result<Acquire> {
@@ -108,9 +130,25 @@ mod tests {
     use super::*;
 
     fn wish(annotations: Value, variables: &str) -> Result<Option<Wish>> {
-        Wish::of(
-            &json!({ "annotations": annotations, "process": { "env": Vec::from_iter(variables.split(';')) } }),
-        )
+        wish_where(true, annotations, variables)
+    }
+
+    fn wish_where(allowed: bool, annotations: Value, variables: &str) -> Result<Option<Wish>> {
+        let variables = Vec::from_iter(variables.split(';'));
+        let spec = json!({ "annotations": annotations, "process": { "env": variables } });
+        let given = Given::by(&spec)?;
+        given.asks_for_dies().then(|| Wish::of(given, allowed)).transpose()
+    }
+
+    #[test]
+    fn no_variable_counts_where_the_config_allows_none() {
+        for variables in ["BARSWAP_SHARE=1;BARSWAP_WAIT=9h;BARSWAP_CARD=1", "BARSWAP_WAIT=long"] {
+            let wish = wish_where(false, json!({ "io.barswap.die": "6" }), variables);
+            let Wish { acquire, cards } = wish.unwrap().unwrap();
+            assert_eq!((json!(acquire), cards), (json!({ "dies": [6], "wait_ms": 60000 }), vec![]));
+        }
+        let refusal = wish_where(false, json!({}), "BARSWAP_COUNT=2").unwrap_err().to_string();
+        assert!(refusal.contains("only to annotations") && refusal.ends_with("BARSWAP_COUNT"));
     }
 
     #[test]
@@ -122,8 +160,8 @@ mod tests {
         .unwrap()
         .unwrap();
         assert_eq!(json!(both.acquire), json!({ "dies": [6, 7], "share": true, "wait_ms": 5000 }));
-        assert!(both.cards.is_empty() && !both.is_by_variable);
-        assert!(wish(json!(null), "BARSWAP_CARD=3").unwrap().unwrap().is_by_variable);
+        assert!(both.cards.is_empty());
+        assert_eq!(wish(json!(null), "BARSWAP_CARD=3").unwrap().unwrap().cards, [CardIndex(3)]);
         for variables in
             ["PATH=/bin", "BARSWAP_CARD=3;BARSWAP_CARD=", "BARSWAP_SHARE=1;BARSWAP_LEASE=1"]
         {
