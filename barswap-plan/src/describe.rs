@@ -18,6 +18,8 @@ use crate::settings::SplitMode;
 const NO_FILE: &str = "MODEL.gguf";
 /// llama-server's default.
 const FIRST_PORT: usize = 8080;
+const SHARED_MODE_IS_OFF: &str = "its dies must take turns on the slots, and shared mode is off. \
+    Put `allow_shared = true` in barswapd's config, and restart barswapd";
 const ON_OTHER_HOSTS: &str = "Put each host's address for HOST1 and so on. RPC has no \
     authentication, so use a private network or an ssh tunnel.";
 
@@ -41,7 +43,7 @@ pub(crate) fn plan(
     let file = model.path().map_or(Ok(NO_FILE.into()), std::path::absolute);
     let file = file.map_err(CommandError::NoFolder)?;
     let file = file.to_str().ok_or(CommandError::PathNotUtf8)?;
-    let warnings = model.warnings().iter().chain(rig.warnings());
+    let warnings = model.warnings().iter().chain(model.omission()).chain(rig.warnings());
     let mut notes: Vec<_> = warnings.map(|warning| format!("Warning: {warning}.")).collect();
     if model.path().is_none() {
         notes.push(format!("Put the model's path for {NO_FILE}."));
@@ -66,6 +68,9 @@ pub(crate) fn plan(
     {
         return Err(CommandError::SharedPort);
     }
+
+    let mut rpcs = placements.iter().filter_map(|placement| placement.rpc.as_ref());
+    let takes_turns_elsewhere = rpcs.any(|rpc| rpc.hosts_in_turns.iter().any(|&host| host > 0));
 
     let (mut instances, mut rpc_ports) = (Vec::new(), Ports::new());
     let mut note = |text: &str| {
@@ -125,8 +130,10 @@ pub(crate) fn plan(
             workers,
         });
     }
-    Ok(Plan {
-        verdict: verdict(rig, &instances),
+    let takes_turns = takes_turns_elsewhere || instances.iter().any(|instance| instance.shared);
+    let mut plan = Plan {
+        verdict: verdict(&instances),
+        refusal: None,
         runs: instances.iter().all(|instance| instance.obstacle.is_none()),
         model: ModelSummary {
             name: printable(model.name()),
@@ -143,10 +150,14 @@ pub(crate) fn plan(
         without_sharing: Vec::new(),
         set: 0,
         notes,
-    })
+    };
+    if takes_turns && !rig.config().allow_shared {
+        plan.refuse(SHARED_MODE_IS_OFF.to_owned());
+    }
+    Ok(plan)
 }
 
-fn verdict(rig: &Rig, instances: &[Instance]) -> String {
+fn verdict(instances: &[Instance]) -> String {
     if let Some(obstacle) = instances.iter().find_map(|instance| instance.obstacle.as_ref()) {
         return format!("It cannot run: {obstacle}.");
     }
@@ -165,11 +176,7 @@ fn verdict(rig: &Rig, instances: &[Instance]) -> String {
     if let Some(layers) = instances.iter().map(|it| it.host.layers).filter(|&it| it > 0).max() {
         text += &format!(", slowly, with {} in host RAM", counted(layers, "layer"));
     }
-    match (instances.iter().any(|instance| instance.shared), rig.config().allow_shared) {
-        (false, _) => text + ".",
-        (true, true) => text + ", in shared mode.",
-        (true, false) => text + ", once shared mode is on.",
-    }
+    text + if instances.iter().any(|instance| instance.shared) { ", in shared mode." } else { "." }
 }
 
 fn parts(

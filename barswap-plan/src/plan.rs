@@ -15,8 +15,10 @@ use crate::settings::{Settings, SplitMode};
 pub struct Plan {
     /// Whether it runs, and how, in a sentence.
     pub verdict: String,
-    /// Whether every instance has a command.
+    /// Whether every instance has a command, and there is no `refusal`.
     pub runs: bool,
+    /// Why the commands would fail until the machine is set up otherwise.
+    pub refusal: Option<String>,
     pub model: ModelSummary,
     pub rig: String,
     /// The first of `instances` again.
@@ -33,6 +35,21 @@ pub struct Plan {
     #[serde(skip)]
     pub set: usize,
     pub notes: Vec<String>,
+}
+
+impl Plan {
+    /// Whether every instance has a command.
+    pub fn has_commands(&self) -> bool {
+        self.instances.iter().all(|instance| instance.obstacle.is_none())
+    }
+
+    /// Says that the commands would fail, unless it is known already that it does not run.
+    pub fn refuse(&mut self, reason: String) {
+        if self.runs {
+            self.verdict = format!("It cannot run yet: {reason}.");
+            (self.runs, self.refusal) = (false, Some(reason));
+        }
+    }
 }
 
 #[derive(Clone, Debug, Serialize)]
@@ -149,7 +166,7 @@ impl Part {
 
 impl Instance {
     /// The dies of each lease that it takes on host 0.
-    pub(crate) fn leases(&self) -> Vec<Vec<DieIndex>> {
+    pub fn leases(&self) -> Vec<Vec<DieIndex>> {
         if self.rpc_servers.is_empty() {
             return vec![self.dies.iter().map(|die| die.index).collect()];
         }

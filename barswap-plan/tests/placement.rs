@@ -83,7 +83,7 @@ fn eight_instances_get_a_card_each_and_take_turns() {
         assert!((1..512).contains(&cache), "8 caches of {cache} MiB in 8 GiB of RAM");
         let at_once = plan.at_once.unwrap();
         assert_eq!((at_once.fit, at_once.exclusive, at_once.shared), (fit, exclusive, fit));
-        assert!(plan.notes.iter().any(|note| note.contains("allow_shared")));
+        assert!(!plan.runs && plan.refusal.unwrap().contains("allow_shared"));
     }
     let three = plan(&rig, 5 * GB, |request| request.instances = 3).unwrap();
     assert!(three.instances.iter().all(|instance| !instance.shared));
@@ -104,7 +104,7 @@ fn overflow_fills_the_sibling_then_host_ram_and_no_other_card() {
 fn four_dies_get_an_rpc_server_a_card_in_shared_mode() {
     let rig = built_in("k80x8");
     let four = plan(&rig, 28 * GB, |request| request.context = Some(32 << 10)).unwrap();
-    assert!(four.runs && four.verdict.ends_with("once shared mode is on."), "{}", four.verdict);
+    assert!(!four.runs && four.verdict.contains("shared mode is off"), "{}", four.verdict);
     assert!(four.notes.iter().any(|note| note.contains("selftest")));
     let first = &four.first;
     let servers: Vec<_> = first.rpc_servers.iter().map(|it| it.argv[1..5].join(" ")).collect();
@@ -198,6 +198,34 @@ fn peer_to_peer_is_on_for_a_pair_unless_acs_redirects_it() {
     assert!(!has_p2p(&rig_file(card), 5 * GB));
     assert!(!has_p2p(&rig_file(&format!("{card}acs_redirect = true")), 16 * GB));
     assert!(!has_p2p(&built_in("rtx3060x2-x1"), 16 * GB));
+}
+
+#[test]
+fn peer_to_peer_is_off_for_more_dies_than_can_be_peers() {
+    let config = Config::parse("shrink = true\nresident = true").unwrap();
+    let rig = Rig::load("k80x8".as_ref(), &config).unwrap();
+    let outcome = |gigabytes: u64| {
+        let plan = plan(&rig, gigabytes * GB, |r| r.context = Some(512)).unwrap();
+        let is_told = plan.notes.iter().any(|note| note.contains("at most 8"));
+        (plan.first.dies.len(), plan.first.env.contains_key("GGML_CUDA_P2P"), is_told)
+    };
+    assert_eq!([outcome(95), outcome(106)], [(9, true, false), (10, false, true)]);
+}
+
+#[test]
+fn a_gpu_of_unknown_memory_is_never_planned_on() {
+    let start = "address_bits = 46\nram = '8G'\nboard = [{ id = '10de:1c03' }]\n";
+    let unknown = "[[card]]\nid = '10de:1c03'\nbig_bar = '8G'\n";
+    let error = plan(&rig_file(&format!("{start}{unknown}")), GB, |_| {}).unwrap_err().to_string();
+    assert!(error.contains("how much memory") && error.contains("10de:1c03"), "{error}");
+
+    let mixed = rig_file(&format!("{start}{unknown}[[card]]\nid = '10de:102d'"));
+    let beside = plan(&mixed, GB, |_| {}).unwrap();
+    assert_eq!(dies(&beside.first), [1]);
+    assert!(beside.notes.iter().any(|note| note.contains("is left out")), "{:?}", beside.notes);
+
+    let told = rig_file(&format!("{start}{unknown}[[gpu]]\nid = '10de:1c03'\nmemory = '6000MiB'"));
+    assert_eq!(plan(&told, GB, |_| {}).unwrap().first.dies[0].memory_bytes, 6000 << 20);
 }
 
 #[test]

@@ -1,6 +1,7 @@
 //! `plan`.
 
 pub mod args;
+mod daemon;
 mod models;
 mod render;
 mod target;
@@ -22,7 +23,10 @@ pub fn run(socket: &Path, args: &args::Plan, output: Output) -> Result<ExitCode>
     };
     let found = Found::new(socket, &args.target)?;
     let mut plan = found.planner().plan(&model, &args.options.request())?;
-    plan.notes.extend(found.notes);
+    if let Some(reason) = found.refusal(&plan)? {
+        plan.refuse(reason);
+    }
+    plan.notes.extend(found.notes.into_iter().filter(|note| !plan.verdict.contains(note)));
     output.print(&plan, || render::plan(&plan))?;
     Ok(if plan.runs { ExitCode::SUCCESS } else { ExitCode::FAILURE })
 }

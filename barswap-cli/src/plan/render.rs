@@ -37,7 +37,10 @@ pub fn plan(plan: &Plan) -> String {
     if !plan.without_sharing.is_empty() {
         parts.push(without_sharing(&plan.without_sharing));
     }
-    parts.push(if plan.runs { commands(plan) } else { advice(&plan.remedies) });
+    if plan.refusal.is_some() {
+        parts.push("Once what the first line says is done:".to_owned());
+    }
+    parts.push(if plan.has_commands() { commands(plan) } else { advice(&plan.remedies) });
     parts.retain(|part| !part.is_empty());
     parts.join("\n\n")
 }

@@ -3,50 +3,54 @@
 use std::path::Path;
 
 use anyhow::{Context, Result};
-use barswap_client::{Client, Error};
+use barswap_client::Error;
+use barswap_core::DieIndex;
 use barswap_core::config::Config;
 use barswap_core::file;
-use barswap_core::machine::inventory::Inventory;
+use barswap_core::layout::Layout;
 use barswap_core::machine::live::System;
-use barswap_core::machine::report::Report;
-use barswap_core::machine::snapshot;
 use barswap_core::protocol::DEFAULT_SOCKET;
-use barswap_core::protocol::status::{LeaseStatus, Status};
 use barswap_plan::rig::{Remote, Rig};
-use barswap_plan::{Devices, Launch, Planner};
+use barswap_plan::{Devices, Launch, Plan, Planner};
 
 use super::args::Target;
+use super::daemon::Daemon;
+
+const NO_DRIVER: &str = "CUDA will find no die until barswapd's config names a driver. Run `sudo \
+                         barswap setup`";
 
 pub struct Found {
     pub rig: Rig,
-    leases: Vec<LeaseStatus>,
+    daemon: Option<Daemon>,
+    /// What keeps every command from working on this machine.
+    refusal: Option<String>,
+    without_driver: Vec<DieIndex>,
     pub launch: Launch,
     /// `None` unless the rig is a running daemon's.
     pub daemon_config: Option<Config>,
     pub notes: Vec<String>,
 }
 
-struct Daemon {
-    status: Status,
-    report: Report,
-    config: Config,
-}
-
 impl Found {
     pub fn new(socket: &Path, target: &Target) -> Result<Self> {
-        let mut notes = Vec::new();
+        let (mut notes, mut refusal) = (Vec::new(), None);
         let mut daemon = match Daemon::ask(socket) {
             Ok(daemon) => Some(daemon),
             Err(error) if matches!(error.downcast_ref(), Some(Error::NotRunning(_))) => None,
             Err(error) => {
                 notes.push(format!("The plan knows of no leases: {error:#}."));
+                if target.rig.is_none()
+                    && matches!(error.downcast_ref(), Some(Error::NoPermission(_)))
+                {
+                    refusal = Some(error.to_string());
+                }
                 None
             }
         };
         let load = |config: &Config, daemon: Option<&Daemon>| -> Result<Rig> {
             Ok(match (&target.rig, daemon) {
                 (Some(rig), _) => Rig::load(rig, config)?,
-                (None, Some(daemon)) => Rig::of("barswapd's machine", &daemon.report, config)?,
+                (None, Some(daemon)) => daemon.rig(config)?,
                 (None, None) => {
                     let report = System::default().report(&config.board_table())?;
                     Rig::of("this machine", &report, config)?
@@ -54,10 +58,13 @@ impl Found {
             })
         };
         let own_config = || Config::load(target.config.as_deref());
-        let config = match &daemon {
+        let mut config = match &daemon {
             Some(daemon) if target.config.is_none() => daemon.config.clone(),
             _ => own_config()?,
         };
+        // The daemon has the last word, whatever config was named.
+        config.allow_shared =
+            daemon.as_ref().map_or(config.allow_shared, |it| it.config.allow_shared);
         let mut rig = load(&config, daemon.as_ref())?;
         if daemon.take_if(|daemon| !daemon.has_the_cards_of(&rig)).is_some() {
             rig = load(&own_config()?, None)?;
@@ -85,11 +92,16 @@ impl Found {
             }
             None => Devices::Usual,
         };
-        if (target.rig.is_none() || daemon.is_some()) && !is_simulated {
-            notes.extend(lack_of_a_driver(&rig, &config));
+        let daemon_config = daemon.as_ref().map(|daemon| daemon.config.clone());
+        let is_this_machine = (target.rig.is_none() || daemon.is_some()) && !is_simulated;
+        let mut without_driver = Vec::new();
+        if is_this_machine {
+            without_driver = dies_without_driver(&rig, daemon_config.as_ref().unwrap_or(&config));
         }
-        let (leases, daemon_config) = daemon.map(|it| (it.status.leases, it.config)).unzip();
-        Ok(Self { rig, leases: leases.unwrap_or_default(), launch, daemon_config, notes })
+        if !without_driver.is_empty() {
+            notes.push(format!("{NO_DRIVER}."));
+        }
+        Ok(Self { rig, daemon, refusal, without_driver, launch, daemon_config, notes })
     }
 
     /// For a machine that has no dies to give.
@@ -101,16 +113,39 @@ impl Found {
         }
         let notes =
             vec!["barswapd is not running here, so only the remotes' dies are used.".into()];
-        Ok(Self { rig, leases: Vec::new(), launch, daemon_config: None, notes })
+        Ok(Self {
+            rig,
+            daemon: None,
+            refusal: None,
+            without_driver: Vec::new(),
+            launch,
+            daemon_config: None,
+            notes,
+        })
     }
 
-    /// The daemon has the last word, whatever config was named.
     pub fn allows_sharing(&self) -> bool {
-        self.daemon_config.as_ref().unwrap_or(self.rig.config()).allow_shared
+        self.rig.config().allow_shared
     }
 
     pub fn planner(&self) -> Planner<'_> {
-        Planner::new(&self.rig, &self.leases, self.launch.clone())
+        let leases = self.daemon.as_ref().map_or(&[][..], |daemon| &daemon.status.leases);
+        Planner::new(&self.rig, leases, self.launch.clone())
+    }
+
+    /// Why a plan's commands would fail on this machine as it is.
+    pub fn refusal(&self, plan: &Plan) -> Result<Option<String>> {
+        if let Some(daemon) = &self.daemon
+            && let Some(reason) = daemon.refusal(plan)?
+        {
+            return Ok(Some(reason));
+        }
+        let leases = plan.instances.iter().flat_map(|instance| instance.leases());
+        let no_driver = leases
+            .flatten()
+            .any(|die| self.without_driver.contains(&die))
+            .then(|| NO_DRIVER.to_owned());
+        Ok(self.refusal.clone().or(no_driver))
     }
 }
 
@@ -121,30 +156,11 @@ impl Target {
     }
 }
 
-impl Daemon {
-    fn ask(socket: &Path) -> Result<Self> {
-        let mut client = Client::connect(socket)?;
-        let (status, described) = (client.status()?, client.describe()?);
-        let mut report = snapshot::parse(&described.snapshot)?;
-        if !status.simulated {
-            // Anyone may read which CPU a device is on, and the daemon has no use for it.
-            report.facts = System::default().report(&described.config.board_table())?.facts;
-        }
-        Ok(Self { status, report, config: described.config })
-    }
-
-    /// Whether the rig is a description of the daemon's machine.
-    fn has_the_cards_of(&self, rig: &Rig) -> bool {
-        let inventory = Inventory::of(rig.machine(), &self.config.board_table());
-        let described = inventory.cards.iter().map(|card| (card.board.id, card.dies.len()));
-        described.eq(self.status.cards.iter().map(|card| (card.id, card.dies.len())))
-    }
-}
-
-fn lack_of_a_driver(rig: &Rig, config: &Config) -> Option<String> {
-    let layout = barswap_core::layout::Layout::new(rig.machine().clone(), config);
-    let lacks = layout.managed_dies().any(|die| layout.driver_for(die.index).is_none());
-    lacks.then(|| {
-        "CUDA will find no die until barswapd's config has driver = \"nvidia\".".to_owned()
-    })
+fn dies_without_driver(rig: &Rig, config: &Config) -> Vec<DieIndex> {
+    let layout = Layout::new(rig.machine().clone(), config);
+    layout
+        .managed_dies()
+        .map(|die| die.index)
+        .filter(|&die| layout.driver_for(die).is_none())
+        .collect()
 }

@@ -145,7 +145,10 @@ impl SwapConfig {
     /// Never, in practice: every key is text.
     pub fn to_yaml(&self) -> Result<String, String> {
         let yaml = serde_saphyr::to_string(self).map_err(|error| error.to_string())?;
-        Ok(format!("# Written by `barswap export llama-swap`.\n{yaml}"))
+        Ok(format!(
+            "# Written by `barswap export llama-swap`. Without -listen, anyone on the network may use it:\n\
+             #   llama-swap -config FILE -listen 127.0.0.1:8080\n{yaml}"
+        ))
     }
 }
 

@@ -7,7 +7,7 @@ use barswap_core::size::Size;
 use barswap_core::{CardIndex, DieIndex};
 use serde::Deserialize;
 
-use crate::model::ollama;
+use crate::model::ollama::Manifest;
 use crate::request::{PORT_MACRO, Request};
 use crate::settings::{CacheType, SplitMode};
 
@@ -78,8 +78,11 @@ fn parse(text: &str, folder: &Path) -> Result<Vec<Entry>, String> {
 
 impl Written {
     fn entry(self, folder: &Path) -> Result<Entry, String> {
-        let stem = || Some(self.path.file_stem()?.to_string_lossy().into_owned());
-        let name = self.name.clone().or_else(stem).unwrap_or_default();
+        let file = folder.join(&self.path);
+        let manifest = if file.exists() { None } else { Manifest::named(&self.path) };
+        // What follows the dot in Ollama's qwen2.5:7b is no file's ending.
+        let stem = if manifest.is_some() { self.path.file_name() } else { self.path.file_stem() };
+        let name = self.name.unwrap_or_else(|| stem.unwrap_or_default().to_string_lossy().into());
         if name.trim().is_empty() {
             return Err(format!("the model at {:?} needs a name", self.path));
         }
@@ -104,8 +107,7 @@ impl Written {
             margin: self.margin.map_or(usual.margin, |margin| margin.0),
             extra_args: [self.args, vec!["--port".to_owned(), PORT_MACRO.to_owned()]].concat(),
         };
-        let file = folder.join(&self.path);
-        let blob = if file.exists() { None } else { ollama::blob_named(&self.path) };
-        Ok(Entry { name, path: blob.unwrap_or(file), request, port: self.port, ttl: self.ttl })
+        let path = manifest.map_or(file, |manifest| manifest.path);
+        Ok(Entry { name, path, request, port: self.port, ttl: self.ttl })
     }
 }

@@ -31,13 +31,33 @@ impl<'a> Contents<'a> {
             return Err(Flaw::Accessory { what });
         }
         let architecture = architecture.ok_or(Flaw::Lacks("general.architecture".into()))?;
-        let is_encoder = |tensor: &Tensor| ENCODERS.iter().any(|it| tensor.name.starts_with(it));
-        // llama.cpp calls that architecture gpt-oss.
-        if architecture == "gptoss" || header.tensors.iter().any(is_encoder) {
-            return Err(Flaw::MadeForOllama);
-        }
         let tensors = header.tensors.iter().map(|tensor| (tensor.name.as_str(), tensor)).collect();
-        Ok(Self { header, architecture, tensors })
+        let contents = Self { header, architecture, tensors };
+        if contents.is_made_for_ollama() { Err(Flaw::MadeForOllama) } else { Ok(contents) }
+    }
+
+    /// Ollama repairs such files as it loads them, and llama.cpp does not.
+    fn is_made_for_ollama(&self) -> bool {
+        let any = |is_sign: fn(&str) -> bool| self.tensors.keys().any(|name| is_sign(name));
+        let rows = |name| self.tensor(name).map(|tensor| tensor.dimensions[1]);
+        let has_own_layout = match self.architecture {
+            // llama.cpp has other names for these.
+            "gptoss" | "glm4moelite" | "olmo3" | "qwen25vl" | "deepseekocr" | "glmocr"
+            | "nemotron_h_omni" => true,
+            "qwen3next" => any(|name| name.ends_with("ssm_dt")),
+            "qwen35" => any(|name| name.starts_with("mtp.")),
+            "nemotron_h_moe" => {
+                any(|name| name.starts_with("mtp.") || name.contains("ffn_latent_in"))
+            }
+            "lfm2" => {
+                rows("output_norm.weight").is_some() && rows("token_embd_norm.weight").is_none()
+            }
+            "gemma3n" => rows("token_embd.weight")
+                .zip(rows("per_layer_token_embd.weight"))
+                .is_some_and(|(tokens, per_layer)| tokens != per_layer),
+            _ => false,
+        };
+        has_own_layout || any(|name| ENCODERS.iter().any(|start| name.starts_with(start)))
     }
 
     /// One of the architecture's own keys, which must be there.

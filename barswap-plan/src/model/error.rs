@@ -32,6 +32,12 @@ pub enum Flaw {
          same model that was made for llama.cpp"
     )]
     MadeForOllama,
+    #[error(
+        "this model has an adapter, without which it is another model. Name {} instead, and add \
+         `--margin 2GiB -- --lora {adapters}`",
+        model.display()
+    )]
+    HasAdapter { model: PathBuf, adapters: String },
     #[error("the header lacks {0}; is this a whole language model?")]
     Lacks(String),
     #[error(

@@ -35,6 +35,7 @@ pub use architecture::known_architectures;
 use contents::Contents;
 pub use error::{Flaw, ModelError};
 pub use footprint::{Footprint, Memory, Work};
+use ollama::Manifest;
 use shape::{Projection, Shape};
 use shards::Shards;
 use weights::Weights;
@@ -55,6 +56,7 @@ pub struct Model {
     architecture: String,
     trained_context: u32,
     warnings: Vec<String>,
+    omission: Option<String>,
     shape: Shape,
     weights: Weights,
 }
@@ -66,9 +68,13 @@ impl Model {
     /// # Errors
     /// If a file is missing, truncated, damaged, of another format, or not a language model.
     pub fn read(path: &Path) -> Result<Self, ModelError> {
-        let blob = if path.exists() { ollama::blob_of(path) } else { ollama::blob_named(path) };
+        let manifest = if path.exists() { Manifest::at(path) } else { Manifest::named(path) };
+        let blob = manifest.as_ref().map(Manifest::weights).transpose();
+        let blob = blob.map_err(|flaw| ModelError::Unusable { path: path.to_owned(), flaw })?;
         let (path, header) = gguf::read(blob.as_deref().unwrap_or(path))?;
-        Self::from_header(&path, &header).map_err(|flaw| ModelError::Unusable { path, flaw })
+        let model = Self::from_header(&path, &header)
+            .map_err(|flaw| ModelError::Unusable { path, flaw })?;
+        Ok(Self { omission: manifest.and_then(|manifest| manifest.omission()), ..model })
     }
 
     fn from_header(path: &Path, header: &Header) -> Result<Self, Flaw> {
@@ -92,6 +98,7 @@ impl Model {
             architecture: contents.architecture.to_owned(),
             trained_context: u32::try_from(trained_context).unwrap_or(u32::MAX),
             warnings: unknown.into_iter().collect(),
+            omission: None,
             shape,
             weights,
         })
@@ -112,6 +119,7 @@ impl Model {
             architecture: "llama".to_owned(),
             trained_context: typical::CONTEXT,
             warnings: vec![assumed],
+            omission: None,
             shape,
             weights,
         })
@@ -161,6 +169,11 @@ impl Model {
 
     pub fn warnings(&self) -> &[String] {
         &self.warnings
+    }
+
+    /// What Ollama would use of this model, and llama-server does not get.
+    pub(crate) fn omission(&self) -> Option<&String> {
+        self.omission.as_ref()
     }
 
     /// Whether the figures come from a file of an architecture that was checked.

@@ -1,17 +1,35 @@
-//! Finding a model in Ollama's store, where a manifest names the blob that is the GGUF file.
+//! Finding a model in Ollama's store, where a manifest names the blobs that make it up.
 
+use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 use std::{env, fs};
 
 use barswap_core::file;
+use barswap_core::text::joined;
 use serde::Deserialize;
+
+use super::Flaw;
 
 /// Where Ollama's own service keeps its models.
 const SERVICE_STORE: &str = "/usr/share/ollama/.ollama/models";
-const MODEL_LAYER: &str = "application/vnd.ollama.image.model";
+const LAYER: &str = "application/vnd.ollama.image.";
+
+/// The layers that llama-server does not get, each with the flag that does the same.
+const OMITTED: [(&str, &str); 6] = [
+    ("system", "system prompt (send it with each request)"),
+    ("messages", "messages (send them with each request)"),
+    ("template", "template (--chat-template-file replaces the GGUF file's own)"),
+    ("params", "parameters (--temp and the like)"),
+    ("projector", "projector for images (--mmproj)"),
+    ("draft", "draft model (-md)"),
+];
 
 #[derive(Deserialize)]
-struct Manifest {
+pub(crate) struct Manifest {
+    #[serde(skip)]
+    pub path: PathBuf,
+    #[serde(skip)]
+    blobs: PathBuf,
     layers: Vec<Layer>,
 }
 
@@ -22,28 +40,58 @@ struct Layer {
     digest: String,
 }
 
-/// The blob of a name as `ollama list` shows it, such as llama3.1:8b.
-pub(crate) fn blob_named(name: &Path) -> Option<PathBuf> {
-    let name = name.to_str().filter(|_| name.is_relative())?;
-    let (name, tag) = name.rsplit_once(':').unwrap_or((name, "latest"));
-    let home = env::home_dir().map(|home| home.join(".ollama/models"));
-    let stores =
-        [env::var_os("OLLAMA_MODELS").map(PathBuf::from), home, Some(SERVICE_STORE.into())];
-    stores.into_iter().flatten().find_map(|store| {
-        let manifests = store.join("manifests");
-        // A name may leave out its registry, and then its namespace too.
-        let registries = fs::read_dir(&manifests).ok()?.flatten().map(|entry| entry.path());
-        let folders = registries.flat_map(|registry| [registry.join("library"), registry]);
-        folders.chain([manifests]).find_map(|folder| blob_of(&folder.join(name).join(tag)))
-    })
-}
+impl Manifest {
+    /// That of a name as `ollama list` shows it, such as llama3.1:8b.
+    pub fn named(name: &Path) -> Option<Self> {
+        let name = name.to_str().filter(|_| name.is_relative())?;
+        let (name, tag) = name.rsplit_once(':').unwrap_or((name, "latest"));
+        let home = env::home_dir().map(|home| home.join(".ollama/models"));
+        let stores =
+            [env::var_os("OLLAMA_MODELS").map(PathBuf::from), home, Some(SERVICE_STORE.into())];
+        stores.into_iter().flatten().find_map(|store| {
+            let manifests = store.join("manifests");
+            // A name may leave out its registry, and then its namespace too.
+            let registries = fs::read_dir(&manifests).ok()?.flatten().map(|entry| entry.path());
+            let folders = registries.flat_map(|registry| [registry.join("library"), registry]);
+            folders.chain([manifests]).find_map(|folder| Self::at(&folder.join(name).join(tag)))
+        })
+    }
 
-/// The blob that a manifest names, if this is one.
-pub(crate) fn blob_of(manifest: &Path) -> Option<PathBuf> {
-    let manifest = fs::canonicalize(manifest).ok().filter(|path| path.is_file())?;
-    let store = manifest.ancestors().find(|folder| folder.ends_with("manifests"))?.parent()?;
-    let parse = |text: &str| serde_json::from_str(text).map_err(|error| error.to_string());
-    let Manifest { layers } = file::load(&manifest, parse).ok()?;
-    let layer = layers.into_iter().find(|layer| layer.media_type == MODEL_LAYER)?;
-    Some(store.join("blobs").join(layer.digest.replace(':', "-")))
+    /// `None` if the file is no manifest.
+    pub fn at(path: &Path) -> Option<Self> {
+        let path = fs::canonicalize(path).ok().filter(|path| path.is_file())?;
+        let store = path.ancestors().find(|folder| folder.ends_with("manifests"))?.parent()?;
+        let parse = |text: &str| serde_json::from_str(text).map_err(|error| error.to_string());
+        let Self { layers, .. } = file::load(&path, parse).ok()?;
+        Some(Self { blobs: store.join("blobs"), path, layers })
+    }
+
+    /// The GGUF file, if that alone holds the model's weights.
+    pub fn weights(&self) -> Result<PathBuf, Flaw> {
+        let model = self.blobs_of("model").next().ok_or(Flaw::MadeForOllama)?;
+        let adapters: Vec<_> = self.blobs_of("adapter").collect();
+        if adapters.is_empty() {
+            return Ok(model);
+        }
+        Err(Flaw::HasAdapter {
+            model,
+            adapters: joined(adapters.iter().map(|it| it.display()), ","),
+        })
+    }
+
+    /// Says what else Ollama would use, if there is anything.
+    pub fn omission(&self) -> Option<String> {
+        let kinds = self.layers.iter().filter_map(|layer| layer.media_type.strip_prefix(LAYER));
+        let kinds: BTreeSet<_> = kinds.collect();
+        let omitted = OMITTED.iter().filter(|(kind, _)| kinds.contains(kind));
+        let omitted = joined(omitted.map(|(_, words)| words), ", ");
+        (!omitted.is_empty())
+            .then(|| format!("llama-server gets only the weights, and not Ollama's {omitted}"))
+    }
+
+    fn blobs_of(&self, kind: &str) -> impl Iterator<Item = PathBuf> {
+        let layers = self.layers.iter();
+        let layers = layers.filter(move |layer| layer.media_type.strip_prefix(LAYER) == Some(kind));
+        layers.map(|layer| self.blobs.join(layer.digest.replace(':', "-")))
+    }
 }

@@ -82,14 +82,10 @@ pub(crate) struct Limits<'a> {
 
 /// The dies that a request may have, leased or not.
 pub(crate) fn eligible(rig: &Rig, room: &Room, fitter: &Fitter) -> Vec<DieIndex> {
-    let (cards, dies) = (&fitter.request.cards, &fitter.request.dies);
-    let is_chosen = |die: &&DieSpec| {
-        cards.is_empty() && dies.is_empty()
-            || cards.contains(&die.card)
-            || dies.contains(&die.index)
-    };
     let may_have = |die: &&DieSpec| {
-        rig.within_host(die.index).is_none_or(|own| is_chosen(die) && room.is_usable(own))
+        let is_usable =
+            |own| fitter.request.allows(die) && die.gpu.memory > 0 && room.is_usable(own);
+        rig.within_host(die.index).is_none_or(is_usable)
     };
     rig.dies().iter().filter(may_have).map(|die| die.index).collect()
 }

@@ -25,21 +25,24 @@ impl Planner<'_> {
         let [exclusive, in_turns] =
             [false, true].map(|shared| room.at_once(instances.iter().map(Vec::as_slice), shared));
         // Shared mode is the riskier, so it is used only where it lets more of them run.
-        let helps = in_turns > exclusive && (wanted > 1 || rig.config().allow_shared);
+        let helps = if rig.config().allow_shared {
+            in_turns > exclusive
+        } else {
+            // While it is off, waiting for the present leases is the only way that works.
+            let all = || instances.iter().map(Vec::as_slice);
+            self.rooms.idle.at_once(all(), true) > self.rooms.idle.at_once(all(), false)
+        };
         let shared = self.may_share && (helps || runnable().any(|it| it.needs_turns()));
         let sharing = (instances.iter())
             .filter(|leases| shared && leases.iter().all(|dies| room.admits(dies, true).is_ok()));
         let shared_dies = sharing.flatten().flatten().copied().collect();
         let mut notes = Vec::new();
         if shared {
-            let cure = match rig.config().allow_shared {
-                true => "",
-                false => " It needs `allow_shared = true` in barswapd's config.",
-            };
-            notes.push(format!(
-                "This rests on shared mode, in which cards take turns on the slots.{cure} Trust it \
-                 only once `barswap selftest` has passed it on your machine."
-            ));
+            notes.push(
+                "This rests on shared mode, in which cards take turns on the slots. Trust it only \
+                 once `barswap selftest` has passed it on your machine."
+                    .to_owned(),
+            );
             notes.extend(would_shrink(rig).then(|| {
                 "With `shrink = true` in barswapd's config, these cards would need no turns. `sudo barswap \
                  setup` writes that."

@@ -18,7 +18,7 @@ use crate::place::{self, Fitter, Limits, Placement, Room, Rooms};
 use crate::plan::{AtOnce, Instance, Plan, PlanError};
 use crate::remedies::{self, Outcome};
 use crate::request::{Request, RequestError};
-use crate::rig::Rig;
+use crate::rig::{Gpu, Rig};
 
 /// Host RAM that is left to the system, and that a llama-server takes for itself.
 const SYSTEM_RAM: u64 = GIB;
@@ -137,8 +137,19 @@ impl<'a> Planner<'a> {
         let instances = || plans.iter().flat_map(|plan| &plan.instances);
         let leases: Vec<_> = instances().map(Instance::leases).collect();
         let shared = instances().any(|instance| instance.shared);
-        plans.iter().all(|plan| plan.runs)
+        plans.iter().all(Plan::has_commands)
             && self.rooms.idle.at_once(leases.iter().map(Vec::as_slice), shared) == leases.len()
+    }
+
+    /// Why this rig would never grant the leases of a plan that was made for another setup of it.
+    pub fn refusal(&mut self, plan: &Plan) -> Option<String> {
+        plan.instances
+            .iter()
+            .find_map(|instance| {
+                let mut leases = instance.leases().into_iter();
+                leases.find_map(|dies| self.rooms.idle.admits(&dies, instance.shared).err())
+            })
+            .map(|refusal| refusal.to_string())
     }
 
     /// Whether they can, with the rig to themselves.
@@ -188,6 +199,12 @@ impl<'a> Planner<'a> {
         self.check(request, models.len()).map_err(invalid)?;
         let mut fitter = self.fitter(model, request).map_err(invalid)?;
         let Some(placements) = self.place_instances(&mut fitter, taken, self.may_share) else {
+            if let Some(gpu) = self.gpu_of_unknown_size(request) {
+                return Err(invalid(RequestError::UnknownMemory {
+                    name: gpu.name.clone(),
+                    id: gpu.id,
+                }));
+            }
             let problem = self.shortage(&fitter, taken);
             let remedies = self.remedies(&fitter, taken, self.may_share);
             return Err((position, PlanError::NothingFits { problem, remedies }));
@@ -240,6 +257,12 @@ impl<'a> Planner<'a> {
             layout.check_usable()?;
         }
         Ok(())
+    }
+
+    /// One that the request could have had, and that might have held the model.
+    fn gpu_of_unknown_size(&self, request: &Request) -> Option<&Gpu> {
+        let dies = self.rig.dies().iter().filter(|die| request.allows(die));
+        dies.map(|die| &die.gpu).find(|gpu| gpu.memory == 0)
     }
 
     /// The dies that a request may have, and that no other model has.

@@ -3,12 +3,14 @@
 mod extra;
 
 use barswap_core::layout::LayoutError;
+use barswap_core::pci::PciId;
 use barswap_core::size::MIB;
 use barswap_core::text::{counted, joined};
 use barswap_core::{CardIndex, DieIndex};
 pub use extra::variable_that_moves_memory;
 
 use crate::model::{MAX_CONTEXT, MAX_SEQUENCES, ModelError};
+use crate::rig::DieSpec;
 use crate::settings::{CacheType, SplitMode};
 
 /// The context of a request that names none, unless the model was trained on less.
@@ -34,6 +36,12 @@ pub(crate) enum RequestError {
     SharedRemote,
     #[error("there is no {noun} {index}: the rig has {}, from 0 on", counted(*count, noun))]
     NotInRig { noun: &'static str, index: usize, count: usize },
+    #[error(
+        "it is unknown how much memory {name} has. Put what a program can use of one die in \
+         a file like this, and name it with --measured FILE:\n  [[gpu]]\n  id = \"{id}\"\n  \
+         memory = \"6000MiB\""
+    )]
+    UnknownMemory { name: String, id: PciId },
     #[error("{0}")]
     NoTensorSplit(String),
     #[error(transparent)]
@@ -102,6 +110,13 @@ impl Request {
             return Err(RequestError::Empty);
         }
         Ok(extra::check(&self.extra_args, self.margin > DEFAULT_MARGIN)?)
+    }
+
+    /// Whether `cards` and `dies` leave this die to be chosen.
+    pub(crate) fn allows(&self, die: &DieSpec) -> bool {
+        self.cards.is_empty() && self.dies.is_empty()
+            || self.cards.contains(&die.card)
+            || self.dies.contains(&die.index)
     }
 
     /// The options of `barswap plan` that ask for this, without the flags after `--`.

@@ -10,7 +10,7 @@ use barswap_core::text::joined;
 use serde::{Deserialize, Serialize};
 
 const AMD: u16 = 0x1002;
-/// It stands in for a GPU that has no figures.
+/// It stands in for the speed of a GPU that has no figures.
 pub(super) const K80: PciId = PciId { vendor: 0x10de, device: 0x102d };
 const TERA: f64 = 1e12;
 
@@ -20,7 +20,7 @@ const TERA: f64 = 1e12;
 pub struct Gpu {
     pub id: PciId,
     pub name: String,
-    /// The bytes that a program can use.
+    /// The bytes that a program can use. 0 if that is unknown, and then no plan uses it.
     pub memory: u64,
     /// Whether flash attention helps.
     pub flash_attention: bool,
@@ -107,12 +107,16 @@ impl Gpu {
         let kernels = &TABLE.kernels[if is_described { "recent" } else { &entry.kernels }];
 
         let lacking = [
-            memory.is_none().then_some("memory"),
             peak_bandwidth.or(decode).is_none().then_some("peak_bandwidth"),
             peak_tflops.or(prefill).is_none().then_some("peak_tflops"),
         ];
         let remedy = format!("in a [[gpu]] with id = \"{id}\", in the rig file or --measured FILE");
-        if listed.is_none() && lacking.iter().any(Option::is_some) {
+        let memory_of_die = memory.or(listed.map(|entry| entry.memory));
+        if memory_of_die.is_none() {
+            warnings.push(format!(
+                "{name} is left out, since it is not in the GPU table; give its memory {remedy}"
+            ));
+        } else if listed.is_none() && lacking.iter().any(Option::is_some) {
             let keys = joined(lacking.into_iter().flatten(), ", ");
             warnings.push(format!(
                 "{name} is not in the GPU table, so a K80 die stands in for its {keys}; give the \
@@ -154,7 +158,7 @@ impl Gpu {
         Self {
             id,
             name: name.to_owned(),
-            memory: memory.unwrap_or(entry.memory).0,
+            memory: memory_of_die.map_or(0, |size| size.0),
             flash_attention: flash_attention.unwrap_or(is_described || entry.flash_attention),
             device_prefix: prefix.unwrap_or(if id.vendor == AMD { "ROCm" } else { "CUDA" }).into(),
             peak_bandwidth,

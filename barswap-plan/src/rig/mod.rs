@@ -219,7 +219,7 @@ fn gpus(inventory: &Inventory, figures: &Figures, warnings: &mut Vec<String>) ->
     let mut kinds = BTreeMap::new();
     let cards = inventory.dies.iter().map(|die| inventory.card_of(die.index));
     let gpus = cards.map(|card| {
-        let describe = || Gpu::of(card.board.id, &card.name, &figures.gpus, warnings);
+        let describe = || Gpu::of(card.board.id, &printable(&card.name), &figures.gpus, warnings);
         kinds.entry(card.board.id).or_insert_with(describe).clone()
     });
     gpus.collect()

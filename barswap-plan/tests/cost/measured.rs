@@ -26,7 +26,8 @@ fn every_board_that_barswap_manages_has_figures() {
 #[test]
 fn a_gpu_with_no_figures_is_flagged_until_its_owner_gives_them() {
     let rig = server(STRANGER);
-    assert_warns(&rig, &["Acme", "K80", "memory, peak_bandwidth, peak_tflops", "1234:5678"]);
+    assert_warns(&rig, &["Acme is left out", "give its memory", "1234:5678"]);
+    assert_eq!(rig.dies()[0].gpu.memory, 0);
     let rig = amended(&rig, "[[gpu]]\nid = '1234:5678'\nmemory = '24GiB'");
     assert_warns(&rig, &["its peak_bandwidth, peak_tflops;"]);
     let rest = "peak_bandwidth = '1TB/s'\npeak_tflops = 100\ndevice_prefix = 'Vulkan'";

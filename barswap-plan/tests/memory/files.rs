@@ -170,6 +170,24 @@ fn each_flaw_in_a_header_has_its_message() {
 }
 
 #[test]
+fn files_that_only_ollama_can_load_are_refused() {
+    for (architecture, tensor) in [
+        ("gptoss", "x"),
+        ("olmo3", "x"),
+        ("qwen3next", "blk.0.ssm_dt"),
+        ("qwen35", "mtp.fc.weight"),
+        ("nemotron_h_moe", "blk.0.ffn_latent_in.weight"),
+        ("lfm2", "x"),
+        ("gemma3n", "per_layer_token_embd.weight"),
+    ] {
+        let mut file = shapes::llama(2, 8);
+        file.text("general.architecture", architecture);
+        file.tensor(tensor, &[1, 7], F32);
+        assert_refused(load(&file), "Ollama's own layout");
+    }
+}
+
+#[test]
 fn the_newest_tensor_types_have_their_sizes() {
     let weights = |kind| {
         let mut file = shapes::llama(2, 8);

@@ -1,6 +1,7 @@
 //! `plan` and `export`, with and without a daemon.
 
 use std::fs;
+use std::process::Output;
 
 use barswap_tests::sim::sandbox::{Sandbox, card, succeeded};
 use serde_json::{Value, json};
@@ -12,7 +13,7 @@ fn dies(plan: &Value) -> Vec<u64> {
 }
 
 /// A llama model with one small tensor in each of two layers.
-fn write_model(sandbox: &Sandbox, name: &str) {
+pub fn write_model(sandbox: &Sandbox, name: &str) {
     let text = |text: &str| [&(text.len() as u64).to_le_bytes(), text.as_bytes()].concat();
     let numbers =
         |numbers: &[u32]| numbers.iter().flat_map(|n| n.to_le_bytes()).collect::<Vec<_>>();
@@ -117,8 +118,8 @@ fn what_does_not_fit_exits_with_1_and_says_what_would() {
 
 #[test]
 fn the_verdict_comes_first_and_a_plan_with_no_command_exits_with_1() {
-    let sandbox = Sandbox::k80x8();
-    let large = "plan --size 40GB --layers 80 --rig k80x8";
+    let sandbox = Sandbox::k80x8().configured("allow_shared = true");
+    let large = "plan --size 40GB --layers 80 --rig k80x8 --config config.toml";
     let text = sandbox.text(&format!("{large} --card 2 --card 5,6"));
     assert!(text.starts_with("It runs on 4 dies") && text.ends_with("--die 4,5,10,11\n"), "{text}");
     let output = sandbox.barswap(&format!("{large} --split tensor")).output().unwrap();
@@ -128,14 +129,14 @@ fn the_verdict_comes_first_and_a_plan_with_no_command_exits_with_1() {
 
 #[test]
 fn every_remedy_gives_a_plan_that_runs_when_it_is_typed() {
-    let sandbox = Sandbox::k80x8();
+    let sandbox = Sandbox::k80x8().configured("allow_shared = true");
     for (request, expected) in [
         ("--size 38GB --layers 80 --max-dies 3 --ctx 32K", "--ctx "),
         ("--size 16GB --layers 62 --max-dies 2 --ctx 48K", "--cache-type-k q8_0"),
         ("--size 16GB --layers 62 --instances 12", "--instances "),
         ("--size 40GB --layers 62 --split tensor", "--split layer"),
     ] {
-        let plan = format!("plan --rig k80x8 {request}");
+        let plan = format!("plan --rig k80x8 --config config.toml {request}");
         let output = sandbox.barswap(&format!("{plan} --json")).output().unwrap();
         let failure: Value = serde_json::from_slice(&output.stdout).unwrap();
         let remedies: Vec<String> = serde_json::from_value(failure["remedies"].clone()).unwrap();
@@ -153,22 +154,101 @@ fn every_remedy_gives_a_plan_that_runs_when_it_is_typed() {
     }
 }
 
+/// The plan's JSON, once its exit status has been held to its `runs`.
+fn planned(sandbox: &Sandbox, args: &str) -> Value {
+    let output = sandbox.barswap(&format!("{args} --json")).output().unwrap();
+    let plan: Value = serde_json::from_slice(&output.stdout).unwrap();
+    assert_eq!(plan["runs"], output.status.success(), "{args}: {plan}");
+    plan
+}
+
+#[test]
+fn a_plan_runs_only_if_the_daemon_grants_its_command() {
+    let sandbox = Sandbox::k80x8();
+    fs::write(sandbox.path("shared.toml"), "allow_shared = true").unwrap();
+    fs::write(sandbox.path("shrunk.toml"), "shrink = true").unwrap();
+    let _daemon = sandbox.start();
+    let large = "plan --size 40GB --layers 80";
+    for (args, refusal) in [
+        (ONE_CARD.to_owned(), None),
+        (format!("{ONE_CARD} --instances 2"), Some("shared mode is off")),
+        (format!("{ONE_CARD} --instances 2 --config shared.toml"), Some("shared mode is off")),
+        (format!("{large} --rig k80x8 --config shrunk.toml"), Some("can never be routed")),
+    ] {
+        let plan = planned(&sandbox, &format!("{args} --server true"));
+        let verdict = plan["verdict"].as_str().unwrap();
+        assert!(verdict.contains(refusal.unwrap_or("It runs")), "{args}: {verdict}");
+        let run = sandbox.shell(plan["command"].as_str().unwrap()).output().unwrap();
+        assert_eq!(plan["runs"], run.status.success(), "{args}: {run:?}");
+    }
+    let plan = planned(&sandbox, large);
+    assert!(plan["refusal"].as_str().unwrap().contains("allow_shared = true"));
+    assert!(!plan["without_sharing"].as_array().unwrap().is_empty());
+
+    // With shared mode off, instances that would fit an idle machine wait for it.
+    let mut client = sandbox.client();
+    client.acquire(&card(7)).unwrap();
+    let plan = planned(&sandbox, "plan --size 4GB --layers 32 --instances 3");
+    assert_eq!([&plan["runs"], &plan["shared"]], [true, false]);
+}
+
+const BLOB: &str = "store/blobs/sha256-ab";
+const MANIFEST: &str = "store/manifests/host/library/tiny2.5/latest";
+
+/// Puts a model with these layers, as well as its weights and licence, into a store of Ollama's.
+fn write_store(sandbox: &Sandbox, kinds: &[&str]) {
+    for file in [BLOB, MANIFEST] {
+        fs::create_dir_all(sandbox.path(file).parent().unwrap()).unwrap();
+    }
+    write_model(sandbox, BLOB);
+    let layer = |kind: &&str| {
+        let digest = if *kind == "model" { "sha256:ab" } else { "sha256:cd" };
+        json!({ "mediaType": format!("application/vnd.ollama.image.{kind}"), "digest": digest })
+    };
+    let layers = Vec::from_iter(["license", "model"].iter().chain(kinds).map(layer));
+    fs::write(sandbox.path(MANIFEST), json!({ "layers": layers }).to_string()).unwrap();
+    fs::write(sandbox.path("models.toml"), "[[model]]\npath = 'tiny2.5:latest'").unwrap();
+}
+
+fn with_store(sandbox: &Sandbox, args: &str) -> Output {
+    sandbox.barswap(args).env("OLLAMA_MODELS", sandbox.path("store")).output().unwrap()
+}
+
 #[test]
 fn an_ollama_model_is_found_by_its_name_its_manifest_or_its_blob() {
     let sandbox = Sandbox::k80x8();
-    let (blob, manifest) = ("store/blobs/sha256-ab", "store/manifests/host/library/tiny/latest");
-    for file in [blob, manifest] {
-        fs::create_dir_all(sandbox.path(file).parent().unwrap()).unwrap();
+    write_store(&sandbox, &[]);
+    let text = |args: &str| String::from_utf8(succeeded(with_store(&sandbox, args))).unwrap();
+    for name in ["tiny2.5", "tiny2.5:latest", MANIFEST, BLOB] {
+        let text = text(&format!("plan {name} --rig k80x8"));
+        assert!(
+            text.contains("/store/blobs/sha256-ab -dev") && !text.contains("Warning"),
+            "{text}"
+        );
     }
-    write_model(&sandbox, blob);
-    let layer = |kind, digest| json!({ "mediaType": format!("application/vnd.ollama.image.{kind}"), "digest": digest });
-    let layers = json!({ "layers": [layer("license", "sha256:cd"), layer("model", "sha256:ab")] });
-    fs::write(sandbox.path(manifest), layers.to_string()).unwrap();
-    for name in ["tiny", "tiny:latest", manifest, blob] {
-        let mut plan = sandbox.barswap(&format!("plan {name} --rig k80x8"));
-        let text = succeeded(plan.env("OLLAMA_MODELS", sandbox.path("store")).output().unwrap());
-        assert!(String::from_utf8(text).unwrap().contains("/store/blobs/sha256-ab -dev"), "{name}");
+    let config: Value =
+        serde_yaml_ng::from_str(&text("export llama-swap models.toml --rig k80x8")).unwrap();
+    assert!(config["models"]["tiny2.5:latest"]["cmd"].as_str().unwrap().contains(BLOB));
+}
+
+#[test]
+fn no_part_of_an_ollama_model_is_dropped_in_silence() {
+    let sandbox = Sandbox::k80x8();
+    let commands = ["plan tiny2.5", "export llama-swap models.toml", "export systemd tiny2.5"];
+    for (kinds, status, words) in [
+        (["system", "projector"], 0, "not Ollama's system prompt"),
+        (["system", "adapter"], 1, "/store/blobs/sha256-cd`"),
+    ] {
+        write_store(&sandbox, &kinds);
+        for command in commands {
+            let Output { status: found, stdout, stderr } =
+                with_store(&sandbox, &format!("{command} --rig k80x8"));
+            let said = String::from_utf8([stdout, stderr].concat()).unwrap();
+            assert!(found.code() == Some(status) && said.contains(words), "{command}: {said}");
+        }
     }
+    let advised = format!("plan {BLOB} --rig k80x8 --margin 2GiB -- --lora store/blobs/sha256-cd");
+    assert!(sandbox.text(&advised).ends_with("--lora store/blobs/sha256-cd\n"));
 }
 
 #[test]
