@@ -1,5 +1,6 @@
 //! `export`: other programs' configs.
 
+mod secrets;
 mod slurm;
 mod systemd;
 mod unit;
@@ -53,6 +54,10 @@ pub fn run(socket: &Path, export: &Export, output: Output) -> Result<()> {
 
 fn swap_config(socket: &Path, file: &Path, target: &Target) -> Result<SwapConfig> {
     let entries = llama_swap::load(file)?;
+    for entry in &entries {
+        secrets::refuse(&entry.request.extra_args)
+            .with_context(|| format!("model {:?}", entry.name))?;
+    }
     let models = Models::listed(&entries)?;
     let found = Found::new(socket, target)?;
     let mut planner = found.planner();

@@ -3,17 +3,20 @@
 use std::env;
 use std::path::{self, Path, PathBuf};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result};
 use barswap_core::protocol::DEFAULT_SOCKET;
 use barswap_core::text::joined;
 use nix::unistd::{Uid, User};
 
+use super::secrets;
 use super::unit::Unit;
-use crate::plan::Found;
+use crate::output::tell;
+use crate::plan::{Found, tell_notes};
 use crate::serve::{self, Order, Serve};
 
-/// The starts of the names of the variables that llama.cpp may need.
-const CARRIED: [&str; 3] = ["LD_LIBRARY_PATH", "GGML_", "LLAMA_ARG_"];
+/// The starts of the names of the variables that llama.cpp may need. The key is among them so that
+/// it is refused, since a unit without it would answer anyone.
+const CARRIED: [&str; 4] = ["LD_LIBRARY_PATH", "GGML_", "LLAMA_ARG_", "LLAMA_API_KEY"];
 
 #[derive(Debug, clap::Args)]
 #[group(id = "unit")]
@@ -31,11 +34,12 @@ pub struct Args {
 }
 
 pub fn unit(socket: &Path, Args { user, serve, .. }: &Args) -> Result<Unit> {
-    ensure!(
-        env::var_os("LLAMA_API_KEY").is_none(),
-        "anyone can read a unit, so LLAMA_API_KEY cannot go into it; put the key in a file, unset \
-         the variable, and add `-- --api-key-file FILE`"
-    );
+    let extra = serve.options.request().extra_args;
+    let environment: Vec<_> = serve::environment()
+        .filter(|(name, _)| CARRIED.iter().any(|start| name.starts_with(start)))
+        .map(|(name, value)| format!("{name}={value}"))
+        .collect();
+    secrets::refuse(extra.iter().chain(&environment))?;
     let mut command = vec![text(&env::current_exe()?)?, "serve".to_owned()];
     let (mut subject, mut files) = ("this host's dies".to_owned(), Vec::new());
     if let Some(given) = &serve.model {
@@ -49,16 +53,11 @@ pub fn unit(socket: &Path, Args { user, serve, .. }: &Args) -> Result<Unit> {
         serve::lending(serve)?;
     }
     command.extend(options(socket, serve)?);
-    let extra = serve.options.request().extra_args;
-    let is_carried = |(name, _): &(String, String)| CARRIED.iter().any(|it| name.starts_with(it));
     let is_local = serve.host.is_none() && serve.listen.is_none() && serve.remote.is_empty();
     Ok(Unit {
         subject,
         user: runner(user.as_deref())?,
-        environment: serve::environment()
-            .filter(is_carried)
-            .map(|(name, value)| format!("{name}={value}"))
-            .collect(),
+        environment,
         // The flags after `--` may name files.
         folder: (!extra.is_empty()).then(|| text(Path::new("."))).transpose()?,
         files,
@@ -75,9 +74,9 @@ pub fn unit(socket: &Path, Args { user, serve, .. }: &Args) -> Result<Unit> {
 /// Fails now, if it can be known, rather than at the next boot.
 fn check(socket: &Path, serve: &Serve, order: &Order) -> Result<()> {
     match Found::new(socket, &serve.target) {
-        Ok(found) if serve.remote.is_empty() => _ = order.plan(&found)?,
+        Ok(found) if serve.remote.is_empty() => tell_notes(&order.plan(&found)?, &found.notes),
         Ok(_) => {}
-        Err(error) => eprintln!("barswap: the unit was not checked against a machine: {error:#}"),
+        Err(error) => tell(format!("the unit was not checked against a machine: {error:#}")),
     }
     Ok(())
 }
@@ -85,7 +84,7 @@ fn check(socket: &Path, serve: &Serve, order: &Order) -> Result<()> {
 fn options(socket: &Path, serve: &Serve) -> Result<Vec<String>> {
     let target = &serve.target;
     let file = |path: &Option<PathBuf>| path.as_deref().map(text).transpose();
-    let server = serve::find_server(target).inspect_err(|error| eprintln!("barswap: {error}")).ok();
+    let server = serve::find_server(target).inspect_err(|error| tell(error)).ok();
     let rpc_server = serve::find_rpc_server(target).ok();
     let rig = match &target.rig {
         Some(built_in) if !built_in.exists() => built_in.to_str().map(str::to_owned),

@@ -48,6 +48,8 @@ impl Unit {
         lines.push(
             "# A large model loads for minutes.\nTimeoutStartSec=infinity\n\
              # barswap stops its engines itself, in order.\nKillMode=mixed\n\
+             # It starts an engine again that ran out of memory, and the others go on.\n\
+             OOMPolicy=continue\n\
              Restart=on-failure\nRestartSec=10\n\n[Install]\nWantedBy=multi-user.target\n"
                 .to_owned(),
         );

@@ -4,6 +4,7 @@
 
 mod commands;
 mod copies;
+mod disclosure;
 mod doctor;
 mod engines;
 mod examples;
