@@ -91,8 +91,12 @@ pub fn release(socket: &Path, args: &Release, output: Output) -> Result<()> {
 /// Fails if one of its leases still has its slots, so that Slurm drains the node.
 fn release_slurm_job(socket: &Path, job: u64) -> Result<BTreeSet<LeaseId>> {
     let (cgroup, began, mut leases) = (format!("job_{job}"), Instant::now(), BTreeSet::new());
+    // From Slurm 26.05 a job's cgroup is named by its SLUID, which the epilog is given.
+    let sluid = std::env::var("SLURM_JOB_SLUID").ok().filter(|sluid| !sluid.is_empty());
+    let sluid = sluid.filter(|_| std::env::var("SLURM_JOB_ID") == Ok(job.to_string()));
     let is_its = |lease: &LeaseStatus| {
-        lease.origin.iter().flat_map(|it| it.split('/')).any(|it| it == cgroup)
+        let mut folders = lease.origin.iter().flat_map(|it| it.split('/'));
+        folders.any(|folder| folder == cgroup || Some(folder) == sluid.as_deref())
     };
     loop {
         let attempt = queue::persist(socket, EPILOG_LIMIT, |left| {
