@@ -1,6 +1,5 @@
 //! The steps from what a machine has to what is wanted: listing them, showing them, making them.
 
-use std::collections::BTreeSet;
 use std::path::Path;
 use std::{env, fmt, fs};
 
@@ -12,10 +11,10 @@ use serde::Serialize;
 use similar::TextDiff;
 
 use super::choice::Choice;
-use super::containers::DOCKER;
+use super::containers::{DOCKER, RUNTIME};
 use super::files::{GRUB, MODPROBE};
-use super::record::{Edit, Record};
-use super::tools;
+use super::record::Record;
+use super::{disk, reasons, tools};
 
 const GROUP: &str = "barswap";
 const MODULE: &str = concat!("barswap/", env!("CARGO_PKG_VERSION"));
@@ -28,6 +27,8 @@ pub enum Change {
         path: String,
         before: Option<String>,
         after: Option<String>,
+        /// Why each new setting is needed, and what it risks.
+        reasons: Vec<String>,
     },
     /// In each of these, `add` is false to take it back.
     Module {
@@ -65,14 +66,16 @@ pub fn to_set_up(
         changes.push(Change::Module { kernel, add: true });
     }
     for (path, wanted) in files {
-        let before = tools::read(path)?;
+        let before = disk::read(path)?;
         let unchanged = record.without_setup(path, before.clone())?;
         // One of setup's own files that the user has edited is theirs now.
         let is_theirs =
             ![DEFAULT_CONFIG, DOCKER].contains(&path) && before.is_some() && unchanged == before;
         let after = wanted.filter(|_| !is_theirs).or(unchanged);
         if after != before {
-            changes.push(Change::File { path: path.to_owned(), before, after });
+            let [old, new] = [&before, &after].map(|text| text.as_deref().unwrap_or_default());
+            let reasons = reasons::of(path, old, new)?;
+            changes.push(Change::File { path: path.to_owned(), before, after, reasons });
         }
     }
     let members = Group::from_name(GROUP)?.map(|group| group.mem);
@@ -88,10 +91,10 @@ pub fn to_set_up(
 pub fn to_undo(record: &Record) -> Result<Vec<Change>> {
     let mut changes = Vec::new();
     for path in record.files.keys() {
-        let before = tools::read(path)?;
+        let before = disk::read(path)?;
         let after = record.without_setup(path, before.clone())?;
         if after != before {
-            changes.push(Change::File { path: path.clone(), before, after });
+            changes.push(Change::File { path: path.clone(), before, after, reasons: Vec::new() });
         }
     }
     if let Some(group) = Group::from_name(GROUP)? {
@@ -99,8 +102,9 @@ pub fn to_undo(record: &Record) -> Result<Vec<Change>> {
         changes.extend(members.map(|user| Change::Member { user: user.clone(), add: false }));
         changes.extend(record.made_group.then_some(Change::Group { add: false }));
     }
-    let kernels =
-        record.kernels.iter().filter(|kernel| Path::new("/lib/modules").join(kernel).exists());
+    // DKMS fails to uninstall what a failed build never installed, or an earlier undo has removed.
+    let has_module = |kernel: &&String| tools::succeeds(&["modinfo", "-k", kernel, "barswap"]);
+    let kernels = record.kernels.iter().filter(has_module);
     changes.extend(kernels.map(|kernel| Change::Module { kernel: kernel.clone(), add: false }));
     Ok(with_commands(changes, record))
 }
@@ -116,43 +120,31 @@ fn with_commands(mut changes: Vec<Change>, record: &Record) -> Vec<Change> {
 pub fn make(changes: &[Change], record: &mut Record) -> Result<()> {
     for change in changes {
         record.pending.extend(change.sequel());
-        change.note(record)?;
-        record.save()?;
         match change {
-            Change::File { path, after, .. } => tools::write(path, after.as_deref())?,
-            Change::TryAgain => tools::write(ATTEMPT_FILE, None)?,
-            _ => tools::run(&change.command())?,
+            Change::File { path, before, after, .. } => record.change_file(path, before, after)?,
+            Change::TryAgain => disk::delete(ATTEMPT_FILE)?,
+            _ => {
+                change.note(record);
+                record.save()?;
+                tools::run(&change.command())?;
+            }
         }
-        match change {
-            Change::Command { command } => _ = record.pending.remove(command),
-            Change::Module { kernel, add: false } => _ = record.kernels.remove(kernel),
-            _ => {}
+        if let Change::Command { command } = change {
+            record.pending.remove(command);
         }
     }
-    // One that is not empty is still in use.
-    record.folders.reverse();
-    record.folders.retain(|folder| fs::remove_dir(folder).is_err());
-    record.folders.reverse();
+    record.remove_empty_folders();
     record.save()
 }
 
 impl Change {
-    fn note(&self, record: &mut Record) -> Result<()> {
+    fn note(&self, record: &mut Record) {
         match self {
-            Self::File { path, before, after } => {
-                let before = record.without_setup(path, before.clone())?;
-                record.files.insert(path.clone(), Edit { before, after: after.clone() });
-                let folders = Path::new(path).ancestors().skip(1).take_while(|it| !it.exists());
-                record
-                    .folders
-                    .extend(BTreeSet::from_iter(folders.map(|it| it.display().to_string())));
-            }
             Self::Module { kernel, add: true } => _ = record.kernels.insert(kernel.clone()),
             Self::Group { add: true } => record.made_group = true,
             Self::Member { user, add: true } => _ = record.members.insert(user.clone()),
             _ => {}
         }
-        Ok(())
     }
 
     /// The command that must follow it.
@@ -188,14 +180,23 @@ impl fmt::Display for Change {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let purpose = match self {
             Self::File { path, after: None, .. } => return write!(f, "Delete {path}."),
-            Self::File { path, before, after: Some(after) } => {
+            // Its other lines may hold passwords, and apt keeps a log of what is printed.
+            Self::File { path, after: Some(after), .. } if path == DOCKER => {
+                return if after.contains(RUNTIME) {
+                    write!(f, "Add {RUNTIME} to the runtimes in {path}, as \"barswap\".")
+                } else {
+                    write!(f, "Take \"barswap\" out of the runtimes in {path}.")
+                };
+            }
+            Self::File { path, before, after: Some(after), reasons } => {
                 write!(f, "{} {path}:", if before.is_some() { "Change" } else { "Write" })?;
                 let diff = TextDiff::from_lines(before.as_deref().unwrap_or_default(), after);
                 let mut lines =
                     diff.iter_all_changes().filter(|line| line.tag() != similar::ChangeTag::Equal);
-                return lines.try_for_each(|line| {
+                lines.try_for_each(|line| {
                     write!(f, "\n     {} {}", line.tag(), printable(line.value().trim_end()))
-                });
+                })?;
+                return reasons.iter().try_for_each(|reason| write!(f, "\n   {reason}"));
             }
             Self::TryAgain => {
                 return write!(f, "Delete {ATTEMPT_FILE}, so that barswapd tries again.");

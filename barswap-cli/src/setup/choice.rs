@@ -243,6 +243,8 @@ fn widen_root_windows(machine: &mut Machine, config: &Config) -> Option<&'static
 
 #[cfg(test)]
 mod tests {
+    use barswap_core::config::DEFAULT_CONFIG;
+
     use super::*;
 
     const K80: &str = "[[card]]\nid = '10de:102d'\n";
@@ -265,7 +267,17 @@ mod tests {
         let choice = choose(rig, config, None, shrink).unwrap().unwrap();
         let again = choose(rig, &choice.config_text, None, Shrink::KnownBoards).unwrap().unwrap();
         assert_eq!(again.config_text, choice.config_text);
+        assert_each_new_key_has_its_reason_and_risk(config, &choice.config_text);
         choice
+    }
+
+    fn assert_each_new_key_has_its_reason_and_risk(before: &str, after: &str) {
+        let reasons = super::super::reasons::of(DEFAULT_CONFIG, before, after).unwrap();
+        let [old, new] = [before, after].map(|it| it.parse::<toml_edit::DocumentMut>().unwrap());
+        for (key, _) in new.iter().filter(|(key, _)| !old.contains_key(key)) {
+            let explains = |it: &String| it.starts_with(key) && it.contains("Risk: ");
+            assert!(reasons.iter().any(explains), "{key}: {reasons:?}");
+        }
     }
 
     fn error(rig: &Rig, config: &str, resident: Option<bool>) -> String {

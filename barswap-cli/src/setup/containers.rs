@@ -1,58 +1,119 @@
 //! Registering barswap-runtime with the container engines that are installed.
 
+use std::collections::BTreeMap;
+
 use anyhow::{Context, Result};
+use serde_json::value::RawValue;
 use serde_json::{Map, Value, json};
 
 use super::files::HEADING;
-use super::tools;
+use super::{disk, tools};
 
 /// The user's own file, of which setup has one entry.
 pub const DOCKER: &str = "/etc/docker/daemon.json";
 const PODMAN: &str = "/etc/containers/containers.conf.d/barswap.conf";
-const RUNTIME: &str = "/usr/bin/barswap-runtime";
+pub const RUNTIME: &str = "/usr/bin/barswap-runtime";
+/// A daemon.json with no settings.
+pub const EMPTY: &str = "{\n}\n";
 
 /// As [`super::files::wanted`].
 pub fn wanted(is_wanted: bool) -> Result<[(&'static str, Option<String>); 2]> {
     let is_for = |engine| is_wanted && tools::exists(engine) && tools::exists(RUNTIME);
-    let docker = is_for("dockerd")
-        .then(|| with_runtime(tools::read(DOCKER)?.as_deref().unwrap_or_default()));
+    let docker =
+        is_for("dockerd").then(|| with_runtime(disk::read(DOCKER)?.as_deref().unwrap_or_default()));
     let podman = is_for("podman")
         .then(|| format!("{HEADING}[engine.runtimes]\nbarswap = [\"{RUNTIME}\"]\n"));
     Ok([(DOCKER, docker.transpose()?), (PODMAN, podman)])
 }
 
-fn with_runtime(text: &str) -> Result<String> {
-    edited(text, |runtimes| _ = runtimes.entry("barswap").or_insert(json!({ "path": RUNTIME })))
+/// Only inserts, so that the file can be put back exactly with no copy of it, which may hold
+/// passwords. The same text if it has such a runtime.
+pub fn with_runtime(text: &str) -> Result<String> {
+    let text = if json_in(text).is_empty() { EMPTY } else { text };
+    let [in_runtimes, at_top] = insertions();
+    let (object, insertion) = match members(json_in(text))?.get("runtimes") {
+        Some(runtimes) if members(runtimes.get())?.contains_key("barswap") => {
+            return Ok(text.into());
+        }
+        Some(runtimes) => (runtimes.get(), in_runtimes),
+        None => (json_in(text), at_top),
+    };
+    let comma = if members(object)?.is_empty() { "" } else { "," };
+    let (head, tail) = text.split_at(object.as_ptr().addr() - text.as_ptr().addr() + 1);
+    Ok(format!("{head}{insertion}{comma}{tail}"))
 }
 
 pub fn without_runtime(text: &str) -> Result<String> {
-    edited(text, |runtimes| _ = runtimes.remove("barswap"))
+    let insertions = insertions().into_iter().flat_map(|it| [format!("{it},"), it]);
+    let mut shorter = insertions.filter(|it| text.contains(it)).map(|it| text.replacen(&it, "", 1));
+    if let Some(original) = shorter.find(|it| with_runtime(it).is_ok_and(|again| again == text)) {
+        return Ok(original);
+    }
+    // The entry has been moved or laid out anew.
+    if json_in(text).is_empty() {
+        return Ok(text.to_owned());
+    }
+    let mut settings: Map<_, _> = serde_json::from_str(json_in(text)).with_context(not_dockers)?;
+    let runtimes = settings.get_mut("runtimes").and_then(Value::as_object_mut);
+    if runtimes.and_then(|runtimes| runtimes.remove("barswap")).is_none() {
+        return Ok(text.to_owned());
+    }
+    settings.retain(|key, value| key != "runtimes" || *value != json!({}));
+    Ok(serde_json::to_string_pretty(&settings)? + "\n")
 }
 
-/// The same text, if `edit` changes nothing.
-fn edited(text: &str, edit: impl FnOnce(&mut Map<String, Value>)) -> Result<String> {
-    let wrong = || format!("{DOCKER} is not what Docker reads; mend it, or give --no-runtime");
-    let json = Some(text.trim_start_matches('\u{feff}').trim()).filter(|it| !it.is_empty());
-    let before: Map<_, _> = serde_json::from_str(json.unwrap_or("{}")).with_context(wrong)?;
-    let mut after = before.clone();
-    edit(after.entry("runtimes").or_insert(json!({})).as_object_mut().with_context(wrong)?);
-    after.retain(|key, value| key != "runtimes" || *value != json!({}));
-    Ok(if after == before { text.to_owned() } else { serde_json::to_string_pretty(&after)? + "\n" })
+/// What goes first in the file's `runtimes`, and what goes first in a file that has none.
+fn insertions() -> [String; 2] {
+    let entry = format!(r#""barswap": {{ "path": "{RUNTIME}" }}"#);
+    [format!("\n    {entry}"), format!("\n  \"runtimes\": {{ {entry} }}")]
+}
+
+fn json_in(text: &str) -> &str {
+    text.trim_start_matches('\u{feff}').trim()
+}
+
+fn members(object: &str) -> Result<BTreeMap<String, &RawValue>> {
+    serde_json::from_str(object).with_context(not_dockers)
+}
+
+fn not_dockers() -> String {
+    format!("{DOCKER} is not what Docker reads; mend it, or give --no-runtime")
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
 
+    fn parse(text: &str) -> Value {
+        serde_json::from_str(json_in(text)).unwrap()
+    }
+
     #[test]
-    fn dockers_other_settings_and_runtimes_stay() {
-        let parse = |text: &str| serde_json::from_str::<Value>(text).unwrap();
-        for own in [r#"{"debug": true}"#, "{\r\n\"runtimes\": {\"nvidia\": {\"path\": \"x\"}}}"] {
+    fn dockers_file_comes_back_byte_for_byte() {
+        for own in [
+            "{}",
+            r#"{"z": "é", "debug": true}"#,
+            "\u{feff} {\r\n\t\"runtimes\" : {\"nvidia\": {\"path\": \"x\"}}}\r\n",
+            r#"{"labels": ["runtimes"], "runtimes": { }}"#,
+        ] {
             let added = with_runtime(own).unwrap();
-            assert_eq!(parse(&added)["runtimes"]["barswap"]["path"], RUNTIME);
+            let mut expected = parse(own);
+            expected["runtimes"]["barswap"] = json!({ "path": RUNTIME });
+            assert_eq!(parse(&added), expected);
             assert_eq!(with_runtime(&added).unwrap(), added);
-            assert_eq!(parse(&without_runtime(&added).unwrap()), parse(own));
+            assert_eq!(without_runtime(&added).unwrap(), own);
+            assert_eq!(without_runtime(own).unwrap(), own);
         }
-        assert!(with_runtime("{,}").unwrap_err().to_string().contains("--no-runtime"));
+        for wrong in ["{,}", "[]", r#"{"runtimes": 1}"#] {
+            assert!(with_runtime(wrong).unwrap_err().to_string().contains("--no-runtime"));
+        }
+    }
+
+    #[test]
+    fn the_entry_is_found_after_another_tool_has_rewritten_the_file() {
+        let mut settings = parse(&with_runtime(r#"{"debug": true}"#).unwrap());
+        settings["runtimes"]["nvidia"] = json!({ "path": "x" });
+        let left = parse(&without_runtime(&settings.to_string()).unwrap());
+        assert_eq!(left, json!({ "debug": true, "runtimes": { "nvidia": { "path": "x" } } }));
     }
 }

@@ -4,7 +4,7 @@ use anyhow::Result;
 use barswap_core::machine::live::System;
 
 use super::choice::Choice;
-use super::tools;
+use super::{disk, reasons, tools};
 
 pub const GRUB: &str = "/etc/default/grub.d/barswap.cfg";
 /// modprobe reads files in order, and the last value of an option counts.
@@ -55,7 +55,7 @@ pub fn wanted(
     ];
 
     // Once an argument is in effect, the need for it no longer shows.
-    let written = tools::read(GRUB)?.unwrap_or_default();
+    let written = disk::read(GRUB)?.unwrap_or_default();
     let is_wanted = |argument: &&str| {
         let is_missing = choice.kernel_arguments.contains(argument)
             && !System::default().was_booted_with(argument);
@@ -68,6 +68,8 @@ pub fn wanted(
         notes.push(format!(
             "there is no update-grub here, so add {arguments} to the kernel's command line yourself"
         ));
+        let reasons = reasons::of(GRUB, "", &arguments)?;
+        notes.extend(reasons.iter().map(|reason| reason.trim_end_matches('.').to_owned()));
     }
     let line = format!("GRUB_CMDLINE_LINUX=\"$GRUB_CMDLINE_LINUX {arguments}\"\n");
     files.push((GRUB, text(has_grub && !arguments.is_empty(), &line)));

@@ -8,8 +8,10 @@ mod changes;
 mod choice;
 mod config_text;
 mod containers;
+mod disk;
 mod files;
 mod packages;
+mod reasons;
 mod record;
 mod shrinking;
 mod survey;
@@ -25,7 +27,7 @@ use nix::unistd::Uid;
 use serde::Serialize;
 
 use self::changes::Change;
-use self::record::Record;
+use self::record::{RECORD, Record};
 use self::shrinking::Shrink;
 use self::survey::Survey;
 use crate::output::Output;
@@ -76,7 +78,7 @@ struct Proposal {
 
 pub fn run(socket: &Path, args: &Args, output: Output) -> Result<()> {
     ensure!(Uid::effective().is_root(), "setup takes root, even to look; run `sudo barswap setup`");
-    let mut record = Record::load()?;
+    let mut record = Record::load(RECORD)?;
     let mut proposal = if args.undo {
         let summary = "Taking back what setup changed.".to_owned();
         Proposal { summary, changes: changes::to_undo(&record)?, ..Proposal::default() }
@@ -89,13 +91,17 @@ pub fn run(socket: &Path, args: &Args, output: Output) -> Result<()> {
     if !args.dry_run {
         if !proposal.changes.is_empty() {
             if !args.yes {
+                if output.json {
+                    // Standard output is for the one JSON value at the end.
+                    writeln!(io::stderr(), "{}", render(&proposal))?;
+                }
                 ask()?;
             }
             changes::make(&proposal.changes, &mut record)?;
             proposal.applied = true;
         }
         if args.undo {
-            Record::forget()?;
+            record.forget()?;
         }
     }
     output.print(&proposal, || closing(&proposal))

@@ -11,7 +11,7 @@ use barswap_core::machine::snapshot;
 use barswap_core::pci::PciId;
 
 use super::choice::{Choice, Rig};
-use super::{packages, tools};
+use super::{disk, packages, tools};
 
 pub struct Survey {
     pub rig: Rig,
@@ -23,7 +23,7 @@ impl Survey {
     pub fn take(socket: &Path) -> Result<Self> {
         // Its errors name the line.
         let boards = Config::load(None)?.board_table();
-        let config_text = tools::read(DEFAULT_CONFIG)?.unwrap_or_default();
+        let config_text = disk::read(DEFAULT_CONFIG)?.unwrap_or_default();
         let system = System::default();
         let mut report = system.report(&boards)?;
         // What a running daemon has moved or shrunk would look as if it needed nothing.

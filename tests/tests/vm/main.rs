@@ -19,6 +19,7 @@ mod recovery;
 mod rescan;
 mod resident;
 mod selftest;
+mod setup;
 mod sharing;
 mod shrinking;
 mod slurm;
