@@ -22,6 +22,7 @@ use barswap_core::schedule::JobTerms;
 use barswap_core::text::joined;
 
 use crate::args::Run;
+use crate::output::tell;
 use crate::queue;
 
 /// Each says which process systemd's sockets or its watchdog are meant for.
@@ -37,7 +38,7 @@ pub fn run(socket: &Path, args: &Run) -> Result<ExitCode> {
     // The lease is tied to this connection until the command has joined it.
     let (_connection, grant) = match queue::acquire(socket, acquire.clone(), Duration::ZERO) {
         Err(Error::Refused(busy)) if busy.is(FaultKind::Busy) => {
-            eprintln!("barswap: waiting: {busy}");
+            tell(format!("waiting: {busy}"));
             queue::acquire(socket, acquire, args.wait.flatten().unwrap_or(Duration::MAX))?
         }
         grant => grant?,
@@ -66,7 +67,7 @@ pub fn run(socket: &Path, args: &Run) -> Result<ExitCode> {
     let release = if is_tied { Client::force_release } else { Client::release };
     match Client::connect(socket).and_then(|mut client| release(&mut client, grant.lease)) {
         Err(Error::Refused(fault)) if fault.is(FaultKind::NoSuchLease) => {}
-        Err(error) => eprintln!("barswap: {error}"),
+        Err(error) => tell(error),
         Ok(()) => {}
     }
     let code = status.code().or(status.signal().map(|signal| 128 + signal));
@@ -97,7 +98,7 @@ pub fn enter(
     let readdressed =
         ADDRESSEES.into_iter().filter(was_runs).map(|name| (name, process::id().to_string()));
     let error = Command::new(program).args(arguments).envs(readdressed).exec();
-    eprintln!("barswap: cannot run {}: {error}", program.display());
+    tell(format!("cannot run {}: {error}", program.display()));
     // As a shell has it.
     Ok(ExitCode::from(if error.kind() == ErrorKind::NotFound { 127 } else { 126 }))
 }
