@@ -205,11 +205,14 @@ fn peer_to_peer_is_off_for_more_dies_than_can_be_peers() {
     let config = Config::parse("shrink = true\nresident = true").unwrap();
     let rig = Rig::load("k80x8".as_ref(), &config).unwrap();
     let outcome = |gigabytes: u64| {
-        let plan = plan(&rig, gigabytes * GB, |r| r.context = Some(512)).unwrap();
+        let (model, mut request) =
+            (Model::of_size(gigabytes * GB, 179).unwrap(), Request::default());
+        request.context = Some(512);
+        let plan = Planner::new(&rig, &[], Launch::default()).plan(&model, &request).unwrap();
         let is_told = plan.notes.iter().any(|note| note.contains("at most 8"));
         (plan.first.dies.len(), plan.first.env.contains_key("GGML_CUDA_P2P"), is_told)
     };
-    assert_eq!([outcome(95), outcome(106)], [(9, true, false), (10, false, true)]);
+    assert_eq!([outcome(95), outcome(105)], [(9, true, false), (10, false, true)]);
 }
 
 #[test]

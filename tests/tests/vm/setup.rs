@@ -11,7 +11,7 @@ const NOTHING: &str = "#!/bin/sh\n";
 fn it_shows_each_change_with_its_risk_before_it_asks(vm: &Vm) {
     for options in ["", "--json"] {
         let shown = vm.sh(&format!("! echo n | barswap setup {options} 2>&1"));
-        let (before, _) = shown.split_once("[y/N]").unwrap();
+        let (before, _) = shown.split_once("[y/N]").expect("it asks");
         for words in ["+ allow_undeclared_space = true", "Risk: firmware may", DOCKER] {
             assert!(before.contains(words) && !shown.contains("SECRET"), "{shown}");
         }
@@ -51,7 +51,7 @@ fn a_plan_names_what_the_machine_lacks(vm: &Vm) {
     ] {
         vm.sh(&format!("echo '{setting}' | cat - /tmp/config >{CONFIG}; daemon start"));
         let output = vm.run_as(user, plan);
-        let verdict = output.stderr.lines().next().unwrap();
+        let verdict = output.stderr.lines().next().unwrap_or_default();
         assert!(output.status == 1 && verdict.contains(words), "{output:?}");
         vm.sh("daemon signal TERM");
     }
@@ -66,7 +66,7 @@ fn the_epilog_finds_a_job_by_either_name_of_its_cgroup(vm: &Vm) {
         vm.sh(&format!("mkdir {folder}; sh -c '{reserve}'"));
     }
     vm.sh(epilog);
-    assert_eq!(vm.json("barswap status --json")["leases"].as_array().unwrap().len(), 1);
+    assert_eq!(vm.json("barswap status --json")["leases"].as_array().map(Vec::len), Some(1));
 }
 
 #[test]
