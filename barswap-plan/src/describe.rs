@@ -87,6 +87,7 @@ pub(crate) fn plan(
             extra.splice(..0, ["--port".to_owned(), port.to_string()]);
         }
         let mut args = launch.args(rig, file, &placement, &rpc_servers, joint.cache_ram)?;
+        request.check_outside(&launch.settings, &args)?;
         args.extend_from_slice(&extra);
         let mut env = BTreeMap::new();
         for dies in placement.leases(rig) {

@@ -49,6 +49,7 @@ pub fn unit(socket: &Path, Args { user, serve, .. }: &Args) -> Result<Unit> {
         serve::lending(serve)?;
     }
     command.extend(options(socket, serve)?);
+    command.extend(serve.guard_options()?);
     let extra = serve.options.request().extra_args;
     let is_carried = |(name, _): &(String, String)| CARRIED.iter().any(|it| name.starts_with(it));
     let is_local = serve.host.is_none() && serve.listen.is_none() && serve.remote.is_empty();

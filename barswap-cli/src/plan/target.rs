@@ -71,6 +71,7 @@ impl Found {
         launch.server.clone_from(&target.server);
         launch.rpc_server = target.rpc_server.clone().unwrap_or(launch.rpc_server);
         launch.is_simulated = is_simulated;
+        launch.settings = barswap_plan::request::Setting::all();
         if socket != Path::new(DEFAULT_SOCKET) {
             let socket = std::path::absolute(socket)?;
             launch.socket = Some(socket.to_str().context("the socket's path is not UTF-8")?.into());

@@ -1,7 +1,12 @@
 //! The command line of `serve`.
 
-use std::path::PathBuf;
+use std::path::{self, PathBuf};
+use std::time::Duration;
 
+use anyhow::{Context, Result, bail, ensure};
+
+use super::front::parse_origin;
+use super::net;
 use crate::plan::args::{Options, Target};
 
 #[derive(Debug, clap::Args)]
@@ -19,8 +24,23 @@ pub struct Serve {
     #[arg(long, conflicts_with = "worker")]
     pub port: Option<u16>,
 
-    /// Also use the dies that a worker lends at this address. Repeat it, or give a list
-    #[arg(long, value_name = "HOST:PORT", value_delimiter = ',', value_parser = parse_remote, conflicts_with = "worker")]
+    /// Answer only clients that send one of this file's keys, of which each line has one
+    #[arg(long, value_name = "FILE", conflicts_with = "worker")]
+    pub api_key_file: Option<PathBuf>,
+
+    /// Also answer this origin's web pages, and to its name, as in https://chat.example.org. `*`
+    /// allows all
+    #[arg(long, value_name = "ORIGIN", value_delimiter = ',', value_parser = parse_origin, conflicts_with = "worker")]
+    pub allow_origin: Vec<String>,
+
+    /// Restart an engine that shows no sign of life for this long, or whose work stands still for
+    /// 20 times as long [default: 30s]
+    #[arg(long, value_name = "TIME", value_parser = parse_patience, conflicts_with = "worker")]
+    pub hung_after: Option<Duration>,
+
+    /// Also use the dies that a worker lends at this HOST:PORT or Unix socket. Repeat it, or give a
+    /// list
+    #[arg(long, value_name = "ADDRESS", value_delimiter = ',', value_parser = parse_remote, conflicts_with = "worker")]
     pub remote: Vec<String>,
 
     /// Lend the dies of --card, --die or --dies to another host's `serve`
@@ -31,9 +51,9 @@ pub struct Serve {
     #[arg(long, value_name = "COUNT", conflicts_with_all = ["model", "card", "die"])]
     pub dies: Option<usize>,
 
-    /// Where a worker's first card listens; the others take the next ports. There is no
-    /// authentication [default: 127.0.0.1:50052]
-    #[arg(long, value_name = "ADDRESS", conflicts_with = "model")]
+    /// Where a worker's first card listens: HOST:PORT or a Unix socket's path. The others take the
+    /// next ports, or add .1 and so on. Beyond loopback anyone may connect [default: 127.0.0.1:50052]
+    #[arg(long, value_name = "ADDRESS", value_parser = parse_listen, conflicts_with = "model")]
     pub listen: Option<String>,
 
     /// Show all that the engines print
@@ -47,12 +67,54 @@ pub struct Serve {
     pub target: Target,
 }
 
-fn parse_remote(text: &str) -> Result<String, &'static str> {
+impl Serve {
+    /// The options that say whom to answer and when to restart, for a start in any folder.
+    pub fn guard_options(&self) -> Result<Vec<String>> {
+        let mut words = Vec::new();
+        if let Some(file) = &self.api_key_file {
+            words.extend(["--api-key-file".to_owned(), absolute(file)?]);
+        }
+        for origin in &self.allow_origin {
+            words.extend(["--allow-origin".to_owned(), origin.clone()]);
+        }
+        if let Some(time) = self.hung_after {
+            words.extend(["--hung-after".to_owned(), format!("{}ms", time.as_millis())]);
+        }
+        Ok(words)
+    }
+}
+
+fn absolute(path: impl AsRef<path::Path>) -> Result<String> {
+    let path = path::absolute(path)?;
+    Ok(path.to_str().with_context(|| format!("{} is not UTF-8; rename it", path.display()))?.into())
+}
+
+fn parse_patience(text: &str) -> Result<Duration> {
+    let allowed = Duration::from_millis(100)..=Duration::from_hours(24);
+    let time = humantime::parse_duration(text).ok().filter(|time| allowed.contains(time));
+    time.context("give a time from 100ms to 24h, such as 2min")
+}
+
+fn parse_listen(text: &str) -> Result<String> {
+    if !net::is_path(text) {
+        return Ok(text.to_owned());
+    }
+    let path = absolute(text)?;
+    ensure!(!path.contains(','), "a comma separates remotes; choose a path without one");
+    // The later cards add up to three characters.
+    ensure!(path.len() + 3 <= net::MAX_PATH_BYTES, "that is too long for a socket; shorten it");
+    Ok(path)
+}
+
+fn parse_remote(text: &str) -> Result<String> {
+    if net::is_path(text) {
+        return absolute(text.trim());
+    }
     let is_name = |host: &str| host.chars().all(|c| c.is_ascii_alphanumeric() || "-._".contains(c));
     match text.trim().split_once(':').map(|(host, port)| (host, port.parse::<u16>())) {
         Some((host, Ok(port))) if !host.is_empty() && is_name(host) => {
             Ok(format!("{}:{port}", host.to_lowercase()))
         }
-        _ => Err("write a name or an IPv4 address with a port, such as 10.0.0.2:50052"),
+        _ => bail!("write HOST:PORT with a name or an IPv4 address, or a Unix socket's path"),
     }
 }

@@ -2,6 +2,8 @@
 
 use std::collections::{BTreeMap, VecDeque};
 use std::io::{self, BufRead, BufReader, PipeReader, Read};
+use std::os::fd::OwnedFd;
+use std::os::unix::net::UnixListener;
 use std::os::unix::process::CommandExt;
 use std::process::{self, Command, Stdio};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
@@ -36,16 +38,21 @@ pub struct Child {
 
 impl Child {
     /// Only what is under `barswap run` can open a die. The child is told to stop if the calling
-    /// thread ends.
+    /// thread ends. With a `listener`, it gets that in place of the TCP port that it asks for.
     pub fn start(
         name: &str,
         argv: &[String],
         env: &BTreeMap<String, String>,
+        listener: Option<UnixListener>,
         on_line: impl Fn(&str) + Send + 'static,
     ) -> Result<Self> {
         let (output, input) = io::pipe()?;
         let mut command = Command::new("/proc/self/exe");
         command.arg0("barswap").args(["prelude", &process::id().to_string()]);
+        match listener {
+            Some(listener) => command.arg("--listen-on-stdin").stdin(OwnedFd::from(listener)),
+            None => command.stdin(Stdio::null()),
+        };
         match argv {
             // So that a unit's limits and its last SIGKILL reach the engine.
             [program, run, rest @ ..] if program == "barswap" => {
@@ -55,7 +62,7 @@ impl Child {
         };
         command.envs(env).env_remove("NOTIFY_SOCKET");
         // In a group of its own it misses the terminal's Ctrl-C, which would make a second signal.
-        command.process_group(0).stdin(Stdio::null()).stdout(input.try_clone()?).stderr(input);
+        command.process_group(0).stdout(input.try_clone()?).stderr(input);
         let lines = Arc::default();
         let kept = Arc::clone(&lines);
         let reader = thread::Builder::new().spawn(move || keep_lines(output, &kept, on_line))?;
@@ -66,7 +73,8 @@ impl Child {
     /// Runs a program with no dies to its end. `None` if that takes too long.
     pub fn finish(name: &str, argv: &[&str], limit: Duration) -> Result<Option<Self>> {
         let argv: Vec<_> = argv.iter().map(|&word| word.to_owned()).collect();
-        let (child, began) = (Self::start(name, &argv, &BTreeMap::new(), |_| {})?, Instant::now());
+        let child = Self::start(name, &argv, &BTreeMap::new(), None, |_| {})?;
+        let began = Instant::now();
         signals::wait_for(|| {
             Ok((child.ending().is_some() || began.elapsed() > limit).then_some(()))
         })?;

@@ -10,7 +10,9 @@ use barswap_plan::rig::Remote;
 use barswap_plan::{Launch, Request};
 
 use super::child::Child;
-use super::net::{self, Port};
+use super::gate::Link;
+use super::net::{Address, Folder};
+use super::rpc::Server;
 use super::signals;
 use crate::plan::args::Target;
 
@@ -67,48 +69,52 @@ pub fn check_rpc_server(program: &str) -> Result<()> {
 /// Has the two shake hands, with the RPC server on the CPU.
 pub fn check_pair(launch: &Launch) -> Result<()> {
     check_rpc_server(&launch.rpc_server)?;
-    let port = Port::free()?;
-    let argv =
-        [&launch.rpc_server, "-d", "CPU", "-H", "127.0.0.1", "-p", &port.0.port().to_string()];
-    let server =
-        Child::start(&launch.rpc_server, &argv.map(str::to_owned), &BTreeMap::new(), |_| {})?;
-    let (address, began) = (port.0.to_string(), Instant::now());
-    signals::wait_for(|| {
-        server.check()?;
-        ensure!(began.elapsed() < PATIENCE, "{} does not listen", launch.rpc_server);
-        Ok(net::connect(&address).ok())
+    let argv = [&launch.rpc_server, "-d", "CPU", "-H", "127.0.0.1", "-p", "50052"];
+    let folder = Folder::new()?;
+    let address = Address::Unix(folder.socket("rpc"));
+    let server = Server::start(&address, |listener| {
+        let argv = argv.map(str::to_owned);
+        Child::start(&launch.rpc_server, &argv, &BTreeMap::new(), listener, |_| {})
     })?;
-    memory_at(&launch.server, &address).map(drop)
+    let began = Instant::now();
+    signals::wait_for(|| {
+        server.child.check()?;
+        ensure!(began.elapsed() < PATIENCE, "{} does not listen", launch.rpc_server);
+        Ok(server.accepts().then_some(()))
+    })?;
+    memory_at(&launch.server, &Link::to(address)?).map(drop)
 }
 
-pub fn remotes(server: &str, addresses: &[String]) -> Result<Vec<Remote>> {
+pub fn remotes(server: &str, links: &[Link]) -> Result<Vec<Remote>> {
     let mut remotes: Vec<Remote> = Vec::new();
-    for address in addresses {
+    for (position, link) in links.iter().enumerate() {
         ensure!(
-            remotes.iter().all(|it| it.address != *address),
-            "--remote {address} is given twice"
+            links[..position].iter().all(|earlier| earlier.address != link.address),
+            "--remote {} is given twice",
+            link.address
         );
-        remotes.push(Remote::new(address.clone(), memory_at(server, address)?));
+        remotes.push(Remote::new(link.tcp.clone(), memory_at(server, link)?));
     }
     Ok(remotes)
 }
 
 /// The bytes of each die of an RPC server.
-pub fn memory_at(server: &str, address: &str) -> Result<Vec<u64>> {
-    net::connect(address).map_err(|error| {
+pub fn memory_at(server: &str, Link { address, tcp, .. }: &Link) -> Result<Vec<u64>> {
+    address.connect().map_err(|error| {
         anyhow!("nothing answers at {address}: {error}. Start `barswap serve --worker` there, with its --listen or an ssh tunnel")
     })?;
-    let child = Child::finish(server, &[server, "--rpc", address, "--list-devices"], PATIENCE)?;
+    let child = Child::finish(server, &[server, "--rpc", tcp, "--list-devices"], PATIENCE)?;
     let child = child.with_context(|| {
         format!(
             "{address} does not reply. An RPC server takes one client at a time; stop the other"
         )
     })?;
     let memory: Vec<_> =
-        child.output().lines().filter_map(|line| listed_memory(line, address)).collect();
+        child.output().lines().filter_map(|line| listed_memory(line, tcp)).collect();
     ensure!(
         !memory.is_empty(),
-        "{server} cannot use the RPC server at {address}; {RPC_BUILD}. It found no device there{}",
+        "{server} cannot use the RPC server at {address}. See that the worker runs, as the user \
+         who connects to it, and {RPC_BUILD}. It found no device there{}",
         child.last_lines()
     );
     Ok(memory)

@@ -1,8 +1,9 @@
-//! Keeping one instance running: its RPC servers, and then its llama-server. If any of them dies,
-//! all are stopped and started again, since llama-server cannot go on without a server's buffers.
+//! Keeping one instance running: its RPC servers, and then its llama-server. If any of them dies or
+//! hangs, all are started again, since llama-server cannot go on without a server's buffers.
 
 use std::collections::BTreeMap;
 use std::convert::Infallible;
+use std::path::Path;
 use std::sync::mpsc::Sender;
 use std::time::{Duration, Instant};
 
@@ -11,30 +12,44 @@ use barswap_core::text::{joined, named};
 use barswap_plan::plan::RpcServer;
 use barswap_plan::request::PORT_MACRO;
 
-use super::balancer::Backend;
 use super::child::Child;
-use super::net::{self, Port, Tripwire};
+use super::front::Backend;
+use super::gate::Link;
+use super::net::{self, Address, Folder};
+use super::rpc::{Server, Tripwire};
+use super::watchdog::{Watch, Watchdog};
 use super::{engine, signals};
 
 const FIRST_PAUSE: Duration = Duration::from_secs(1);
 const LONGEST_PAUSE: Duration = Duration::from_secs(30);
 /// After this long in good health, earlier failures are forgotten.
 const STEADY: Duration = Duration::from_secs(60);
-/// Each question wakes an engine that takes turns.
-const HEALTH_INTERVAL: Duration = Duration::from_millis(200);
+/// llama-server wants a port even when it listens on a Unix socket.
+const UNUSED_PORT: &str = "8080";
 
 pub struct Recipe {
     pub name: String,
-    pub rpc_servers: Vec<RpcServer>,
-    /// A worker has none, and its servers keep their addresses.
+    pub rpc_servers: Vec<(RpcServer, Place)>,
+    /// A worker has none.
     pub engine: Option<Engine>,
+}
+
+/// Where one of an instance's RPC servers listens.
+pub enum Place {
+    /// In a folder of the instance's own, for its llama-server.
+    Private,
+    /// Here, for another `serve`.
+    Lent(Address),
+    /// It is a worker's.
+    Remote(Link),
 }
 
 pub struct Engine {
     pub argv: Vec<String>,
     pub env: BTreeMap<String, String>,
-    /// Before each path of its API.
-    pub prefix: String,
+    /// Whether its `--host` may be a Unix socket.
+    pub takes_socket: bool,
+    pub watch: Watch,
     pub backend: Backend,
 }
 
@@ -63,9 +78,11 @@ impl Reporter {
 #[derive(Default)]
 struct Running {
     engine: Option<Child>,
-    rpc_servers: Vec<Child>,
-    tripwires: Vec<(String, Tripwire)>,
-    ports: Vec<Port>,
+    watchdog: Option<Watchdog>,
+    rpc_servers: Vec<Server>,
+    links: Vec<Link>,
+    tripwires: Vec<Tripwire>,
+    folder: Option<Folder>,
     healthy_since: Option<Instant>,
 }
 
@@ -95,34 +112,46 @@ pub fn keep_running(recipe: &Recipe, reporter: &Reporter) {
 
 impl Running {
     fn run(&mut self, recipe: &Recipe, reporter: &Reporter) -> Result<Infallible> {
-        let start = |name: &str, argv: &[String], env: &_| {
+        let start = |name: &str, argv: &[String], env: &_, listener| {
             let reporter = reporter.clone();
-            Child::start(name, argv, env, move |line| reporter.send(Event::Line(line.to_owned())))
+            let on_line = move |line: &str| reporter.send(Event::Line(line.to_owned()));
+            Child::start(name, argv, env, listener, on_line)
         };
-        let mut servers = recipe.rpc_servers.clone();
-        for server in servers.iter_mut().filter(|server| server.host == 0) {
-            if recipe.engine.is_some() {
-                server.listen_at(self.ports.push_mut(Port::free()?).0);
-            }
+        let folder = self.folder.insert(Folder::new()?);
+        let socket = folder.socket("engine");
+        for (number, (server, place)) in recipe.rpc_servers.iter().enumerate() {
+            let address = match place {
+                Place::Remote(link) => {
+                    self.links.push(link.clone());
+                    continue;
+                }
+                Place::Lent(address) => address.clone(),
+                Place::Private => {
+                    let address = Address::Unix(folder.socket(&number.to_string()));
+                    self.links.push(Link::to(address.clone())?);
+                    address
+                }
+            };
             let name = format!("the RPC server of {}", named("die", &server.dies));
-            self.rpc_servers.push(start(&name, &server.argv, &server.env)?);
+            let start = |listener| start(&name, &server.argv, &server.env, listener);
+            self.rpc_servers.push(Server::start(&address, start)?);
         }
-        for server in servers.iter().filter(|server| server.host == 0) {
-            self.wait_until(|| net::connect(&server.address).is_ok())?;
+        for server in &self.rpc_servers {
+            self.wait_until(|| server.accepts())?;
         }
         if let Some(engine) = &recipe.engine {
-            let address = self.ports.push_mut(Port::free()?).0;
-            let argv = engine.command(&servers, address.port())?;
-            self.engine = Some(start("llama-server", &argv, &engine.env)?);
-            self.wait_until(|| {
-                std::thread::sleep(HEALTH_INTERVAL);
-                net::is_healthy(address, &engine.prefix)
-            })?;
-            for RpcServer { address, .. } in servers.into_iter().filter(|server| server.host > 0) {
-                let tripwire = Tripwire::to(&address).with_context(|| format!("lost {address}"))?;
-                self.tripwires.push((address, tripwire));
+            let argv = engine.command(&recipe.rpc_servers, &self.links, &socket)?;
+            let listener = (!engine.takes_socket).then(|| net::bind_unix(&socket)).transpose()?;
+            self.engine = Some(start("llama-server", &argv, &engine.env, listener)?);
+            self.watchdog = Some(engine.watch.start(&socket, &engine.backend)?);
+            self.wait_until(|| self.watchdog.as_ref().is_some_and(Watchdog::has_loaded))?;
+            for (_, place) in &recipe.rpc_servers {
+                if let Place::Remote(Link { address, .. }) = place {
+                    let tripwire = Tripwire::to(address).with_context(|| format!("lost {address}"));
+                    self.tripwires.push(tripwire?);
+                }
             }
-            engine.backend.set(Some(address));
+            engine.backend.set(Some(&socket));
         }
         self.healthy_since = Some(Instant::now());
         reporter.send(Event::Healthy);
@@ -133,12 +162,19 @@ impl Running {
         signals::wait_for(|| self.check().map(|()| is_so().then_some(())))
     }
 
-    /// llama-server comes last, since it aborts when a server has gone.
+    /// llama-server comes after its servers, since it aborts when one has gone.
     fn check(&self) -> Result<()> {
-        if let Some((address, _)) = self.tripwires.iter().find(|(_, wire)| wire.is_broken()) {
-            bail!("the worker at {address} has gone");
+        self.tripwires.iter().try_for_each(Tripwire::check)?;
+        let servers = self.rpc_servers.iter().map(|server| &server.child);
+        servers.chain(&self.engine).try_for_each(Child::check)?;
+        let hang = self.watchdog.as_ref().and_then(Watchdog::hang);
+        if let (Some(engine), Some(sign)) = (&self.engine, hang) {
+            bail!(
+                "llama-server hangs: {sign} (--hung-after gives it longer){}",
+                engine.last_lines()
+            );
         }
-        self.rpc_servers.iter().chain(&self.engine).try_for_each(Child::check)
+        Ok(())
     }
 }
 
@@ -146,35 +182,44 @@ impl Drop for Running {
     fn drop(&mut self) {
         // One that has lost a server may wait for it for ever.
         if let Some(engine) = self.engine.take()
-            && self.tripwires.iter().any(|(_, wire)| wire.is_broken())
+            && self.tripwires.iter().any(|wire| wire.check().is_err())
         {
             engine.kill();
         }
         for server in &mut self.rpc_servers {
-            server.ask_to_stop();
+            server.child.ask_to_stop();
         }
     }
 }
 
 impl Engine {
-    fn command(&self, servers: &[RpcServer], port: u16) -> Result<Vec<String>> {
+    /// `links` has one for each of `servers`.
+    fn command(
+        &self,
+        servers: &[(RpcServer, Place)],
+        links: &[Link],
+        socket: &Path,
+    ) -> Result<Vec<String>> {
         let mut argv = self.argv.clone();
         if let Some(last) = argv.last_mut().filter(|last| *last == PORT_MACRO) {
-            *last = port.to_string();
+            UNUSED_PORT.clone_into(last);
         }
+        let host = if self.takes_socket { &socket.to_string_lossy() } else { "127.0.0.1" };
+        argv.extend(["--host", host].map(str::to_owned));
         if let [program, flag, addresses, ..] = &mut argv[..]
             && flag == "--rpc"
         {
             // Devices are numbered across the servers, so one too few would shift all the layers.
-            for (position, RpcServer { address, dies, .. }) in (1..).zip(servers) {
-                let (found, planned) = (engine::memory_at(program, address)?.len(), dies.len());
+            for (position, ((server, _), link)) in (1..).zip(servers.iter().zip(links)) {
+                let (found, planned) = (engine::memory_at(program, link)?.len(), server.dies.len());
                 let may_have_more = servers[position..].is_empty();
                 ensure!(
                     found == planned || found > planned && may_have_more,
-                    "the RPC server at {address} has {found} dies, where the plan has {planned}"
+                    "the RPC server at {} has {found} dies, where the plan has {planned}",
+                    link.address
                 );
             }
-            *addresses = joined(servers.iter().map(|server| &server.address), ",");
+            *addresses = joined(links.iter().map(|link| &link.tcp), ",");
         }
         Ok(argv)
     }

@@ -1,46 +1,58 @@
 //! `serve`: from a model's file to an endpoint.
 //!
 //! ```text
-//! client --> balancer --> llama-server under `barswap run`                 dies that fit the slots
-//!                     --> llama-server --> an RPC server for each card,    more dies, other hosts
-//!                                          under `barswap run` or a worker
+//! client --> front ==> llama-server under `barswap run`                  dies that fit the slots
+//!                  ==> llama-server --> gate ==> an RPC server for each  more dies, other hosts
+//!                                                card, or a worker's
+//! --> TCP    ==> a Unix socket that only this user can reach
 //! ```
 //!
 //! All that can be checked is checked before a lease is taken. Then each instance has a thread that
 //! starts it, watches it and starts it again, and `console` reports on them all.
 
 mod args;
-mod balancer;
+mod background;
 mod child;
+mod clock;
 mod console;
+mod endpoint;
 mod engine;
+mod front;
+mod gate;
 mod instance;
 mod net;
 mod order;
+mod peer;
 pub mod prelude;
+mod rpc;
+mod seccomp;
 mod signals;
+mod watchdog;
+mod worker;
 
-use std::net::{Ipv4Addr, SocketAddrV4, TcpListener};
+use std::net::TcpListener;
 use std::path::Path;
-use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result};
 use barswap_client::{Client, Error};
-use barswap_core::text::{counted, joined};
-use barswap_plan::plan::{Instance, Plan};
-use barswap_plan::request::variable_that_moves_memory;
-use barswap_plan::{Launch, Request};
+use barswap_plan::Launch;
+use barswap_plan::plan::{Instance, RpcServer};
+use barswap_plan::request::Setting;
 use listenfd::ListenFd;
 use serde_json::json;
 
 pub use self::args::Serve;
-use self::balancer::Balancer;
 use self::console::Service;
+use self::endpoint::Endpoint;
 pub use self::engine::{find_rpc_server, find_server};
-use self::instance::{Engine, Recipe};
+use self::front::Backend;
+use self::gate::Link;
+use self::instance::{Engine, Place, Recipe};
+use self::net::Address;
 pub use self::order::Order;
-use self::order::{Endpoint, SHARED_MODE_IS_OFF};
+use self::watchdog::Watch;
+pub use self::worker::lending;
 use crate::output::Output;
 use crate::plan::{Found, tell_notes};
 use crate::queue;
@@ -55,20 +67,18 @@ pub fn run(socket: &Path, args: &Serve, output: Output) -> Result<()> {
     signals::listen()?;
     match &args.model {
         Some(model) => {
+            endpoint::check_for_secrets(&args.options.request())?;
             let order = Order::read(args, model)?;
             let listen = |(number, endpoint): (usize, &Endpoint)| {
                 let given =
                     activated.take_tcp_listener(number).context("systemd's socket is not TCP's")?;
-                given.map_or_else(
-                    || endpoint.bind(),
-                    |it| Ok(it.set_nonblocking(false).map(|()| it)?),
-                )
+                given.map_or_else(|| endpoint.bind(), Ok)
             };
             let listeners =
                 order.endpoints.iter().enumerate().map(listen).collect::<Result<_>>()?;
             serve(socket, args, &order, listeners, output)
         }
-        None => lend(socket, args, output),
+        None => worker::lend(socket, args, output),
     }
 }
 
@@ -79,10 +89,9 @@ fn serve(
     listeners: Vec<TcpListener>,
     output: Output,
 ) -> Result<()> {
-    if let Some(name) = variable_that_moves_memory(environment()) {
-        bail!("{name} would change the memory that llama-server takes; unset it");
-    }
-    let found = survey(socket, args)?;
+    let links = args.remote.iter().map(|remote| Link::to(Address::new(remote)));
+    let remotes = links.collect::<Result<Vec<_>>>()?;
+    let found = survey(socket, args, &remotes)?;
     let plans = order.plan(&found)?;
     let servers = plans.iter().flat_map(|plan| &plan.instances).flat_map(|it| &it.rpc_servers);
     if servers.clone().any(|server| server.host == 0) {
@@ -90,15 +99,33 @@ fn serve(
         engine::check_pair(&found.launch)?;
     }
 
-    let (mut services, mut lines, mut values) = (Vec::new(), Vec::new(), Vec::new());
+    let connections = front::connections_for_each(plans.len())?;
+    let (mut services, mut fronts) = (Vec::new(), Vec::new());
+    let (mut lines, mut values) = (Vec::new(), Vec::new());
     for ((plan, endpoint), listener) in plans.iter().zip(&order.endpoints).zip(listeners) {
         let name = endpoint.name.as_ref().unwrap_or(&plan.model.name);
+        let address = listener.local_addr()?;
+        let access = endpoint.access(address)?;
         eprintln!("barswap: {name}: {}", plan.verdict);
-        let url = format!("http://{}{}", listener.local_addr()?, endpoint.prefix);
+        let url = format!("http://{address}{}", endpoint.prefix);
         lines.push(if order.is_list { format!("{url} {name}") } else { url.clone() });
         values.push(json!({ "name": name, "url": url }));
-        let balancer = Balancer::start(listener, plan.instances.len())?;
-        services.push(service(name, plan, endpoint, &found.launch, &balancer));
+
+        let balancer = front::Balancer::new(plan.instances.len(), endpoint.requests_at_once);
+        let mut recipes = Vec::new();
+        for (number, instance) in plan.instances.iter().enumerate() {
+            let name = match plan.instances.len() {
+                1 => name.clone(),
+                _ => format!("{name} {}", number + 1),
+            };
+            let watch = Watch::new(socket, args.hung_after, endpoint, instance);
+            let engine = engine(&found.launch, endpoint, instance, watch, balancer.backend(number));
+            let rpc_servers = instance.rpc_servers.iter().map(|it| place(it, &remotes)).collect();
+            recipes.push(Recipe { name, rpc_servers, engine: Some(engine) });
+        }
+        let load_s = plan.instances.iter().filter_map(Instance::estimate).map(|it| it.load_s).sum();
+        services.push(Service { recipes, load_s });
+        fronts.push(front::start(listener, access, balancer, connections)?);
     }
     tell_notes(&plans, &found.notes);
     let value = json!({ "url": values[0]["url"], "models": values });
@@ -106,19 +133,20 @@ fn serve(
 }
 
 /// Finds the daemon, the engine and the remotes.
-fn survey(socket: &Path, args: &Serve) -> Result<Found> {
+fn survey(socket: &Path, args: &Serve, remotes: &[Link]) -> Result<Found> {
     let here = match Client::connect(socket) {
         Err(Error::NotRunning(_)) if !args.remote.is_empty() => None,
         connected => connected.map(|_| Some(daemons_machine(socket, args)))?.transpose()?,
     };
     let mut launch = here.as_ref().map(|found| found.launch.clone()).unwrap_or_default();
+    launch.settings = Setting::all();
     launch.server = find_server(&args.target)?;
     launch.server_help = match args.target.server_help()? {
         None => Some(engine::help(&launch.server)?),
         given => given,
     };
     launch.rpc_server = find_rpc_server(&args.target).unwrap_or(launch.rpc_server);
-    let remotes = engine::remotes(&launch.server, &args.remote)?;
+    let remotes = engine::remotes(&launch.server, remotes)?;
     let Some(mut found) = here else { return Found::of_remotes(&args.target, launch, &remotes) };
     found.launch = launch;
     if !remotes.is_empty() {
@@ -139,85 +167,28 @@ fn daemons_machine(socket: &Path, args: &Serve) -> Result<Found> {
     Ok(found)
 }
 
-fn service(
-    name: &str,
-    plan: &Plan,
-    endpoint: &Endpoint,
+fn engine(
     launch: &Launch,
-    balancer: &Arc<Balancer>,
-) -> Service {
-    let recipe = |(number, instance): (usize, &Instance)| Recipe {
-        name: if plan.instances.len() == 1 {
-            name.into()
-        } else {
-            format!("{name} {}", number + 1)
+    endpoint: &Endpoint,
+    instance: &Instance,
+    watch: Watch,
+    backend: Backend,
+) -> Engine {
+    Engine {
+        argv: match instance.rpc_servers[..] {
+            [] => instance.argv.clone(),
+            _ => [vec![launch.server.clone()], instance.args.clone()].concat(),
         },
-        rpc_servers: instance.rpc_servers.clone(),
-        engine: Some(Engine {
-            argv: match instance.rpc_servers[..] {
-                [] => instance.argv.clone(),
-                _ => [vec![launch.server.clone()], instance.args.clone()].concat(),
-            },
-            env: instance.env.clone(),
-            prefix: endpoint.prefix.clone(),
-            backend: balancer.backend(number),
-        }),
-    };
-    let load_s = plan.instances.iter().filter_map(Instance::estimate).map(|it| it.load_s).sum();
-    Service { recipes: plan.instances.iter().enumerate().map(recipe).collect(), load_s }
+        env: instance.env.clone().into_iter().chain(endpoint.engine_variables()).collect(),
+        takes_socket: launch.server_help.as_ref().is_some_and(|help| help.contains(".sock")),
+        watch,
+        backend,
+    }
 }
 
-fn lend(socket: &Path, args: &Serve, output: Output) -> Result<()> {
-    let (request, first) = lending(args)?;
-    let mut found = daemons_machine(socket, args)?;
-    found.launch.rpc_server = find_rpc_server(&args.target)?;
-    engine::check_rpc_server(&found.launch.rpc_server)?;
-    let mut rpc_servers = found.planner().lend(&request)?;
-    if rpc_servers.iter().any(|server| server.shared) && !found.allows_sharing() {
-        let cards = counted(rpc_servers.len(), "card");
-        bail!("{cards} must take turns on the slots, but {SHARED_MODE_IS_OFF} Or lend fewer dies.");
-    }
-    let host = match first.ip() {
-        &Ipv4Addr::UNSPECIFIED => nix::unistd::gethostname()?.to_string_lossy().into_owned(),
-        address => address.to_string(),
-    };
-    let (mut services, mut addresses) = (Vec::new(), Vec::new());
-    for (offset, server) in (0..).zip(&mut rpc_servers) {
-        let port = first.port().checked_add(offset).context("the ports run past 65535")?;
-        let address = SocketAddrV4::new(*first.ip(), port);
-        net::bind(address, "--listen")?;
-        server.listen_at(address);
-        if !address.ip().is_loopback() && !server.shared {
-            server.env.remove("GGML_RPC_NO_RDMA");
-        }
-        addresses.push(format!("{host}:{port}"));
-        let recipe =
-            Recipe { name: address.to_string(), rpc_servers: vec![server.clone()], engine: None };
-        services.push(Service { recipes: vec![recipe], load_s: 0.0 });
-    }
-    tell_notes(&[], &found.notes);
-    if !first.ip().is_loopback() {
-        eprintln!(
-            "barswap: RPC has no authentication: whoever reaches these ports can run code as you."
-        );
-    }
-    let line = || format!("--remote {}", joined(&addresses, ","));
-    console::supervise(&services, args.verbose, || {
-        output.print(&json!({ "remotes": addresses }), line)
-    })
-}
-
-/// Which dies a worker is to lend, and where the first card listens.
-pub fn lending(args: &Serve) -> Result<(Request, SocketAddrV4)> {
-    let (given, mut request) = (args.options.request(), Request::default());
-    (request.cards, request.dies) = (given.cards.clone(), given.dies.clone());
-    ensure!(
-        given == request,
-        "a worker runs no model; give those options to the `serve` that uses it"
-    );
-    request.max_dies = args.dies;
-    ensure!(request != Request::default(), "say which dies to lend, with --card, --die or --dies");
-    Ok((request, net::worker_address(args.listen.as_deref())?))
+fn place(server: &RpcServer, remotes: &[Link]) -> (RpcServer, Place) {
+    let remote = remotes.iter().find(|link| server.host > 0 && link.tcp == server.address);
+    (server.clone(), remote.cloned().map_or(Place::Private, Place::Remote))
 }
 
 /// This process's variables, as text.

@@ -1,41 +1,143 @@
-//! Ports and addresses, and asking whether a server is up.
+//! Ports, Unix sockets and their addresses.
 
-use std::collections::BTreeSet;
-use std::io::{self, ErrorKind, Read, Write};
-use std::net::{Ipv4Addr, SocketAddr, SocketAddrV4, TcpListener, TcpStream, ToSocketAddrs};
-use std::sync::{Mutex, PoisonError};
+use std::fmt;
+use std::fs::{self, File, Permissions};
+use std::io::{self, ErrorKind};
+use std::net::{SocketAddr, SocketAddrV4, TcpListener, TcpStream, ToSocketAddrs};
+use std::os::fd::{AsRawFd, OwnedFd};
+use std::os::unix::fs::{FileTypeExt, PermissionsExt};
+use std::os::unix::net::UnixListener;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use anyhow::{Context, Result, anyhow, ensure};
-use nix::sys::socket::{setsockopt, sockopt};
+use anyhow::{Context, Result, anyhow, bail, ensure};
+use nix::sys::socket::{self, AddressFamily, Backlog, SockFlag, SockType, UnixAddr, sockopt};
+use nix::sys::stat::{Mode, fchmod};
+use nix::unistd::Uid;
+use tempfile::TempDir;
 
+/// The longest path of a Unix socket.
+pub const MAX_PATH_BYTES: usize = 107;
 const USUAL_RPC_PORT: u16 = 50052;
-/// A server that takes turns answers only in its own.
 const PATIENCE: Duration = Duration::from_secs(2);
-const MAX_REPLY_BYTES: u64 = 4096;
-/// A silent host is asked after so many seconds, and then three times more.
-const KEEP_ALIVE_S: u32 = 5;
 
-static GIVEN_OUT: Mutex<BTreeSet<u16>> = Mutex::new(BTreeSet::new());
+/// Where an RPC server listens.
+#[derive(Clone, PartialEq, Eq)]
+pub enum Address {
+    /// HOST:PORT
+    Tcp(String),
+    Unix(PathBuf),
+}
 
-/// A free port on loopback, which no other child gets while this lives.
-pub struct Port(pub SocketAddrV4);
+/// Whether an option's value is meant as a Unix socket.
+pub fn is_path(text: &str) -> bool {
+    text.contains('/') || text.ends_with(".sock")
+}
 
-impl Port {
-    pub fn free() -> Result<Self> {
-        loop {
-            let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, 0));
-            let port = listener.context("cannot listen on 127.0.0.1")?.local_addr()?.port();
-            if GIVEN_OUT.lock().unwrap_or_else(PoisonError::into_inner).insert(port) {
-                return Ok(Self(SocketAddrV4::new(Ipv4Addr::LOCALHOST, port)));
+impl Address {
+    pub fn new(text: &str) -> Self {
+        if is_path(text) { Self::Unix(text.into()) } else { Self::Tcp(text.to_owned()) }
+    }
+
+    /// The connection never blocks.
+    pub fn connect(&self) -> io::Result<OwnedFd> {
+        match self {
+            Self::Unix(path) => connect_unix(path),
+            Self::Tcp(address) => {
+                let address = address.to_socket_addrs()?.find(SocketAddr::is_ipv4);
+                let address = address.ok_or(ErrorKind::AddrNotAvailable)?;
+                let stream = TcpStream::connect_timeout(&address, PATIENCE)?;
+                stream.set_nonblocking(true)?;
+                Ok(stream.into())
             }
         }
     }
 }
 
-impl Drop for Port {
-    fn drop(&mut self) {
-        GIVEN_OUT.lock().unwrap_or_else(PoisonError::into_inner).remove(&self.0.port());
+impl fmt::Display for Address {
+    fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
+        match self {
+            Self::Tcp(address) => address.fmt(formatter),
+            Self::Unix(path) => path.display().fmt(formatter),
+        }
+    }
+}
+
+/// A temporary folder for sockets, which no other user can enter.
+pub struct Folder {
+    folder: TempDir,
+    /// systemd does not clean out a folder that is locked.
+    _lock: File,
+}
+
+impl Folder {
+    pub fn new() -> Result<Self> {
+        // The path must leave room for a socket's name, and llama-server splits it at commas.
+        let suits = |path: &str| path.len() < MAX_PATH_BYTES / 2 && !path.contains([',', '"']);
+        let parent = Some(std::env::temp_dir())
+            .filter(|path| path.is_absolute() && path.to_str().is_some_and(suits))
+            .unwrap_or_else(|| "/tmp".into());
+        let folder = tempfile::Builder::new()
+            .prefix("barswap-serve-")
+            .permissions(Permissions::from_mode(0o700))
+            .tempdir_in(parent)
+            .context("cannot make a folder for sockets; name a place for it with TMPDIR")?;
+        let lock = File::open(&folder)?;
+        // Where a folder cannot be locked, systemd is not the one to clean it.
+        let _ = lock.try_lock();
+        Ok(Self { folder, _lock: lock })
+    }
+
+    pub fn socket(&self, name: &str) -> PathBuf {
+        self.folder.path().join(format!("{name}.sock"))
+    }
+}
+
+fn unix_socket(flags: SockFlag) -> nix::Result<OwnedFd> {
+    socket::socket(AddressFamily::Unix, SockType::Stream, flags | SockFlag::SOCK_CLOEXEC, None)
+}
+
+/// Listens for this user alone. It replaces a socket that nothing listens on any more.
+pub fn bind_unix(path: &Path) -> Result<UnixListener> {
+    let listen = || {
+        if let Ok(found) = fs::symlink_metadata(path) {
+            ensure!(found.file_type().is_socket(), "a file is there");
+            match connect_unix(path) {
+                Err(error) if error.kind() == ErrorKind::ConnectionRefused => {
+                    fs::remove_file(path)?
+                }
+                _ => bail!("it is in use"),
+            }
+        }
+        let listener = unix_socket(SockFlag::empty())?;
+        // The file takes the socket's mode, so it is never open to others.
+        fchmod(&listener, Mode::S_IRUSR | Mode::S_IWUSR)?;
+        socket::bind(listener.as_raw_fd(), &UnixAddr::new(path)?)?;
+        socket::listen(&listener, Backlog::MAXCONN)?;
+        Ok(listener.into())
+    };
+    listen().with_context(|| format!("cannot listen on {}", path.display()))
+}
+
+/// Never blocks. Another user's socket is refused, since they may have taken a tunnel's place.
+pub fn connect_unix(path: &Path) -> io::Result<OwnedFd> {
+    let stream = unix_socket(SockFlag::SOCK_NONBLOCK)?;
+    socket::connect(stream.as_raw_fd(), &UnixAddr::new(path)?)?;
+    match Uid::from_raw(socket::getsockopt(&stream, sockopt::PeerCredentials)?.uid()) {
+        owner if owner.is_root() || owner == Uid::effective() => Ok(stream),
+        owner => Err(io::Error::other(format!("the socket is user {owner}'s, not yours"))),
+    }
+}
+
+/// As [`connect_unix`], and waits for room in the server's queue.
+pub async fn reach_unix(path: &Path) -> io::Result<tokio::net::UnixStream> {
+    loop {
+        match connect_unix(path) {
+            Err(error) if error.kind() == ErrorKind::WouldBlock => {
+                tokio::time::sleep(super::signals::TICK).await;
+            }
+            stream => return tokio::net::UnixStream::from_std(stream?.into()),
+        }
     }
 }
 
@@ -71,50 +173,11 @@ pub fn worker_address(given: Option<&str>) -> Result<SocketAddrV4> {
         given.split_once(':').unwrap_or(if is_port { ("", given) } else { (given, "") });
     let port =
         if port.is_empty() { Some(USUAL_RPC_PORT) } else { port.parse().ok().filter(|&it| it > 0) };
-    let wrong = || anyhow!("--listen takes an IPv4 address and a port, such as 10.0.0.2:50052");
+    let wrong =
+        || anyhow!("--listen takes an IPv4 address and a port, such as 10.0.0.2:50052, or a path");
     let port = port.ok_or_else(wrong)?;
     match resolve(if host.is_empty() { "127.0.0.1" } else { host }, port)?[0] {
         SocketAddr::V4(address) => Ok(address),
         SocketAddr::V6(_) => Err(wrong()),
-    }
-}
-
-/// To HOST:PORT.
-pub fn connect(address: &str) -> io::Result<TcpStream> {
-    let address = address.to_socket_addrs()?.find(SocketAddr::is_ipv4);
-    TcpStream::connect_timeout(&address.ok_or(ErrorKind::AddrNotAvailable)?, PATIENCE)
-}
-
-/// Whether llama-server has loaded its model.
-pub fn is_healthy(address: SocketAddrV4, prefix: &str) -> bool {
-    let ask = || -> io::Result<Vec<u8>> {
-        let mut stream = TcpStream::connect_timeout(&address.into(), PATIENCE)?;
-        stream.set_read_timeout(Some(PATIENCE))?;
-        let request =
-            format!("GET {prefix}/health HTTP/1.1\r\nHost: {address}\r\nConnection: close\r\n\r\n");
-        stream.write_all(request.as_bytes())?;
-        let mut reply = Vec::new();
-        stream.take(MAX_REPLY_BYTES).read_to_end(&mut reply).map(|_| reply)
-    };
-    ask().is_ok_and(|reply| reply.get(..12).is_some_and(|status| status.ends_with(b" 200")))
-}
-
-/// A connection that waits in a busy RPC server's queue, and breaks when the server or its host
-/// goes. llama-server would notice the first only at its next request, and the second never.
-pub struct Tripwire(TcpStream);
-
-impl Tripwire {
-    pub fn to(address: &str) -> io::Result<Self> {
-        let stream = connect(address)?;
-        stream.set_nonblocking(true)?;
-        setsockopt(&stream, sockopt::KeepAlive, &true)?;
-        setsockopt(&stream, sockopt::TcpKeepIdle, &KEEP_ALIVE_S)?;
-        setsockopt(&stream, sockopt::TcpKeepInterval, &KEEP_ALIVE_S)?;
-        setsockopt(&stream, sockopt::TcpKeepCount, &3)?;
-        Ok(Self(stream))
-    }
-
-    pub fn is_broken(&self) -> bool {
-        !self.0.peek(&mut [0]).is_err_and(|error| error.kind() == ErrorKind::WouldBlock)
     }
 }

@@ -1,19 +1,17 @@
 //! What `serve` was asked for: the models, and where each is to answer.
 
-use std::net::TcpListener;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use barswap_core::text::printable;
 use barswap_plan::plan::{advice, without_sharing};
-use barswap_plan::request::PORT_MACRO;
 use barswap_plan::{Plan, Request, llama_swap};
 
-use super::{Serve, net};
+use super::Serve;
+use super::endpoint::{Endpoint, read_keys};
 use crate::plan::{Found, Models};
 
 const USUAL_PORT: u16 = 8080;
-const LOOPBACK: &str = "127.0.0.1";
 pub const SHARED_MODE_IS_OFF: &str = "shared mode is off. Put `allow_shared = true` in barswapd's \
     config, restart barswapd, and see that `barswap selftest` passes shared mode.";
 
@@ -25,20 +23,12 @@ pub struct Order {
     pub is_list: bool,
 }
 
-pub struct Endpoint {
-    /// From a models file.
-    pub name: Option<String>,
-    host: String,
-    port: u16,
-    /// llama-server's `--api-prefix`.
-    pub prefix: String,
-}
-
 impl Order {
     pub fn read(args: &Serve, path: &Path) -> Result<Self> {
         let (mut request, first) = (args.options.request(), args.port.unwrap_or(USUAL_PORT));
+        let keys = args.api_key_file.as_deref().map(read_keys).transpose()?.unwrap_or_default();
         if !path.extension().is_some_and(|ending| ending.eq_ignore_ascii_case("toml")) {
-            let endpoints = vec![Endpoint::take(args, None, first, &mut request)?];
+            let endpoints = vec![Endpoint::take(args, &keys, None, first, &mut request)?];
             let models = Models::one(path, request)?;
             let files = Vec::from_iter(models.first().path().map(Path::to_owned));
             return Ok(Self { models, endpoints, files, is_list: false });
@@ -58,6 +48,7 @@ impl Order {
             ensure!(!clashes, "two models have port {port}; give one another");
             endpoints.push(Endpoint::take(
                 args,
+                &keys,
                 Some(printable(&entry.name)),
                 port,
                 &mut entry.request,
@@ -111,44 +102,5 @@ impl Order {
             }
         };
         bail!("{dies} dies must take turns on the slots, but {SHARED_MODE_IS_OFF} {other_way}")
-    }
-}
-
-impl Endpoint {
-    /// Takes the address out of llama-server's flags, and has it listen on loopback instead.
-    fn take(args: &Serve, name: Option<String>, port: u16, request: &mut Request) -> Result<Self> {
-        let host = args.host.clone().unwrap_or_else(|| LOOPBACK.to_owned());
-        let mut endpoint = Self { name, host, port, prefix: String::new() };
-        let mut given = std::mem::take(&mut request.extra_args).into_iter().peekable();
-        while let Some(flag) = given.next() {
-            match flag.replace('_', "-").as_str() {
-                "--host" => endpoint.host = given.next().context("--host needs an address")?,
-                "--port" => {
-                    if given.next_if_eq(PORT_MACRO).is_none() {
-                        let port = given.next().and_then(|port| port.parse().ok());
-                        endpoint.port = port.context("--port needs a number up to 65535")?;
-                    }
-                }
-                "--ssl-key-file" | "--ssl-cert-file" => {
-                    bail!("serve cannot watch a llama-server that speaks TLS; put a proxy in front")
-                }
-                "--sleep-idle-seconds" if !args.remote.is_empty() => {
-                    bail!("{flag} would let go of the remotes; leave it out")
-                }
-                known => {
-                    if known == "--api-prefix" {
-                        endpoint.prefix = printable(given.peek().map_or("", String::as_str));
-                    }
-                    request.extra_args.push(flag);
-                }
-            }
-        }
-        request.extra_args.extend(["--host", LOOPBACK, "--port", PORT_MACRO].map(str::to_owned));
-        Ok(endpoint)
-    }
-
-    pub fn bind(&self) -> Result<TcpListener> {
-        let host = self.host.trim_matches(['[', ']']);
-        net::bind(net::resolve(host, self.port)?[0], "--host or --port")
     }
 }

@@ -26,12 +26,15 @@ pub struct Prelude {
     #[arg(long)]
     no_dies: bool,
 
+    #[arg(long)]
+    listen_on_stdin: bool,
+
     #[arg(last = true, required = true)]
     command: Vec<OsString>,
 }
 
 /// Returns only if it fails.
-pub fn run(Prelude { parent, no_dies, command }: &Prelude) -> Result<()> {
+pub fn run(Prelude { parent, no_dies, listen_on_stdin, command }: &Prelude) -> Result<()> {
     // So that no card stays taken after `serve` is killed.
     prctl::set_pdeathsig(Signal::SIGTERM)?;
     ensure!(getppid().as_raw() == *parent, "serve has gone");
@@ -39,6 +42,9 @@ pub fn run(Prelude { parent, no_dies, command }: &Prelude) -> Result<()> {
     // `serve` has checked for Landlock where it matters.
     if *no_dies && let Ok(ruleset) = ruleset() {
         deny_devices(ruleset)?;
+    }
+    if *listen_on_stdin {
+        super::seccomp::listen_on_stdin()?;
     }
     let (program, arguments) = command.split_first().context("there is no command")?;
     let path = if program == "barswap" { "/proc/self/exe".as_ref() } else { program.as_os_str() };

@@ -19,6 +19,7 @@ impl Launch {
         match (flag, entry(help, flag)) {
             // A build without these does not do what they turn off.
             ("--fit" | "--cache-ram" | "-dev", None) => Ok(Vec::new()),
+            ("-ctk" | "-ctv", None) if value == "f16" => Ok(Vec::new()),
             // It began as a switch that was off by default.
             ("-fa", Some(entry)) if !entry.contains("auto") => {
                 Ok(if value == "on" { vec![flag.to_owned()] } else { Vec::new() })

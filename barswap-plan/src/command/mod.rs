@@ -11,8 +11,9 @@ use barswap_core::text::{joined, printable};
 pub(crate) use self::rpc::{FIRST_RPC_PORT, Ports, client_environment};
 use crate::place::Placement;
 use crate::plan::RpcServer;
+use crate::request::{RequestError, Setting};
 use crate::rig::Rig;
-use crate::settings::{CacheType, SplitMode};
+use crate::settings::SplitMode;
 
 /// The peers that CUDA allows a GPU that is not on an NVSwitch.
 const MAX_PEERS: usize = 8;
@@ -37,6 +38,8 @@ pub(crate) enum CommandError {
     UnlistedFlag(&'static str),
     #[error("{:?} has a control character; rename it", printable(.0))]
     ControlCharacter(String),
+    #[error(transparent)]
+    Setting(#[from] RequestError),
 }
 
 /// How the machine's programs are called.
@@ -52,6 +55,8 @@ pub struct Launch {
     pub rpc_server: String,
     /// Whether the dies are the simulator's, for which an RPC server offers its CPU.
     pub is_simulated: bool,
+    /// What llama-server will read besides its flags. A plan that they would falsify is refused.
+    pub settings: Vec<Setting>,
 }
 
 /// What llama.cpp calls the dies.
@@ -73,6 +78,7 @@ impl Default for Launch {
             server_help: None,
             rpc_server: "ggml-rpc-server".to_owned(),
             is_simulated: false,
+            settings: Vec::new(),
         }
     }
 }
@@ -94,7 +100,6 @@ impl Launch {
             SplitMode::Layer => joined(fit.runs.iter().map(|run| run.len()), ","),
             SplitMode::Tensor => joined(dies.iter().map(|_| 1), ","),
         };
-        let cache = |kind: CacheType| (kind != CacheType::F16).then(|| kind.to_string());
         let (addresses, devices) = match servers {
             [] => (None, self.device_names(rig, dies)),
             _ => (
@@ -102,6 +107,7 @@ impl Launch {
                 Some(joined((0..dies.len()).map(|number| format!("RPC{number}")), ",")),
             ),
         };
+        // Even a default is spelled out, since a variable or a config file could change it.
         let flags = [
             // It makes the devices that -dev names, so it goes first.
             ("--rpc", addresses),
@@ -114,8 +120,8 @@ impl Launch {
             ("-ub", Some(settings.ubatch.to_string())),
             ("-np", Some(settings.sequences.to_string())),
             ("-fa", Some(if settings.flash_attention { "on" } else { "off" }.to_owned())),
-            ("-ctk", cache(settings.key_type)),
-            ("-ctv", cache(settings.value_type)),
+            ("-ctk", Some(settings.key_type.to_string())),
+            ("-ctv", Some(settings.value_type.to_string())),
             ("--fit", Some("off".to_owned())),
             ("--cache-ram", Some((cache_ram >> 20).to_string())),
         ];

@@ -1,4 +1,6 @@
-//! The flags after `--`, and llama.cpp's variables: those that move memory would falsify a plan.
+//! The flags after `--`, and llama.cpp's other settings: those that move memory falsify a plan.
+
+use super::Setting;
 
 /// What a flag does to a plan.
 #[derive(Clone, Copy)]
@@ -11,8 +13,13 @@ enum Effect {
     Adds,
 }
 
-const EFFECTS: [(&str, Effect); 13] = [
-    ("-m --model -mu --model-url -hf -hfr --hf-repo -hff --hf-file", Effect::Planned("MODEL")),
+/// The command turns all of these off with `--fit off`.
+const FITTING: &str = "-fit --fit -fitt --fit-target -fitc --fit-ctx";
+
+/// Within a row of the planner's, the flag that it gives overrules the others.
+const EFFECTS: [(&str, Effect); 17] = [
+    ("-m --model", Effect::Planned("MODEL")),
+    ("-mu --model-url -hf -hfr --hf-repo -hff --hf-file", Effect::Planned("MODEL")),
     ("-c --ctx-size", Effect::Planned("--ctx")),
     ("-ub --ubatch-size", Effect::Planned("--ubatch")),
     ("-np --parallel", Effect::Planned("--parallel")),
@@ -20,20 +27,20 @@ const EFFECTS: [(&str, Effect); 13] = [
     ("-ctk --cache-type-k", Effect::Planned("--cache-type-k")),
     ("-ctv --cache-type-v", Effect::Planned("--cache-type-v")),
     ("-sm --split-mode", Effect::Planned("--split")),
-    (
-        "-ngl --gpu-layers --n-gpu-layers -ts --tensor-split -dev --device -mg --main-gpu",
-        Effect::Planned("--card, --die or --max-dies"),
-    ),
+    ("-ngl --gpu-layers --n-gpu-layers", Effect::Planned("--max-dies")),
+    ("-ts --tensor-split -mg --main-gpu", Effect::Planned("--card, --die or --max-dies")),
+    ("-dev --device", Effect::Planned("--card, --die or --device-prefix")),
+    (FITTING, Effect::Moves),
     ("--rpc", Effect::Planned("`serve --remote`")),
     (
         "-ot --override-tensor -cmoe --cpu-moe -ncmoe --n-cpu-moe -ncffn --n-cpu-ffn -nkvo \
-         --no-kv-offload -fit --fit -fitt --fit-target -fitc --fit-ctx --moe-cache-mib \
+         --no-kv-offload --moe-cache-mib --kv-unified-per-slot \
          -dr --docker-repo --models-dir --models-preset",
         Effect::Moves,
     ),
     (
         "-mm --mmproj -mmu --mmproj-url --lora --lora-scaled --control-vector \
-         --control-vector-scaled -mv --model-vocoder",
+         --control-vector-scaled -mv --model-vocoder -hfv -hfrv --hf-repo-v --ple --shard",
         Effect::Adds,
     ),
     (
@@ -63,42 +70,70 @@ pub(super) fn check(args: &[String], has_wide_margin: bool) -> Result<(), FlagEr
     let nexts = args.iter().skip(1).map(String::as_str).chain([""]);
     for (arg, next) in args.iter().zip(nexts) {
         let (flag, value) = arg.split_once('=').unwrap_or((arg, next));
-        match effect(flag, value) {
-            Some(Effect::Planned(option)) => return Err(FlagError::Planned(flag.into(), option)),
-            Some(Effect::Moves) => return Err(FlagError::Moves(flag.into())),
-            Some(Effect::Adds) if !has_wide_margin => return Err(FlagError::Adds(flag.into())),
-            Some(Effect::Adds) | None => {}
+        // llama.cpp reads an underscore as a hyphen.
+        let name = flag.trim_start_matches('-').replace('_', "-");
+        if flag.starts_with('-')
+            && let Some((_, effect)) = effect(&name, value)
+        {
+            effect.check(flag, has_wide_margin)?;
         }
     }
     Ok(())
 }
 
-/// The first of an environment's variables that llama-server would take for a flag that moves or
-/// adds memory.
-pub fn variable_that_moves_memory(
-    environment: impl IntoIterator<Item = (String, String)>,
-) -> Option<String> {
-    let moves = |(name, value): &(String, String)| {
-        let flag = name.strip_prefix("LLAMA_ARG_").map(|rest| format!("--{}", rest.to_lowercase()));
-        // The flags that the planner sets override their variables.
-        matches!(flag.and_then(|flag| effect(&flag, value)), Some(Effect::Moves | Effect::Adds))
-    };
-    environment.into_iter().find(moves).map(|(name, _)| name)
+/// Checks the settings that llama-server's `args` do not overrule.
+pub(super) fn check_outside(
+    settings: &[Setting],
+    args: &[String],
+    has_wide_margin: bool,
+) -> Result<(), FlagError> {
+    for (position, setting) in settings.iter().enumerate() {
+        if settings[position + 1..].iter().any(|later| later.name == setting.name) {
+            continue;
+        }
+        let found = if setting.is_among("-kvo --kv-offload") {
+            setting.is_off().then_some(("", Effect::Moves))
+        } else if setting.name == "ggml-cuda-devices" {
+            // It changes which dies CUDA0 and CUDA1 are.
+            Some(("", Effect::Moves))
+        } else {
+            effect(&setting.name, &setting.value).filter(|_| !setting.is_off())
+        };
+        let Some((flags, effect)) = found else { continue };
+        let is_given = flags.split_whitespace().any(|flag| args.iter().any(|arg| arg == flag));
+        // A second list of RPC servers adds to the first.
+        let is_planned = matches!(effect, Effect::Planned(_)) && setting.name != "rpc";
+        if !(is_given && (is_planned || flags == FITTING)) {
+            effect.check(&setting.source, has_wide_margin)?;
+        }
+    }
+    Ok(())
 }
 
-fn effect(flag: &str, value: &str) -> Option<Effect> {
-    // llama.cpp reads an underscore as a hyphen.
-    let flag = flag.replace('_', "-");
-    match (flag.as_str(), value) {
-        ("-fit" | "--fit", "off") => None,
+impl Effect {
+    fn check(self, culprit: &str, has_wide_margin: bool) -> Result<(), FlagError> {
+        match self {
+            Self::Planned(option) => Err(FlagError::Planned(culprit.into(), option)),
+            Self::Moves => Err(FlagError::Moves(culprit.into())),
+            Self::Adds if !has_wide_margin => Err(FlagError::Adds(culprit.into())),
+            Self::Adds => Ok(()),
+        }
+    }
+}
+
+/// The row of a flag that has lost its leading hyphens.
+fn effect(name: &str, value: &str) -> Option<(&'static str, Effect)> {
+    let is_named = |flag: &str| flag.trim_start_matches('-') == name;
+    match (name, value) {
+        ("fit", "off") => None,
         // Those that guess from n-grams need no second model.
-        ("--spec-type", _)
-            if value.split(',').all(|it| it == "none" || it.starts_with("ngram")) =>
-        {
+        ("spec-type", _) if value.split(',').all(|it| it == "none" || it.starts_with("ngram")) => {
             None
         }
         // Each such preset names a model and its settings.
-        _ if flag.starts_with("--fim-") || flag.ends_with("b-default") => Some(Effect::Moves),
-        _ => EFFECTS.iter().find(|(names, _)| names.split(' ').any(|it| it == flag)).map(|it| it.1),
+        _ if name.starts_with("fim-") || name.ends_with("-default") && name != "spec-default" => {
+            Some(("", Effect::Moves))
+        }
+        _ => EFFECTS.into_iter().find(|(flags, _)| flags.split(' ').any(is_named)),
     }
 }

@@ -1,12 +1,13 @@
 //! What the user asks of a plan.
 
 mod extra;
+mod outside;
 
 use barswap_core::layout::LayoutError;
 use barswap_core::size::MIB;
 use barswap_core::text::{counted, joined};
 use barswap_core::{CardIndex, DieIndex};
-pub use extra::variable_that_moves_memory;
+pub use outside::Setting;
 
 use crate::model::{MAX_CONTEXT, MAX_SEQUENCES, ModelError};
 use crate::settings::{CacheType, SplitMode};
@@ -102,6 +103,15 @@ impl Request {
             return Err(RequestError::Empty);
         }
         Ok(extra::check(&self.extra_args, self.margin > DEFAULT_MARGIN)?)
+    }
+
+    /// Whether llama-server, given `args`, would still take a setting that falsifies the plan.
+    pub(crate) fn check_outside(
+        &self,
+        settings: &[Setting],
+        args: &[String],
+    ) -> Result<(), RequestError> {
+        Ok(extra::check_outside(settings, args, self.margin > DEFAULT_MARGIN)?)
     }
 
     /// The options of `barswap plan` that ask for this, without the flags after `--`.

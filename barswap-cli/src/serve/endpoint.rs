@@ -1,0 +1,248 @@
+//! Where one model answers, and whom. `serve` takes these settings over from llama-server, whether
+//! they come from its flags, its variables or its config files.
+
+use std::fs::File;
+use std::io::Read;
+use std::net::{SocketAddr, TcpListener};
+use std::path::Path;
+use std::str::FromStr;
+
+use anyhow::{Context, Result, bail, ensure};
+use barswap_core::file;
+use barswap_plan::Request;
+use barswap_plan::request::{MAX_UBATCH, PORT_MACRO, Setting};
+use hyper::header::HeaderValue;
+
+use super::front::{Access, parse_origin};
+use super::{Serve, net};
+
+const LOOPBACK: &str = "127.0.0.1";
+/// With any of these, a client can run programs.
+const TOOLS: &str =
+    "--tools -ag --agent --mcp-servers-config --mcp-servers-json --ui-mcp-proxy --webui-mcp-proxy";
+/// How many requests an engine gets beyond those that it can work on.
+const SPARE_REQUESTS: u32 = 8;
+/// Its threads that no long request can take, so that the watchdog is always answered.
+const SPARE_THREADS: u32 = 4;
+
+pub struct Endpoint {
+    /// From a models file.
+    pub name: Option<String>,
+    host: String,
+    pub port: u16,
+    /// llama-server's `--api-prefix`.
+    pub prefix: String,
+    keys: Vec<String>,
+    /// The engines know only this one, which the front sends in place of a client's.
+    engine_key: Option<String>,
+    origins: Vec<String>,
+    /// Whether there are tools, and the user has not opened them to all.
+    guards_tools: bool,
+    names_context_shift: bool,
+    /// For each instance.
+    pub requests_at_once: u32,
+    /// The most tokens that an engine works on without a sign of progress.
+    pub batch: u32,
+}
+
+impl Endpoint {
+    /// Takes its own flags out of the request. `keys` are for every model.
+    pub fn take(
+        args: &Serve,
+        keys: &[String],
+        name: Option<String>,
+        port: u16,
+        request: &mut Request,
+    ) -> Result<Self> {
+        let mut given = Given { args: &mut request.extra_args, outside: Setting::all() };
+        if let Some(source) = given.find("--ssl-key-file --ssl-cert-file") {
+            bail!("serve speaks no TLS; leave out {source}, and put a proxy in front");
+        }
+        if let Some(source) = given.find("--connect") {
+            bail!("{source} would let clients go round serve; leave it out");
+        }
+        if let Some(source) = given.find("--sleep-idle-seconds") {
+            ensure!(args.remote.is_empty(), "{source} would let go of the remotes; leave it out");
+        }
+        let host = given.take_flags("--host")?.pop().or_else(|| args.host.clone());
+        let port = match given.take_flags("--port")?.iter().rfind(|port| *port != PORT_MACRO) {
+            Some(port) => port.parse().ok().context("--port needs a number up to 65535")?,
+            None => port,
+        };
+
+        let mut keys = keys.to_vec();
+        for list in given.take("--api-key")? {
+            keys.extend(list.split(',').filter(|key| !key.is_empty()).map(str::to_owned));
+        }
+        for file in given.take("--api-key-file")? {
+            keys.extend(read_keys(file.as_ref())?);
+        }
+        let mut origins = args.allow_origin.clone();
+        if let Some(list) = given.take("--cors-origins")?.pop().filter(|it| it != "localhost") {
+            for origin in list.split(',') {
+                origins.push(parse_origin(origin).context("cannot read --cors-origins")?);
+            }
+        }
+        let prefix = given.take("--api-prefix")?.pop().unwrap_or_default();
+        ensure!(
+            prefix.is_empty()
+                || prefix.starts_with('/') && prefix.bytes().all(|byte| byte.is_ascii_graphic()),
+            "--api-prefix needs a path such as /llama"
+        );
+        let threads = given.last_number("--threads-http").unwrap_or(0);
+        given.take_flags("--threads-http")?;
+        let endpoint = Self {
+            name,
+            host: host.unwrap_or_else(|| LOOPBACK.to_owned()),
+            port,
+            engine_key: (!keys.is_empty()).then(random_key).transpose()?,
+            keys,
+            origins,
+            guards_tools: given.find(TOOLS).is_some()
+                && given.find("--allow-unauthenticated-tools").is_none(),
+            names_context_shift: given.find("--context-shift").is_some()
+                || given.outside.iter().any(|it| it.is_among("--no-context-shift")),
+            requests_at_once: request.sequences.saturating_add(SPARE_REQUESTS).max(threads),
+            batch: given.last_number("-b --batch-size").unwrap_or(MAX_UBATCH),
+            prefix,
+        };
+        if !endpoint.prefix.is_empty() {
+            request.extra_args.extend(["--api-prefix".to_owned(), endpoint.prefix.clone()]);
+        }
+        request.extra_args.extend(["--port", PORT_MACRO].map(str::to_owned));
+        Ok(endpoint)
+    }
+
+    pub fn bind(&self) -> Result<TcpListener> {
+        let host = self.host.trim_matches(['[', ']']);
+        net::bind(net::resolve(host, self.port)?[0], "--host or --port")
+    }
+
+    /// Whom to answer at this address, which systemd may have chosen. It warns if that is anyone.
+    pub fn access(&self, address: SocketAddr) -> Result<Access> {
+        let own_user_only = self.guards_tools && self.keys.is_empty();
+        if self.keys.is_empty() && !address.ip().to_canonical().is_loopback() {
+            ensure!(
+                !own_user_only,
+                "llama-server's tools would let whoever reaches {address} run programs as you; \
+                 give --api-key-file, or leave out --host"
+            );
+            eprintln!(
+                "barswap: Warning: whoever reaches {address} can use the model. --api-key-file \
+                 asks them for a key."
+            );
+        }
+        let own_name = nix::unistd::gethostname()?.to_string_lossy().into_owned();
+        Ok(Access {
+            prefix: self.prefix.clone(),
+            keys: self.keys.clone(),
+            engine_key: self.authorization(),
+            origins: self.origins.clone(),
+            names: [&self.host, &own_name].map(|name| name.to_lowercase()).into(),
+            own_user_only,
+        })
+    }
+
+    /// The header that the engines accept.
+    pub fn authorization(&self) -> Option<HeaderValue> {
+        HeaderValue::from_str(&format!("Bearer {}", self.engine_key.as_ref()?)).ok()
+    }
+
+    /// Unlike flags, these are hidden from other users, and a build that lacks one ignores it.
+    pub fn engine_variables(&self) -> impl Iterator<Item = (String, String)> {
+        let threads = self.requests_at_once.saturating_add(SPARE_THREADS);
+        let variables = [
+            ("LLAMA_API_KEY", self.engine_key.clone()),
+            ("LLAMA_ARG_THREADS_HTTP", Some(threads.to_string())),
+            // The watchdog reads an engine's progress there.
+            ("LLAMA_ARG_ENDPOINT_METRICS", Some("1".to_owned())),
+            // Old builds would drop the middle of a full context in silence.
+            ("LLAMA_ARG_NO_CONTEXT_SHIFT", (!self.names_context_shift).then(|| "1".to_owned())),
+        ];
+        variables.into_iter().filter_map(|(name, value)| Some((name.to_owned(), value?)))
+    }
+}
+
+/// Refuses a secret among the flags on `serve`'s own command line.
+pub fn check_for_secrets(request: &Request) -> Result<()> {
+    let places = [("--api-key", "a file for --api-key-file"), ("-hft --hf-token", "HF_TOKEN")];
+    for (flags, place) in places {
+        if let Some(flag) = request.extra_args.iter().find_map(|word| flag_among(word, flags)) {
+            bail!("every user can read a command line, so put the value of {flag} in {place}");
+        }
+    }
+    Ok(())
+}
+
+/// One key a line. Blank lines and those that start with `#` do not count.
+pub fn read_keys(path: &Path) -> Result<Vec<String>> {
+    let parse = |text: &str| {
+        let lines = text.trim_start_matches('\u{feff}').split(['\r', '\n']).map(str::trim);
+        let keys = lines.filter(|line| !line.is_empty() && !line.starts_with('#'));
+        let keys: Vec<_> = keys.map(str::to_owned).collect();
+        if keys.is_empty() {
+            return Err("it has no key; `openssl rand -hex 32` makes one".to_owned());
+        }
+        Ok(keys)
+    };
+    Ok(file::load(path, parse)?)
+}
+
+fn random_key() -> Result<String> {
+    let mut bytes = [0; 32];
+    File::open("/dev/urandom")
+        .and_then(|mut source| source.read_exact(&mut bytes))
+        .context("cannot read /dev/urandom")?;
+    Ok(hex::encode(bytes))
+}
+
+/// Which of `flags`, separated by spaces, a word is. llama.cpp reads an underscore as a hyphen.
+fn flag_among<'a>(word: &str, flags: &'a str) -> Option<&'a str> {
+    let name = word.split('=').next()?.replace('_', "-");
+    flags.split(' ').find(|flag| *flag == name)
+}
+
+/// All that llama-server would be told.
+struct Given<'a> {
+    args: &'a mut Vec<String>,
+    outside: Vec<Setting>,
+}
+
+impl Given<'_> {
+    /// What turns one of these on.
+    fn find(&self, flags: &str) -> Option<String> {
+        let flag = self.args.iter().find_map(|word| flag_among(word, flags));
+        let setting = self.outside.iter().find(|it| it.is_among(flags) && !it.is_off());
+        flag.map(str::to_owned).or(setting.map(|it| it.source.clone()))
+    }
+
+    /// Removes these flags, and returns their values.
+    fn take_flags(&mut self, flags: &str) -> Result<Vec<String>> {
+        let mut values = Vec::new();
+        let mut words = std::mem::take(self.args).into_iter();
+        while let Some(word) = words.next() {
+            let Some(flag) = flag_among(&word, flags) else {
+                self.args.push(word);
+                continue;
+            };
+            let value = word.split_once('=').map(|(_, value)| value.to_owned());
+            let value = value.or_else(|| words.next());
+            values.push(value.with_context(|| format!("{flag} needs a value"))?);
+        }
+        Ok(values)
+    }
+
+    /// As [`Self::take_flags`], after the values from outside.
+    fn take(&mut self, flags: &str) -> Result<Vec<String>> {
+        let outside = self.outside.iter().filter(|it| it.is_among(flags) && !it.value.is_empty());
+        let mut values: Vec<_> = outside.map(|it| it.value.clone()).collect();
+        values.extend(self.take_flags(flags)?);
+        Ok(values)
+    }
+
+    fn last_number<T: FromStr>(&self, flags: &str) -> Option<T> {
+        let pair = self.args.windows(2).rfind(|pair| flag_among(&pair[0], flags).is_some());
+        let setting = self.outside.iter().rfind(|it| it.is_among(flags));
+        pair.map(|pair| &pair[1]).or(setting.map(|it| &it.value))?.parse().ok()
+    }
+}

@@ -1,0 +1,178 @@
+//! Whom an endpoint answers.
+//!
+//! A browser lets any page send requests to any address, and says in `Origin` whose page it is. A
+//! page can also point its own name at loopback, and then only `Host` gives it away.
+
+use std::net::IpAddr;
+
+use anyhow::{Result, ensure};
+use hyper::body::{Body, Incoming};
+use hyper::header::{self, HeaderMap, HeaderValue};
+use hyper::{Method, Request, StatusCode};
+use subtle::ConstantTimeEq;
+
+const ANY_ORIGIN: &str = "*";
+/// The endings of the files of llama-server's web page, which must load before it can ask for a key.
+const PAGE_FILES: [&str; 10] =
+    [".html", ".js", ".css", ".json", ".webmanifest", ".svg", ".png", ".ico", ".woff2", ".wasm"];
+
+pub struct Access {
+    pub prefix: String,
+    /// If there are none, no key is asked for.
+    pub keys: Vec<String>,
+    pub engine_key: Option<HeaderValue>,
+    /// Those that are allowed besides the endpoint's own, in lower case.
+    pub origins: Vec<String>,
+    /// What this host is called, in lower case.
+    pub names: Vec<String>,
+    /// For tools without a key, with which any local user could run programs as this one.
+    pub own_user_only: bool,
+}
+
+/// Why a request gets no answer from an engine.
+#[derive(Clone, Copy)]
+pub enum Refusal {
+    Host,
+    Origin,
+    User,
+    Key,
+    NoInstance,
+    EngineFailed,
+}
+
+impl Refusal {
+    /// The status, llama-server's name for such an error, and the message.
+    pub fn describe(self) -> (StatusCode, &'static str, &'static str) {
+        let forbidden = |message| (StatusCode::FORBIDDEN, "permission_error", message);
+        match self {
+            Self::Host => forbidden(
+                "This is not the server's name. `barswap serve --allow-origin http://NAME` allows it",
+            ),
+            Self::Origin => forbidden(
+                "Other sites' pages are refused. `barswap serve --allow-origin ORIGIN` allows one",
+            ),
+            Self::User => forbidden(
+                "Tools are on, so other users need a key. `barswap serve --api-key-file` sets one",
+            ),
+            Self::Key => (StatusCode::UNAUTHORIZED, "authentication_error", "Invalid API Key"),
+            Self::NoInstance => {
+                (StatusCode::SERVICE_UNAVAILABLE, "unavailable_error", "No instance is ready")
+            }
+            Self::EngineFailed => {
+                (StatusCode::BAD_GATEWAY, "server_error", "The engine failed; try again")
+            }
+        }
+    }
+}
+
+/// As a browser writes it: in lower case, and with no path or usual port.
+pub fn parse_origin(text: &str) -> Result<String> {
+    let origin = text.trim().trim_end_matches('/').to_lowercase();
+    let is_host = |host: &str| {
+        !host.is_empty() && host.chars().all(|c| c.is_ascii_alphanumeric() || "-._:[]".contains(c))
+    };
+    ensure!(
+        origin == ANY_ORIGIN || origin.split_once("://").is_some_and(|(_, host)| is_host(host)),
+        "write an origin such as https://chat.example.org or http://localhost:3000, or `*`"
+    );
+    let usual_port = if origin.starts_with("https:") { ":443" } else { ":80" };
+    Ok(origin.strip_suffix(usual_port).unwrap_or(&origin).to_owned())
+}
+
+/// Whether a request only reads, and so is soon answered.
+pub fn is_look(request: &Request<Incoming>) -> bool {
+    matches!(*request.method(), Method::GET | Method::HEAD)
+        && request.body().is_end_stream()
+        && !request.headers().contains_key(header::UPGRADE)
+}
+
+impl Access {
+    /// Refuses what another site's page has sent.
+    pub fn check_site(
+        &self,
+        request: &Request<Incoming>,
+        on_loopback: bool,
+    ) -> Result<(), Refusal> {
+        // On a network, the key is the guard, and no page has it.
+        if self.allows(ANY_ORIGIN) || !on_loopback && !self.keys.is_empty() {
+            return Ok(());
+        }
+        let text = |name: &str| {
+            let value = request.headers().get(name)?;
+            Some(String::from_utf8_lossy(value.as_bytes()).to_lowercase())
+        };
+        let host = text("host");
+        if on_loopback && host.as_ref().is_some_and(|host| !self.answers_to(host)) {
+            return Err(Refusal::Host);
+        }
+        let is_allowed = match (text("origin"), text("sec-fetch-site").as_deref()) {
+            (Some(origin), _) => {
+                let is_own = |(_, own): (&str, &str)| Some(own) == host.as_deref();
+                self.allows(&origin) || origin.split_once("://").is_some_and(is_own)
+            }
+            // An image or a script has no origin. Another site may only link to the web page.
+            (None, Some("cross-site" | "same-site")) => {
+                text("sec-fetch-mode").is_some_and(|mode| mode == "navigate")
+                    && self.looks_at(request).is_some_and(is_page)
+            }
+            (None, _) => true,
+        };
+        if is_allowed { Ok(()) } else { Err(Refusal::Origin) }
+    }
+
+    /// Returns the key to give the engine. The page's files get none, so it has the last word there.
+    pub fn check_key(&self, request: &Request<Incoming>) -> Result<Option<&HeaderValue>, Refusal> {
+        let path = self.looks_at(request);
+        if self.keys.is_empty()
+            || self.has_key(request.headers())
+            || matches!(path, Some("/health" | "/v1/health"))
+        {
+            Ok(self.engine_key.as_ref())
+        } else if path.is_some_and(is_page) {
+            Ok(None)
+        } else {
+            Err(Refusal::Key)
+        }
+    }
+
+    fn has_key(&self, headers: &HeaderMap) -> bool {
+        let mut offered =
+            ["authorization", "x-api-key"].into_iter().filter_map(|it| headers.get(it));
+        offered.any(|value| {
+            let value = value.as_bytes();
+            let value = value.strip_prefix(b"Bearer ").unwrap_or(value);
+            self.keys.iter().any(|key| key.as_bytes().ct_eq(value).into())
+        })
+    }
+
+    /// The path after the prefix, if the request only reads.
+    fn looks_at<'a>(&self, request: &'a Request<Incoming>) -> Option<&'a str> {
+        request.uri().path().strip_prefix(&self.prefix).filter(|_| is_look(request))
+    }
+
+    fn allows(&self, origin: &str) -> bool {
+        self.origins.iter().any(|allowed| allowed == origin)
+    }
+
+    /// No other site can make a bare address, or a name under localhost, its own.
+    fn answers_to(&self, host: &str) -> bool {
+        let name = name_of(host);
+        let mut origins = self.origins.iter().filter_map(|origin| origin.split_once("://"));
+        name.parse::<IpAddr>().is_ok()
+            || name.rsplit('.').next() == Some("localhost")
+            || self.names.iter().any(|own| own == name)
+            || origins.any(|(_, host)| name_of(host) == name)
+    }
+}
+
+fn is_page(path: &str) -> bool {
+    matches!(path, "" | "/") || PAGE_FILES.iter().any(|ending| path.ends_with(ending))
+}
+
+/// Without the port, or the brackets of an IPv6 address.
+fn name_of(host: &str) -> &str {
+    match host.strip_prefix('[') {
+        Some(address) => address.split_once(']').map_or(host, |(address, _)| address),
+        None => host.split_once(':').map_or(host, |(name, _)| name),
+    }
+}

@@ -1,0 +1,186 @@
+//! Passing one request to an engine, and its reply back.
+
+use std::error::Error;
+use std::sync::{Arc, Mutex, PoisonError};
+use std::time::Duration;
+
+use http_body_util::combinators::BoxBody;
+use http_body_util::{BodyExt, Full};
+use hyper::body::{Body, Bytes, Incoming};
+use hyper::client::conn::http1;
+use hyper::header::{self, HeaderMap, HeaderValue};
+use hyper::upgrade::{self, OnUpgrade};
+use hyper::{Method, Request, Response, StatusCode, Uri, Version};
+use hyper_util::rt::TokioIo;
+use serde_json::json;
+use tokio::net::UnixStream;
+
+use super::access::{Access, Refusal, is_look};
+use super::balancer::{Balancer, Ticket, Wanted};
+use crate::serve::net;
+
+/// These are about one connection, and not about the message.
+const HOP_HEADERS: [&str; 7] = [
+    "connection",
+    "keep-alive",
+    "proxy-connection",
+    "te",
+    "trailer",
+    "transfer-encoding",
+    "expect",
+];
+/// The front has judged these. The engine, which sees every client as local, must not judge again.
+const JUDGED_HEADERS: [&str; 4] = ["origin", "sec-fetch-site", "sec-fetch-mode", "x-api-key"];
+/// How long the body of a refused request is read.
+const LINGER: Duration = Duration::from_secs(1);
+
+type Reply = Response<BoxBody<Bytes, hyper::Error>>;
+
+/// One client's connection.
+pub struct Connection {
+    pub access: Arc<Access>,
+    pub balancer: Arc<Balancer>,
+    pub on_loopback: bool,
+    pub is_stranger: bool,
+    pub last_instance: Mutex<Option<usize>>,
+}
+
+impl Connection {
+    pub async fn answer(&self, request: Request<Incoming>) -> Reply {
+        if self.is_stranger {
+            return refuse(request, Refusal::User).await;
+        }
+        if let Err(refusal) = self.access.check_site(&request, self.on_loopback) {
+            return refuse(request, refusal).await;
+        }
+        let origin = request.headers().get(header::ORIGIN).cloned();
+        let mut reply = match self.access.check_key(&request) {
+            // A browser asks this first, and sends no key with it.
+            _ if request.method() == Method::OPTIONS => preflight(request.headers()),
+            Ok(key) => self.forward(request, key).await,
+            Err(refusal) => refuse(request, refusal).await,
+        };
+        let headers = reply.headers_mut();
+        headers.remove(header::ACCESS_CONTROL_ALLOW_ORIGIN);
+        if let Some(origin) = origin {
+            headers.insert(header::ACCESS_CONTROL_ALLOW_ORIGIN, origin);
+            headers.insert(header::ACCESS_CONTROL_ALLOW_CREDENTIALS, text("true"));
+            headers.append(header::VARY, text("Origin"));
+        }
+        reply
+    }
+
+    async fn forward(&self, mut request: Request<Incoming>, key: Option<&HeaderValue>) -> Reply {
+        let Some((ticket, engine)) = self.connect(!is_look(&request)).await else {
+            return refuse(request, Refusal::NoInstance).await;
+        };
+        let client_upgrade = upgrade::on(&mut request);
+        *request.version_mut() = Version::HTTP_11;
+        *request.uri_mut() =
+            request.uri().path_and_query().cloned().map_or_else(Uri::default, Uri::from);
+        let headers = request.headers_mut();
+        for name in HOP_HEADERS.into_iter().chain(JUDGED_HEADERS) {
+            headers.remove(name);
+        }
+        if let Some(key) = key {
+            headers.insert(header::AUTHORIZATION, key.clone());
+        }
+
+        let Ok(mut reply) = send(engine, request).await else {
+            return error(Refusal::EngineFailed);
+        };
+        *reply.version_mut() = Version::HTTP_11;
+        if reply.status() == StatusCode::SWITCHING_PROTOCOLS {
+            tokio::spawn(join(client_upgrade, upgrade::on(&mut reply), ticket));
+            return reply.map(BodyExt::boxed);
+        }
+        for name in HOP_HEADERS {
+            reply.headers_mut().remove(name);
+        }
+        // When the client leaves, this is dropped, and the engine stops working for it.
+        let keep_ticket = move |frame| {
+            let _ = &ticket;
+            frame
+        };
+        reply.map(|body| body.map_frame(keep_ticket).boxed())
+    }
+
+    async fn connect(&self, is_work: bool) -> Option<(Ticket, UnixStream)> {
+        let last = || self.last_instance.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut wanted = Wanted { is_work, preferred: *last(), except: Vec::new() };
+        loop {
+            let ticket = self.balancer.take(&wanted).await?;
+            let Ok(engine) = net::reach_unix(&ticket.socket).await else {
+                wanted.except.push(ticket.instance);
+                continue;
+            };
+            *last() = Some(ticket.instance);
+            return Some((ticket, engine));
+        }
+    }
+}
+
+/// Each request has a connection of its own, since an idle one would keep an engine's thread.
+pub async fn send<B>(
+    engine: UnixStream,
+    mut request: Request<B>,
+) -> hyper::Result<Response<Incoming>>
+where
+    B: Body<Data: Send, Error: Into<Box<dyn Error + Send + Sync>>> + Send + 'static,
+{
+    let headers = request.headers_mut();
+    let afterwards = if headers.contains_key(header::UPGRADE) { "Upgrade" } else { "close" };
+    headers.insert(header::CONNECTION, text(afterwards));
+    headers.insert(header::HOST, text("localhost"));
+    let mut client = http1::Builder::new();
+    client.preserve_header_case(true).title_case_headers(true);
+    let (mut sender, connection) = client.handshake(TokioIo::new(engine)).await?;
+    tokio::spawn(connection.with_upgrades());
+    sender.send_request(request).await
+}
+
+/// Passes a WebSocket's bytes both ways.
+async fn join(client: OnUpgrade, engine: OnUpgrade, _ticket: Ticket) -> anyhow::Result<()> {
+    let (mut client, mut engine) = (TokioIo::new(client.await?), TokioIo::new(engine.await?));
+    tokio::io::copy_bidirectional(&mut client, &mut engine).await?;
+    Ok(())
+}
+
+fn preflight(asked: &HeaderMap) -> Reply {
+    let mut reply = Reply::default();
+    for (question, answer) in [
+        (header::ACCESS_CONTROL_REQUEST_METHOD, header::ACCESS_CONTROL_ALLOW_METHODS),
+        (header::ACCESS_CONTROL_REQUEST_HEADERS, header::ACCESS_CONTROL_ALLOW_HEADERS),
+    ] {
+        if let Some(value) = asked.get(question) {
+            reply.headers_mut().insert(answer, value.clone());
+        }
+    }
+    reply
+}
+
+async fn refuse(request: Request<Incoming>, refusal: Refusal) -> Reply {
+    // Closing with the request unread would reset the connection, and lose the answer.
+    let mut body = request.into_body();
+    let drain = async { while let Some(Ok(_)) = body.frame().await {} };
+    let _ = tokio::time::timeout(LINGER, drain).await;
+    error(refusal)
+}
+
+/// In llama-server's form, so that clients understand it.
+fn error(refusal: Refusal) -> Reply {
+    let (status, kind, message) = refusal.describe();
+    let body = json!({ "error": { "code": status.as_u16(), "message": message, "type": kind } });
+    let mut reply =
+        Reply::new(Full::from(body.to_string()).map_err(|never| match never {}).boxed());
+    *reply.status_mut() = status;
+    reply.headers_mut().insert(header::CONTENT_TYPE, text("application/json"));
+    if status.is_server_error() {
+        reply.headers_mut().insert(header::RETRY_AFTER, text("1"));
+    }
+    reply
+}
+
+fn text(value: &'static str) -> HeaderValue {
+    HeaderValue::from_static(value)
+}
