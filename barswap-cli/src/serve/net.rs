@@ -75,7 +75,7 @@ impl Folder {
         // The path must leave room for a socket's name, and llama-server splits it at commas.
         let suits = |path: &str| path.len() < MAX_PATH_BYTES / 2 && !path.contains([',', '"']);
         let parent = Some(std::env::temp_dir())
-            .filter(|path| path.is_absolute() && path.to_str().is_some_and(suits))
+            .filter(|path| path.is_absolute() && path.is_dir() && path.to_str().is_some_and(suits))
             .unwrap_or_else(|| "/tmp".into());
         let folder = tempfile::Builder::new()
             .prefix("barswap-serve-")

@@ -3,7 +3,7 @@
 use std::net::{Ipv4Addr, SocketAddrV4};
 use std::path::Path;
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, anyhow, bail, ensure};
 use barswap_core::text::{counted, joined};
 use barswap_plan::Request;
 use barswap_plan::plan::RpcServer;
@@ -41,7 +41,7 @@ pub fn lend(socket: &Path, args: &Serve, output: Output) -> Result<()> {
             Listen::Path(first) => {
                 let path = if number == 0 { first.clone() } else { format!("{first}.{number}") };
                 net::bind_unix(path.as_ref())
-                    .map_err(|error| anyhow::anyhow!("{error:#}; choose another with --listen"))?;
+                    .map_err(|error| anyhow!("{error:#}; choose another with --listen"))?;
                 (path.clone(), Address::Unix(path.into()))
             }
             Listen::Port(first) => {

@@ -90,7 +90,8 @@ fn stream(address: &str) -> f64 {
         "stream": true, "ignore_eos": true, "cache_prompt": false,
     })
     .to_string();
-    let head = "POST /completion HTTP/1.1\r\nHost: here\r\nConnection: close\r\nContent-Length";
+    let head =
+        "POST /completion HTTP/1.1\r\nHost: localhost\r\nConnection: close\r\nContent-Length";
     let (request, began) = (format!("{head}: {}\r\n\r\n{body}", body.len()), Instant::now());
     let mut connection = TcpStream::connect(address).expect("it listens");
     connection.write_all(request.as_bytes()).expect("it reads");

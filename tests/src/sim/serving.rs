@@ -61,6 +61,15 @@ impl Drop for Serving {
     }
 }
 
+/// A reply's status, and its whole text with the headers. `arguments` are curl's.
+#[track_caller]
+pub fn fetch(url: &str, arguments: &[&str]) -> (u16, String) {
+    let mut curl = Command::new("curl");
+    curl.args(["-sSi", "-m", "50", "--noproxy", "*", url]).args(arguments);
+    let reply = crate::host::stdout_of(&mut curl);
+    (reply.split(' ').nth(1).unwrap().parse().unwrap(), reply)
+}
+
 /// The body of a chat request whose answer names Paris.
 pub fn question() -> Value {
     json!({

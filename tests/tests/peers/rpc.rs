@@ -11,7 +11,8 @@ use barswap_tests::sim::daemon::{Daemon, eventually};
 use barswap_tests::sim::sandbox::Sandbox;
 use barswap_tests::sim::serving::{Serving, chat};
 use barswap_tests::vm::ggml_windows;
-use nix::sys::signal::Signal;
+use nix::sys::signal::{Signal, kill};
+use nix::unistd::Pid;
 
 /// With so wide a margin, the model needs several cards.
 const SERVE: &str = "serve m.gguf --port 0 --ctx 512 --ubatch 32 --margin 11385M";
@@ -85,11 +86,62 @@ fn more_dies_than_slots_answer_and_nothing_listens_beyond_loopback() {
     assert!(chat(host.command("curl"), &url).contains("Paris"));
     let leases = host.sandbox.status().leases;
     assert!(leases.len() > 1 && leases.iter().all(|lease| lease.shared), "{leases:?}");
+    // The endpoint and a gate for each card are serve's. llama.cpp itself has no port.
+    let owners = stdout_of(host.command("ss").arg("-Hltnp"));
+    assert!(owners.lines().all(|line| line.contains("((\"barswap\"")), "{owners}");
     let listeners = host.listeners();
-    assert_eq!(listeners.len(), leases.len() + 2);
+    assert_eq!(listeners.len(), leases.len() + 1);
     assert!(listeners.iter().all(|it| it.starts_with("127.0.0.1:")), "{listeners:?}");
     serving.stop(Signal::SIGTERM);
     assert_eq!(host.sandbox.lease_numbers(), [0; 0]);
+}
+
+#[test]
+#[ignore = "needs a build of llama.cpp: tests/run --full"]
+fn a_worker_lends_through_unix_sockets_or_its_guarded_ports_and_its_death_is_noticed() {
+    let host = Host::new(None);
+    let socket = host.sandbox.path("w.sock").display().to_string();
+    for (listen, remotes, ports) in [
+        ("w.sock", format!("--remote {socket},{socket}.1"), 0),
+        ("50052", "--remote 127.0.0.1:50052,127.0.0.1:50053".to_owned(), 2),
+    ] {
+        let lend = format!("serve --worker --card 0 --card 1 --listen {listen}");
+        let mut worker = Serving::spawn(&mut host.barswap(&lend));
+        assert_eq!(worker.announcement(), remotes);
+        assert_eq!(host.listeners().len(), ports);
+        let mut serve = host.barswap(&format!("serve m.gguf --port 0 --ctx 512 {remotes}"));
+        let mut serving = Serving::spawn(serve.env("BARSWAP_SOCKET", "none"));
+        assert!(chat(host.command("curl"), &serving.announcement()).contains("Paris"));
+        worker.stop(Signal::SIGTERM);
+        serving.wait_for_log("has gone", 1);
+        serving.stop(Signal::SIGTERM);
+    }
+}
+
+#[test]
+#[ignore = "needs a build of llama.cpp: tests/run --full"]
+fn a_real_engine_whose_rpc_server_has_stopped_is_restarted() {
+    let host = Host::new(None);
+    let lend = "serve --worker --card 0 --listen w.sock";
+    let mut worker = Serving::spawn(&mut host.barswap(lend));
+    let remote = worker.announcement();
+    let mut serve = host.barswap(&format!("serve m.gguf --port 0 --ctx 512 {remote}"));
+    serve.args(["--hung-after", "1s", "--", "-b", "32"]).env("BARSWAP_SOCKET", "none");
+    let mut serving = Serving::spawn(&mut serve);
+    let url = serving.announcement();
+
+    // As with a GPU that is stuck, llama-server goes on answering /health.
+    let server = Pid::from_raw(host.sandbox.status().leases[0].processes[0].pid);
+    kill(server, Signal::SIGSTOP).unwrap();
+    let mut curl = host.command("curl");
+    curl.args(["-sf", "--noproxy", "*", "--json", r#"{"prompt": "Once"}"#]);
+    assert!(!Background::spawn(curl.arg(format!("{url}/completion"))).wait().success());
+    serving.wait_for_log("hangs: its work has stood still", 1);
+    kill(server, Signal::SIGCONT).unwrap();
+    serving.wait_for_log("ready again", 1);
+    stdout_of(host.command("curl").args(["-sf", "--noproxy", "*", &format!("{url}/v1/models")]));
+    serving.stop(Signal::SIGTERM);
+    worker.stop(Signal::SIGTERM);
 }
 
 #[test]

@@ -12,7 +12,7 @@ use barswap_tests::sim::serving::Serving;
 use nix::sys::signal::{Signal, kill, killpg};
 use nix::unistd::Pid;
 
-const SERVE: &str = "serve m.gguf --server ./engine --ctx 2K";
+pub const SERVE: &str = "serve m.gguf --server ./engine --ctx 2K";
 
 pub fn sandbox() -> Sandbox {
     let sandbox = Sandbox::k80x8();
@@ -21,14 +21,14 @@ pub fn sandbox() -> Sandbox {
     sandbox
 }
 
-fn serve(sandbox: &Sandbox, options: &str) -> Serving {
+pub fn serve(sandbox: &Sandbox, options: &str) -> Serving {
     Serving::spawn(&mut sandbox.barswap(&format!("{SERVE} --port 0 {options}")))
 }
 
 /// The process that answers, or `None` for a 503, and the open connection.
-fn ask(url: &str, path: &str) -> (Option<Pid>, BufReader<TcpStream>) {
+pub fn ask(url: &str, path: &str) -> (Option<Pid>, BufReader<TcpStream>) {
     let mut stream = TcpStream::connect(url.strip_prefix("http://").unwrap()).unwrap();
-    write!(stream, "GET {path} HTTP/1.0\r\n\r\n").unwrap();
+    write!(stream, "POST {path} HTTP/1.0\r\n\r\n").unwrap();
     let mut reader = BufReader::new(stream);
     let mut lines = (&mut reader).lines().map(Result::unwrap);
     if lines.next().unwrap().contains(" 503 ") {
@@ -39,14 +39,14 @@ fn ask(url: &str, path: &str) -> (Option<Pid>, BufReader<TcpStream>) {
 }
 
 /// As [`ask`], and waits until the connection has closed.
-fn answerer(url: &str) -> Option<Pid> {
+pub fn answerer(url: &str) -> Option<Pid> {
     let (process, mut reader) = ask(url, "/dies");
     std::io::copy(&mut reader, &mut std::io::sink()).unwrap();
     process
 }
 
 #[test]
-fn a_connection_goes_to_the_least_busy_healthy_instance_and_streams() {
+fn a_request_goes_to_the_least_busy_healthy_instance_and_streams() {
     let sandbox = sandbox();
     let _daemon = sandbox.start();
     let mut serving = serve(&sandbox, "--instances 3");

@@ -1,0 +1,98 @@
+//! `serve` restarts an engine that hangs, and no other.
+
+use std::fs;
+use std::io::Write;
+use std::net::TcpStream;
+use std::process::Command;
+use std::thread::sleep;
+use std::time::Duration;
+
+use barswap_tests::binary;
+use barswap_tests::sim::daemon::eventually;
+use barswap_tests::sim::serving::Serving;
+use nix::sys::signal::{Signal, kill};
+
+use crate::supervising::{answerer, sandbox, serve};
+
+/// Work may then stand still for 10 s.
+const IMPATIENT: &str = "--hung-after 500ms -- -b 1";
+
+#[test]
+fn a_hung_engine_is_restarted_and_its_stuck_clients_do_not_stop_another_model() {
+    let sandbox = sandbox();
+    let _daemon = sandbox.start();
+    let models = "[[model]]\nname = 'a'\npath = 'm.gguf'\n[[model]]\nname = 'b'\npath = 'm.gguf'";
+    fs::write(sandbox.path("m.toml"), models).unwrap();
+    // The clients below are more than it has descriptors for.
+    let mut serve = Command::new("prlimit");
+    serve.arg("--nofile=128").arg(binary("barswap")).current_dir(sandbox.path(""));
+    serve.args("serve m.toml --server ./engine --port 0 --hung-after 5s".split(' '));
+    let mut serving = Serving::spawn(serve.env("BARSWAP_SOCKET", sandbox.socket()));
+    let text = serving.announcement();
+    let urls: Vec<_> = text.lines().map(|line| line.split_once(' ').unwrap().0).collect();
+    let (hung, healthy) = (answerer(urls[0]).unwrap(), answerer(urls[1]).unwrap());
+
+    kill(hung, Signal::SIGSTOP).unwrap();
+    let stuck = |_| {
+        let mut client = TcpStream::connect(urls[0].strip_prefix("http://").unwrap()).unwrap();
+        client.write_all(b"POST /dies HTTP/1.0\r\n\r\n").unwrap();
+        client
+    };
+    let _clients = Vec::from_iter((0..130).map(stuck));
+    assert_eq!(answerer(urls[1]), Some(healthy));
+    assert!(!serving.log().contains("hangs"), "the other model had to wait for the restart");
+
+    serving.wait_for_log("a: llama-server hangs: it has neither answered nor run for 5 s", 1);
+    assert_ne!(eventually("it answers again", || answerer(urls[0])), hung);
+    assert_eq!(answerer(urls[1]), Some(healthy));
+    serving.stop(Signal::SIGTERM);
+}
+
+#[test]
+fn work_that_stands_still_is_a_hang_and_slow_work_is_not() {
+    let sandbox = sandbox();
+    let _daemon = sandbox.start();
+    let mut serving = serve(&sandbox, IMPATIENT);
+    let url = serving.announcement();
+    fs::write(sandbox.path("busy"), "").unwrap();
+    let first = answerer(&url).unwrap();
+    sleep(Duration::from_secs(12));
+    assert!(!serving.log().contains("hangs"));
+
+    fs::rename(sandbox.path("busy"), sandbox.path("stuck")).unwrap();
+    serving.wait_for_log("hangs: its work has stood still", 1);
+    fs::remove_file(sandbox.path("stuck")).unwrap();
+    assert_ne!(eventually("it answers again", || answerer(&url)), first);
+    serving.stop(Signal::SIGTERM);
+}
+
+#[test]
+fn loading_that_stands_still_is_a_hang() {
+    let sandbox = sandbox();
+    let _daemon = sandbox.start();
+    fs::write(sandbox.path("loading"), "").unwrap();
+    let mut serving = serve(&sandbox, IMPATIENT);
+    serving.wait_for_log("hangs: its loading has stood still", 1);
+    fs::remove_file(sandbox.path("loading")).unwrap();
+    assert!(answerer(&serving.announcement()).is_some());
+    serving.stop(Signal::SIGTERM);
+}
+
+#[test]
+fn an_engine_that_waits_for_its_turn_is_not_hung() {
+    let sandbox = sandbox().configured("allow_shared = true");
+    let daemon = sandbox.start();
+    let mut serving = serve(&sandbox, "--instances 4 --hung-after 1s");
+    let url = serving.announcement();
+    let leases = sandbox.lease_numbers();
+    assert!(sandbox.status().leases.iter().any(|lease| lease.parked));
+
+    // With no daemon, those that are parked stay frozen.
+    drop(daemon);
+    sleep(Duration::from_secs(4));
+    let _daemon = sandbox.start();
+    assert!((0..8).all(|_| answerer(&url).is_some()));
+    assert!(!serving.log().contains("hangs"));
+    assert_eq!(sandbox.lease_numbers(), leases);
+    serving.stop(Signal::SIGTERM);
+}
