@@ -49,7 +49,6 @@ pub fn unit(socket: &Path, Args { user, serve, .. }: &Args) -> Result<Unit> {
         serve::lending(serve)?;
     }
     command.extend(options(socket, serve)?);
-    command.extend(serve.guard_options()?);
     let extra = serve.options.request().extra_args;
     let is_carried = |(name, _): &(String, String)| CARRIED.iter().any(|it| name.starts_with(it));
     let is_local = serve.host.is_none() && serve.listen.is_none() && serve.remote.is_empty();
@@ -110,7 +109,8 @@ fn options(socket: &Path, serve: &Serve) -> Result<Vec<String>> {
     let switches = [("--worker", serve.worker), ("--verbose", serve.verbose)];
     let switches = switches.into_iter().filter(|(_, is_on)| *is_on).map(|(name, _)| name.into());
     let valued = valued.into_iter().filter_map(|(name, value)| Some([name.to_owned(), value?]));
-    Ok(switches.chain(serve.options.request().options()).chain(valued.flatten()).collect())
+    let valued = valued.flatten().chain(serve.guard_options()?);
+    Ok(switches.chain(serve.options.request().options()).chain(valued).collect())
 }
 
 fn runner(named: Option<&str>) -> Result<String> {

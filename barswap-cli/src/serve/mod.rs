@@ -118,7 +118,8 @@ fn serve(
                 1 => name.clone(),
                 _ => format!("{name} {}", number + 1),
             };
-            let watch = Watch::new(socket, args.hung_after, endpoint, instance);
+            let watch =
+                Watch::new(socket, args.hung_after, endpoint, instance, found.launch.is_simulated);
             let engine = engine(&found.launch, endpoint, instance, watch, balancer.backend(number));
             let rpc_servers = instance.rpc_servers.iter().map(|it| place(it, &remotes)).collect();
             recipes.push(Recipe { name, rpc_servers, engine: Some(engine) });

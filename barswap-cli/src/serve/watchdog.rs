@@ -37,6 +37,8 @@ const USUAL_PATIENCE: Duration = Duration::from_secs(30);
 const LONG: u32 = 20;
 /// It also allows so many times what the plan expects one batch to take.
 const SLOWNESS: f64 = 10.0;
+/// On the simulator the CPU does that work.
+const SIMULATED_SLOWNESS: f64 = 1000.0;
 /// Each question wakes an engine that takes turns, so only so many are asked within `patience`.
 const CHECKS: u32 = 3;
 const LOADING_INTERVAL: Duration = Duration::from_millis(200);
@@ -92,11 +94,13 @@ impl Watch {
         patience: Option<Duration>,
         endpoint: &Endpoint,
         instance: &Instance,
+        is_simulated: bool,
     ) -> Self {
         let patience = patience.unwrap_or(USUAL_PATIENCE);
+        let slowness = if is_simulated { SIMULATED_SLOWNESS } else { SLOWNESS };
         // An engine that has slept loads its model again before the batch.
         let slowest_s = instance.estimate().map_or(0.0, |estimate| {
-            estimate.load_s + SLOWNESS * f64::from(endpoint.batch) / estimate.prefill_tokens_per_s
+            estimate.load_s + slowness * f64::from(endpoint.batch) / estimate.prefill_tokens_per_s
         });
         let slowest = Duration::try_from_secs_f64(slowest_s).unwrap_or_default();
         Self {
@@ -130,7 +134,10 @@ impl Watch {
     async fn load(&self, socket: &Path) -> Result<Pid, String> {
         let (mut clock, mut stall, mut process) = (self.clock.clone(), Stall::default(), None);
         loop {
-            if let Ok(Ok(answer)) = timeout(LOADING_TIMEOUT, self.ask(socket, "/health")).await {
+            // A listener that `serve` made for the engine is `serve`'s until the engine listens too.
+            if let Ok(Ok(answer)) = timeout(LOADING_TIMEOUT, self.ask(socket, "/health")).await
+                && answer.process != Pid::this()
+            {
                 if answer.status == StatusCode::OK {
                     return Ok(answer.process);
                 }

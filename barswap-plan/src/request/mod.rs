@@ -105,15 +105,6 @@ impl Request {
         Ok(extra::check(&self.extra_args, self.margin > DEFAULT_MARGIN)?)
     }
 
-    /// Whether llama-server, given `args`, would still take a setting that falsifies the plan.
-    pub(crate) fn check_outside(
-        &self,
-        settings: &[Setting],
-        args: &[String],
-    ) -> Result<(), RequestError> {
-        Ok(extra::check_outside(settings, args, self.margin > DEFAULT_MARGIN)?)
-    }
-
     /// The options of `barswap plan` that ask for this, without the flags after `--`.
     pub fn options(&self) -> Vec<String> {
         let changed = self.changes_from(&Self::default()).into_iter();

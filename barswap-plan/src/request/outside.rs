@@ -5,6 +5,8 @@ use std::{env, fs};
 
 use barswap_core::text::printable;
 
+use super::{DEFAULT_MARGIN, Request, RequestError, extra};
+
 const SYSTEM_FOLDER: &str = "/etc";
 const CONFIG_FILE: &str = "llama.cpp/config.ini";
 /// The variables that are not named after their flags, as far as barswap cares about them.
@@ -87,5 +89,16 @@ impl Setting {
 
     pub fn is_off(&self) -> bool {
         matches!(&*self.value, "" | "0" | "off" | "false" | "disabled")
+    }
+}
+
+impl Request {
+    /// Whether llama-server, given `args`, would still take a setting that falsifies the plan.
+    pub(crate) fn check_outside(
+        &self,
+        settings: &[Setting],
+        args: &[String],
+    ) -> Result<(), RequestError> {
+        Ok(extra::check_outside(settings, args, self.margin > DEFAULT_MARGIN)?)
     }
 }

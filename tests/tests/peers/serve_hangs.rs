@@ -8,6 +8,7 @@ use std::thread::sleep;
 use std::time::Duration;
 
 use barswap_tests::binary;
+use barswap_tests::host::stdout_of;
 use barswap_tests::sim::daemon::eventually;
 use barswap_tests::sim::serving::Serving;
 use nix::sys::signal::{Signal, kill};
@@ -45,6 +46,21 @@ fn a_hung_engine_is_restarted_and_its_stuck_clients_do_not_stop_another_model() 
     serving.wait_for_log("a: llama-server hangs: it has neither answered nor run for 5 s", 1);
     assert_ne!(eventually("it answers again", || answerer(urls[0])), hung);
     assert_eq!(answerer(urls[1]), Some(healthy));
+    serving.stop(Signal::SIGTERM);
+}
+
+#[test]
+fn a_hung_build_that_knows_no_unix_socket_is_restarted_too() {
+    let sandbox = sandbox();
+    let _daemon = sandbox.start();
+    let help = stdout_of(Command::new(sandbox.path("engine")).arg("--help"));
+    fs::write(sandbox.path("help"), help.replace(".sock", "")).unwrap();
+    let mut serving = serve(&sandbox, "--server-help help --hung-after 2s");
+    let url = serving.announcement();
+    let hung = answerer(&url).unwrap();
+    kill(hung, Signal::SIGSTOP).unwrap();
+    serving.wait_for_log("hangs: it has neither answered nor run", 1);
+    assert_ne!(eventually("it answers again", || answerer(&url)), hung);
     serving.stop(Signal::SIGTERM);
 }
 
