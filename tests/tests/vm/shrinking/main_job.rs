@@ -30,11 +30,7 @@ fn install_setup_and_a_reboot_give_sixteen_gpus_and_one_server_uses_eight_or_mor
     let rig = rig.file("/etc/figures.toml", FIGURES).file("/etc/question", question().to_string());
     let mut vm = rig.file("/lib/systemd/system/gpus.service", SERVICE).boot();
     vm.sh_slowly("systemctl enable gpus; dpkg -i /barswap.deb");
-    set_up(
-        &vm,
-        "",
-        &["+ shrink = true", "+ resident = true", "blacklist nvidiafb", "no real card"],
-    );
+    set_up(&vm, "", &["+ shrink = true", "+ resident = true", "blacklist nvidiafb", "no real card"]);
 
     vm.reboot();
     let states = "systemctl is-system-running --wait; systemctl is-active gpus nvidia-persistenced";
