@@ -108,7 +108,8 @@ fn options(socket: &Path, serve: &Serve) -> Result<Vec<String>> {
     let switches = [("--worker", serve.worker), ("--verbose", serve.verbose)];
     let switches = switches.into_iter().filter(|(_, is_on)| *is_on).map(|(name, _)| name.into());
     let valued = valued.into_iter().filter_map(|(name, value)| Some([name.to_owned(), value?]));
-    Ok(switches.chain(serve.options.request().options()).chain(valued.flatten()).collect())
+    let valued = valued.flatten().chain(serve.guard_options()?);
+    Ok(switches.chain(serve.options.request().options()).chain(valued).collect())
 }
 
 fn runner(named: Option<&str>) -> Result<String> {

@@ -1,13 +1,14 @@
 //! What the user asks of a plan.
 
 mod extra;
+mod outside;
 
 use barswap_core::layout::LayoutError;
 use barswap_core::pci::PciId;
 use barswap_core::size::MIB;
 use barswap_core::text::{counted, joined};
 use barswap_core::{CardIndex, DieIndex};
-pub use extra::variable_that_moves_memory;
+pub use outside::Setting;
 
 use crate::model::{MAX_CONTEXT, MAX_SEQUENCES, ModelError};
 use crate::rig::DieSpec;
