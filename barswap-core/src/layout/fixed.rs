@@ -157,8 +157,10 @@ impl<'a> Draft<'a> {
             return;
         }
         let seated = |draft: &Self| -> Vec<DieIndex> {
-            let seats =
-                (!swapped.is_empty()).then(|| draft.seats(&draft.tree())).unwrap_or_default();
+            if swapped.is_empty() {
+                return Vec::new();
+            }
+            let seats = draft.seats(&draft.tree());
             swapped.iter().map(|die| die.index).filter(|die| seats.contains_key(die)).collect()
         };
         let before = seated(self);

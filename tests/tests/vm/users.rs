@@ -90,8 +90,8 @@ fn a_die_is_cleared_before_it_passes_to_another_user() {
     let vm = rig.copy("/opt/libcuda.so.1", stand_in_libcuda(dir.path(), &[])).boot();
     vm.sh(START);
     raw_data_stays_for_its_user_and_root_and_is_cleared_for_another(&vm);
-    nor_does_a_spill_or_a_copy_reach_it(&vm);
     after_a_driver_the_gpu_clears_itself_or_the_lease_is_refused(&vm);
+    nor_does_a_spill_or_a_copy_reach_it(&vm);
     vm.assert_twin_is_unharmed();
     vm.assert_kernel_is_sound();
 }

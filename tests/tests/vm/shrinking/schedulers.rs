@@ -2,11 +2,11 @@
 
 use barswap_tests::vm::{Rig, Twin, Vm};
 
-use crate::guest::Guest;
+use crate::guest::{Guest, grant_in};
 use crate::slurm::{CLUSTER, PARTITION, state, submit, wait_until_slurm_is_idle};
 
 fn each_container_has_its_own_card(vm: &Vm) {
-    let reserved = vm.reserve("--card 0");
+    let reserved = grant_in(&vm.run("barswap reserve --card 0 --json"));
     let script = "lease-engine 2 --steps 1 >&2; for it in /dev/testgpu*; do if (: <$it); then echo $it; fi; done";
     for engine in ["podman", "docker"] {
         let line = format!(
