@@ -5,9 +5,8 @@ use std::io;
 use std::path::Path;
 
 use anyhow::{Context, Result, bail};
-use barswap_client::{Client, Error};
+use barswap_client::Client;
 use barswap_core::config::Config;
-use barswap_core::machine::inventory::Inventory;
 use barswap_core::machine::live::System;
 use barswap_core::machine::report::Report;
 use barswap_core::machine::snapshot;
@@ -22,7 +21,7 @@ pub fn load(socket: &Path, source: &Source) -> Result<(Report, Config)> {
         let system = System::default();
         let mut report = system.report(&config.board_table())?;
         parse::add_history(&mut report, system.kernel_log());
-        ask_daemon(socket, &mut report, &config);
+        ask_daemon(socket, &mut report);
         return Ok((report, config));
     }
     let mut texts = Vec::new();
@@ -41,22 +40,14 @@ pub fn load(socket: &Path, source: &Source) -> Result<(Report, Config)> {
 }
 
 /// Adds the dies that a running barswapd can route, and those that it has shrunk.
-fn ask_daemon(socket: &Path, report: &mut Report, config: &Config) {
-    match Client::connect(socket).and_then(|mut client| client.status()) {
-        Ok(status) if !status.simulated => {
-            let dies = || status.cards.iter().flat_map(|card| &card.dies);
-            let served = dies().filter(|die| die.unavailable.is_none());
-            report.facts.served = Some(served.map(|die| die.address).collect());
-            let shrunk = dies().filter(|die| die.shrunk_from.is_some());
-            report.facts.shrunk = shrunk.map(|die| die.address).collect();
-        }
-        // It takes all that are in the board table.
-        Err(Error::NoPermission(_)) => {
-            let inventory = Inventory::of(&report.machine, &config.board_table());
-            report.facts.served = Some(inventory.dies.iter().map(|die| die.address).collect());
-        }
-        _ => {}
-    }
+fn ask_daemon(socket: &Path, report: &mut Report) {
+    let status = Client::connect(socket).and_then(|mut client| client.status());
+    let Some(status) = status.ok().filter(|status| !status.simulated) else { return };
+    let dies = || status.cards.iter().flat_map(|card| &card.dies);
+    let served = dies().filter(|die| die.unavailable.is_none());
+    report.facts.served = Some(served.map(|die| die.address).collect());
+    let shrunk = dies().filter(|die| die.shrunk_from.is_some());
+    report.facts.shrunk = shrunk.map(|die| die.address).collect();
 }
 
 fn read(path: &Path) -> Result<String> {

@@ -6,7 +6,8 @@ mod tables;
 use std::path::Path;
 use std::process::ExitCode;
 
-use anyhow::Result;
+use anyhow::{Result, bail};
+use barswap_client::{Client, Error};
 use barswap_core::text::joined;
 use barswap_doctor::diagnosis::{Diagnosis, Outcome, Remedy, diagnose};
 
@@ -17,6 +18,10 @@ use crate::source;
 pub fn run(socket: &Path, source: &Source, output: Output) -> Result<ExitCode> {
     let (report, config) = source::load(socket, source)?;
     let diagnosis = diagnose(&report, &config)?;
+    let is_shut_out = || matches!(Client::connect(socket), Err(Error::NoPermission(_)));
+    if source.from.is_empty() && diagnosis.lacking > 0 && is_shut_out() {
+        bail!("barswapd is running, and only it knows which dies work; run `sudo barswap doctor`");
+    }
     output.print(&diagnosis, || render(&diagnosis, source.from.is_empty()))?;
     Ok(if diagnosis.lacking > 0 { ExitCode::FAILURE } else { ExitCode::SUCCESS })
 }

@@ -10,6 +10,7 @@ use sd_notify::NotifyState;
 
 use super::instance::{self, Event, Recipe, Reporter};
 use super::{engine, signals};
+use crate::output::tell;
 
 /// A service that has never been healthy is given up after each instance has failed so often.
 const FIRST_TRIES: usize = 3;
@@ -97,7 +98,7 @@ impl Console<'_> {
                 next_line += LOG_INTERVAL;
                 sd_notify::notify(&[NotifyState::Status(&text)])?;
                 if self.bar.is_hidden() {
-                    eprintln!("barswap: {text}");
+                    tell(text);
                 }
             }
             self.bar.set_message(text);
@@ -114,8 +115,7 @@ impl Console<'_> {
     fn take_event(&mut self) -> Result<()> {
         let Ok((number, event)) = self.events.recv_timeout(signals::TICK) else { return Ok(()) };
         let Record { name, service, failures, .. } = self.records[number];
-        let say =
-            |bar: &ProgressBar, text: &str| bar.suspend(|| eprintln!("barswap: {name}: {text}"));
+        let say = |bar: &ProgressBar, text: &str| bar.suspend(|| tell(format!("{name}: {text}")));
         match event {
             Event::Line(line) => match line.strip_prefix("barswap: ") {
                 Some(own) => say(&self.bar, own),

@@ -53,7 +53,7 @@ use self::net::Address;
 pub use self::order::Order;
 use self::watchdog::Watch;
 pub use self::worker::lending;
-use crate::output::Output;
+use crate::output::{Output, tell};
 use crate::plan::{Found, tell_notes};
 use crate::queue;
 
@@ -106,7 +106,7 @@ fn serve(
         let name = endpoint.name.as_ref().unwrap_or(&plan.model.name);
         let address = listener.local_addr()?;
         let access = endpoint.access(address)?;
-        eprintln!("barswap: {name}: {}", plan.verdict);
+        tell(format!("{name}: {}", plan.verdict));
         let url = format!("http://{address}{}", endpoint.prefix);
         lines.push(if order.is_list { format!("{url} {name}") } else { url.clone() });
         values.push(json!({ "name": name, "url": url }));

@@ -49,7 +49,8 @@ fn agrees_with_its_paste_and_the_daemon(rig: Rig, causes: &[&str], live: usize) 
 
     vm.sh("daemon start");
     vm.sh(&format!("barswap reserve --dies {live}"));
-    for user in ["root", "outsider"] {
+    vm.run_as("outsider", "barswap doctor").assert_exit(1, "only it knows which dies work");
+    for user in ["root", "member"] {
         let text = vm.run_as(user, "barswap doctor").success();
         assert!(
             text.contains("barswapd is running, with 6 dies") && !text.contains("not need"),
