@@ -98,7 +98,7 @@ impl Console<'_> {
                 next_line += LOG_INTERVAL;
                 sd_notify::notify(&[NotifyState::Status(&text)])?;
                 if self.bar.is_hidden() {
-                    tell(text);
+                    tell(&text);
                 }
             }
             self.bar.set_message(text);
