@@ -16,12 +16,11 @@ use crate::output::Output;
 use crate::source;
 
 pub fn run(socket: &Path, source: &Source, output: Output) -> Result<ExitCode> {
-    let (report, config) = source::load(socket, source)?;
-    let diagnosis = diagnose(&report, &config)?;
-    let is_shut_out = || matches!(Client::connect(socket), Err(Error::NoPermission(_)));
-    if source.from.is_empty() && diagnosis.lacking > 0 && is_shut_out() {
+    if source.from.is_empty() && matches!(Client::connect(socket), Err(Error::NoPermission(_))) {
         bail!("barswapd is running, and only it knows which dies work; run `sudo barswap doctor`");
     }
+    let (report, config) = source::load(socket, source)?;
+    let diagnosis = diagnose(&report, &config)?;
     output.print(&diagnosis, || render(&diagnosis, source.from.is_empty()))?;
     Ok(if diagnosis.lacking > 0 { ExitCode::FAILURE } else { ExitCode::SUCCESS })
 }
