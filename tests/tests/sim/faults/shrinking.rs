@@ -75,6 +75,7 @@ fn after_a_kill_at_any_write_give_back_restores_every_strap() {
 }
 
 #[test]
+#[ignore = "slow: tests/run --full"]
 fn a_give_back_of_resident_dies_that_is_killed_at_any_write_is_finished_by_the_next_start() {
     for write in 1.. {
         let sandbox = Sandbox::with_cards(CARDS).configured("shrink = true\nresident = [0, 2]");
@@ -89,11 +90,13 @@ fn a_give_back_of_resident_dies_that_is_killed_at_any_write_is_finished_by_the_n
 }
 
 #[test]
+#[ignore = "slow: tests/run --full"]
 fn a_lost_write_leaves_no_die_at_a_wrong_size() {
     strike_every_write("--drop-write", assert_recovers);
 }
 
 #[test]
+#[ignore = "slow: tests/run --full"]
 fn writes_that_fail_for_good_leave_no_die_at_a_wrong_size() {
     strike_every_write("--fail-writes-from", assert_recovers);
 }
