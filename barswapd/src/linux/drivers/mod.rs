@@ -114,6 +114,9 @@ impl Attach {
             }
             attached.nodes.extend(nodes);
         }
+        // CUDA needs their nodes, which are root's until the lessee is given them.
+        let mut theirs = attached.nodes.iter().filter(|node| uncleared.contains(&node.die));
+        theirs.try_for_each(|node| nodes::hand_over(node, 0))?;
         clearing::by_gpu(&uncleared, &attached.nodes, progress)?;
         let for_vfio = self.dies.iter().filter(|die| die.driver == VFIO_DRIVER);
         let devices = vfio::open_devices(&for_vfio.map(|die| die.address).collect::<Vec<_>>())?;

@@ -61,7 +61,7 @@ fn install_setup_and_a_reboot_give_sixteen_gpus_and_one_server_uses_eight_or_mor
     vm.sh("kill $(cat /tmp/pid)");
     vm.wait_for_no_leases();
 
-    vm.sh_slowly("systemctl stop nvidia-persistenced; dpkg --purge barswap");
+    vm.sh_slowly("systemctl stop nvidia-persistenced; rmmod nvidia_drm; dpkg --purge barswap");
     assert_eq!(sizes(&vm), [K80_BAR; 16]);
     vm.assert_twin_is_unharmed();
     vm.assert_kernel_is_sound();

@@ -105,7 +105,8 @@ fn kill_at_every_write(rig: &Rig) {
 #[test]
 #[ignore = "slow: tests/run --full"]
 fn after_a_kill_at_any_write_every_strap_goes_back_where_the_kernel_places_the_dies() {
-    kill_at_every_write(&shrinking(Twin::new(1)));
+    // With a high window, the rescan that follows a give-back would place the big BARs.
+    kill_at_every_write(&shrinking(Twin::new(1)).high_window(false));
 }
 
 #[test]
