@@ -19,13 +19,13 @@ fn each_container_has_its_own_card(vm: &Vm) {
 }
 
 fn slurm_runs_a_job_on_every_card_at_once(vm: &Vm) {
-    vm.sh("hostname one; echo 127.0.0.1 one >>/etc/hosts");
+    // Slurm resolves no name on a machine that has only 127.0.0.1.
+    vm.sh("hostname one; echo 10.0.0.1 one >>/etc/hosts; ip link set lo up; ip address add 10.0.0.1 dev lo");
     let export = vm.json("barswap export slurm --json");
     let [node, gres] =
         ["slurm_conf", "gres_conf"].map(|it| export[it].as_str().expect("it is text"));
-    let cluster = CLUSTER.replace("10.0.0.1", "127.0.0.1");
     vm.sh(&format!(
-        "cd /etc/slurm; echo '{cluster}{node} CPUs=8\n{PARTITION}' >slurm.conf; echo '{gres}' >gres.conf
+        "cd /etc/slurm; echo '{CLUSTER}{node} CPUs=8 NodeAddr=10.0.0.1\n{PARTITION}' >slurm.conf; echo '{gres}' >gres.conf
         touch cgroup.conf; systemctl start munge; systemctl start slurmctld slurmd"
     ));
     vm.wait_until("sinfo -ho %t | grep -x idle");
