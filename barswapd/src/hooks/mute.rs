@@ -4,8 +4,10 @@
 //! every die held back the driver comes and goes at once, so the rule feeds itself, and its late
 //! events unload the driver from under a lease.
 
+use std::fs;
 use std::io::{self, Write};
 use std::path::Path;
+use std::time::{Duration, Instant};
 
 use anyhow::Result;
 use barswap_core::machine::live::System;
@@ -13,6 +15,17 @@ use barswap_core::machine::live::System;
 use crate::backend::host::{Host, Live};
 use crate::journal::{Found, Journal};
 use crate::linux::setting::{Attribute, NO_DRIVER};
+
+const LOAD_LIMIT: Duration = Duration::from_secs(120);
+
+/// The driver announces itself before it takes its first die.
+fn wait_until_the_driver_has_loaded() {
+    let state = || fs::read_to_string("/sys/module/nvidia/initstate").unwrap_or_default();
+    let began = Instant::now();
+    while state().trim() == "coming" && began.elapsed() < LOAD_LIMIT {
+        std::thread::sleep(Duration::from_millis(50));
+    }
+}
 
 /// Prints a udev property if the other rules must do nothing.
 pub fn answer(action: &str, state_dir: &Path) -> Result<()> {
@@ -27,6 +40,7 @@ pub fn answer(action: &str, state_dir: &Path) -> Result<()> {
     if found.is_none() && !functions.iter().any(is_held) {
         return Ok(());
     }
+    wait_until_the_driver_has_loaded();
     // A display or a resident die keeps the driver loaded, and gets what it would on any machine.
     functions.retain(|&function| live.driver(function).is_some_and(|name| name == "nvidia"));
     let has_leased_die = || {

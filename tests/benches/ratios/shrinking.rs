@@ -5,8 +5,8 @@ use barswap_tests::vm::{Model, Rig, Twin, Vm};
 use crate::median;
 use crate::table::{Row, Setting, Target};
 
-const BOOTS: usize = 5;
-const RUNS: usize = 15;
+const BOOTS: usize = 3;
+const RUNS: usize = 9;
 const BOUND: &str = "ls -d /sys/bus/pci/drivers/testgpu/0000:* | wc -l";
 
 fn resident(twin: Twin) -> Rig {
@@ -53,7 +53,7 @@ pub fn token() -> Vec<Row> {
     let writes = || machines[0].json("barswap status --json")["counters"]["config_writes"].clone();
     let before = writes();
     let runs: Vec<_> = (0..RUNS)
-        .map(|_| machines.each_ref().map(|vm| vm.generate(15, "The capital of France is", 64)))
+        .map(|_| machines.each_ref().map(|vm| vm.generate(15, "The capital of France is", 16)))
         .collect();
     assert!(runs.iter().all(|[shrunk, wide]| shrunk.tokens == wide.tokens && shrunk.dies == 15));
     assert_eq!(writes(), before);

@@ -125,7 +125,7 @@ fn eight_cards_work_under_ubuntus_rule_and_undo_and_purge_leave_no_trace() {
     );
 
     vm.reboot();
-    vm.sh("systemctl is-system-running --wait");
+    vm.sh_slowly("systemctl is-system-running --wait; udevadm settle");
     assert_eq!(vm.functions(K80_DIE).len(), 16);
     leases_survive_the_packages(&vm, 7);
     assert_eq!(vm.sh("cat /sys/module/nvidia/parameters/NVreg_ModifyDeviceFiles"), "0");

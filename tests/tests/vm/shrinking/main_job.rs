@@ -37,7 +37,7 @@ fn install_setup_and_a_reboot_give_sixteen_gpus_and_one_server_uses_eight_or_mor
     );
 
     vm.reboot();
-    let states = "systemctl is-system-running --wait; systemctl is-active gpus nvidia-persistenced";
+    let states = "udevadm settle; systemctl is-system-running --wait; systemctl is-active gpus nvidia-persistenced";
     assert_eq!(vm.sh_slowly(states), "running\nactive\nactive");
     assert_eq!(vm.sh("cat /sys/module/nvidia/parameters/NVreg_DynamicPowerManagement"), "0");
     assert_are_ordinary_gpus(&vm, 16);
