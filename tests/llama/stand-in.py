@@ -13,7 +13,7 @@ import sys
 import time
 from http.server import BaseHTTPRequestHandler
 from pathlib import Path
-from socketserver import ThreadingTCPServer, ThreadingUnixStreamServer
+from socketserver import BaseServer, ThreadingTCPServer, ThreadingUnixStreamServer
 from threading import Thread
 
 FLAGS = "-m -dev -ngl -ts -c --ctx-size -ub -np -fa -ctk -ctv --fit --cache-ram --port"
@@ -51,7 +51,7 @@ class Handler(BaseHTTPRequestHandler):
 
 
 def note_signals() -> None:
-    caught = signal.sigwaitinfo(STOPS)
+    caught: signal.struct_siginfo | None = signal.sigwaitinfo(STOPS)
     while caught:
         with Path("signals").open("a") as signals:
             print(caught.si_signo, file=signals)
@@ -74,6 +74,7 @@ def main() -> None:
     signal.pthread_sigmask(signal.SIG_BLOCK, STOPS)
     print("the stand-in is listening", flush=True)
     host = option("--host", "-H")
+    server: BaseServer
     if host.endswith(".sock"):
         server = ThreadingUnixStreamServer(host, Handler)
     else:
