@@ -5,14 +5,12 @@
  * The iomem tree allows no overlap, and pci_enable_device() wants each resource to have a
  * parent. So a described resource leaves the tree and hangs from a root of its own.
  */
-#include <linux/delay.h>
 #include <linux/module.h>
 #include <linux/pci.h>
 #include <linux/sizes.h>
 
 #include "internal.h"
 
-#define LOCK_ATTEMPTS 10
 /* One more place than a request has. */
 #define ROM BARSWAP_RANGES
 #define PLACES (ROM + 1)
@@ -169,9 +167,13 @@ static int describe_locked(struct pci_dev *dev, const struct barswap_device *req
 
 	if (dev->dev.driver && !(pci_is_bridge(dev) && !strcmp(dev->dev.driver->name, "pcieport")))
 		return -EBUSY;
+	if (!mask && barswap_is_locked_down())
+		return 0;
 	for_each_set_bit(place, &mask, BARSWAP_RANGES) {
 		flags[place] = flags_at(dev, place);
 		error = check(dev, place, &request->ranges[place], flags[place]);
+		if (!error && barswap_is_locked_down())
+			error = barswap_check_description(dev, place, &request->ranges[place]);
 		if (error)
 			return error;
 	}
@@ -186,34 +188,16 @@ static int describe_locked(struct pci_dev *dev, const struct barswap_device *req
 	return 0;
 }
 
-/* A hung unbind holds the lock for good, but a reader of sysfs only for a moment. */
-static bool lock_briefly(struct device *dev)
+int barswap_describe(struct pci_dev *dev, const struct barswap_device *request)
 {
-	int attempt;
-
-	for (attempt = 0; attempt < LOCK_ATTEMPTS; attempt++) {
-		if (device_trylock(dev))
-			return true;
-		msleep(1);
-	}
-	return false;
-}
-
-int barswap_describe(const struct barswap_device *request)
-{
-	struct pci_dev *dev;
-	int error = -EBUSY;
+	int error;
 
 	if (request->mask >> BARSWAP_RANGES)
 		return -EINVAL;
-	dev = pci_get_domain_bus_and_slot(request->domain, request->bus, request->devfn);
-	if (!dev)
-		return -ENODEV;
-	if (lock_briefly(&dev->dev)) {
-		error = describe_locked(dev, request);
-		device_unlock(&dev->dev);
-	}
-	pci_dev_put(dev);
+	if (!barswap_lock_briefly(&dev->dev))
+		return -EBUSY;
+	error = describe_locked(dev, request);
+	device_unlock(&dev->dev);
 	return error;
 }
 
@@ -256,10 +240,13 @@ int barswap_forget(void)
 	return 0;
 }
 
-static void follow(struct described *entry, unsigned long event)
+void barswap_follow_described(struct pci_dev *dev, unsigned long event)
 {
+	struct described *entry = find(dev);
 	int place;
 
+	if (!entry)
+		return;
 	switch (event) {
 	case BUS_NOTIFY_BIND_DRIVER:
 		if (pci_is_bridge(entry->dev) || entry->driven)
@@ -283,17 +270,3 @@ static void follow(struct described *entry, unsigned long event)
 		break;
 	}
 }
-
-static int on_bus_event(struct notifier_block *block, unsigned long event, void *dev)
-{
-	struct described *entry;
-
-	mutex_lock(&barswap_lock);
-	entry = find(to_pci_dev((struct device *)dev));
-	if (entry)
-		follow(entry, event);
-	mutex_unlock(&barswap_lock);
-	return NOTIFY_DONE;
-}
-
-struct notifier_block barswap_pci_notifier = { .notifier_call = on_bus_event };

@@ -11,6 +11,7 @@ use barswap_core::machine::live::System;
 use barswap_core::machine::report::Report;
 use barswap_core::machine::snapshot;
 use barswap_core::text::{joined, printable};
+use barswap_core::trial::{Memory, RANGES_FILE};
 use barswap_doctor::parse;
 
 use crate::args::Source;
@@ -21,6 +22,7 @@ pub fn load(socket: &Path, source: &Source) -> Result<(Report, Config)> {
         let system = System::default();
         let mut report = system.report(&config.board_table())?;
         parse::add_history(&mut report, system.kernel_log());
+        report.machine.findings.dead = Memory::load(RANGES_FILE.as_ref())?.dead;
         ask_daemon(socket, &mut report);
         return Ok((report, config));
     }
@@ -39,13 +41,17 @@ pub fn load(socket: &Path, source: &Source) -> Result<(Report, Config)> {
     Ok((parse::report(&texts).with_context(names)?, config))
 }
 
-/// Adds the dies that a running barswapd can route, and those that it has shrunk.
+/// Adds what a running barswapd knows of each die and range.
 fn ask_daemon(socket: &Path, report: &mut Report) {
     let status = Client::connect(socket).and_then(|mut client| client.status());
     let Some(status) = status.ok().filter(|status| !status.simulated) else { return };
     let dies = || status.cards.iter().flat_map(|card| &card.dies);
     let served = dies().filter(|die| die.unavailable.is_none());
     report.facts.served = Some(served.map(|die| die.address).collect());
+    let placed = dies().filter(|die| die.resident || die.fixed);
+    let problems = placed.filter_map(|die| Some((die.address, die.unavailable.clone()?)));
+    report.facts.unavailable = problems.collect();
+    status.dead.iter().for_each(|dead| report.machine.findings.add(dead.clone()));
     let shrunk = dies().filter(|die| die.shrunk_from.is_some());
     report.facts.shrunk = shrunk.map(|die| die.address).collect();
 }

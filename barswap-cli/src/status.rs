@@ -32,7 +32,8 @@ pub fn render(status: &Status) -> String {
     parts.extend(jobs(status));
     parts.extend(shared_jobs(status));
     parts.extend(queue(status));
-    let notes = not_shrunk(status)
+    let notes = (status.dead.iter().map(|dead| format!("{dead}.")))
+        .chain(not_shrunk(status))
         .chain(unavailable(status))
         .chain(quarantines(status))
         .chain(limits(status));
@@ -225,6 +226,9 @@ fn slot_box(status: &Status, slot: &SlotStatus) -> (Style, [String; 4]) {
     let card = status.cards.iter().find(|card| card.dies.iter().any(|d| d.index == die));
     let occupant = format!("die {die}{}", joined(card.map(|c| format!(", card {}", c.index)), ""));
     let (colour, holder) = match lease_on(status, die) {
+        None if dies(status).any(|it| it.index == die && it.unavailable.is_some()) => {
+            (AnsiColor::Red, "unavailable".to_owned())
+        }
         None if card.is_some_and(|card| card.dies.iter().any(|d| d.index == die && d.resident)) => {
             (AnsiColor::Blue, "resident".to_owned())
         }

@@ -6,9 +6,10 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use crate::DieIndex;
 use crate::file::{self, FileError};
 use crate::machine::boards::{Board, Boards, MAX_DIES_PER_BOARD};
+use crate::size::GIB;
+use crate::{DieIndex, Range};
 
 pub const DEFAULT_CONFIG: &str = "/etc/barswap/config.toml";
 /// It is there from just before barswapd's first write until the daemon is ready.
@@ -16,6 +17,7 @@ pub const ATTEMPT_FILE: &str = "/var/lib/barswap/attempt";
 
 const DEFAULT_RECALL_MS: u64 = 10_000;
 const DEFAULT_GROUP_MS: u64 = 100;
+const MAX_AVOIDED: usize = 256;
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default, deny_unknown_fields)]
@@ -26,6 +28,9 @@ pub struct Config {
     pub backend: Backend,
     /// Lets slots lie outside the root windows that firmware declares.
     pub allow_undeclared_space: bool,
+    /// Addresses that no die is given.
+    #[serde(skip_serializing_if = "Vec::is_empty", with = "ranges_as_text")]
+    pub avoid: Vec<Range>,
     /// Lets programs take turns on a slot while their dies stay bound.
     pub allow_shared: bool,
     /// Shrinks the big BARs that the kernel could not place, on the boards that are known to allow it.
@@ -107,6 +112,15 @@ impl Config {
         }
         if config.shrinks() && config.backend == Backend::Rescan {
             return Err("shrink needs backend = \"direct\"".to_owned());
+        }
+        if !config.avoid.is_empty() && config.backend == Backend::Rescan {
+            return Err("avoid needs backend = \"direct\"".to_owned());
+        }
+        if config.avoid.len() > MAX_AVOIDED {
+            return Err(format!("avoid has at most {MAX_AVOIDED} ranges"));
+        }
+        if let Some(range) = config.avoid.iter().find(|range| range.start() < 4 * GIB) {
+            return Err(format!("avoid takes addresses from 0x100000000 up, which {range} is not"));
         }
         let Quota { connections, leases, waiting, dies } = config.quota();
         if [connections, leases, waiting].into_iter().chain(dies).any(|most| most == 0) {
@@ -209,6 +223,22 @@ impl Config {
     }
 }
 
+/// People write a range as barswap prints it.
+mod ranges_as_text {
+    use serde::{Deserialize, Deserializer, Serializer, de};
+
+    use crate::Range;
+
+    pub fn serialize<S: Serializer>(ranges: &[Range], serializer: S) -> Result<S::Ok, S::Error> {
+        serializer.collect_seq(ranges.iter().map(Range::to_string))
+    }
+
+    pub fn deserialize<'de, D: Deserializer<'de>>(from: D) -> Result<Vec<Range>, D::Error> {
+        let texts = Vec::<String>::deserialize(from)?;
+        texts.iter().map(|text| text.parse().map_err(de::Error::custom)).collect()
+    }
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -242,6 +272,9 @@ mod tests {
             ("resident = 'yes'", "a list of die numbers"),
             ("resident = [0]\nbackend = 'rescan'", "need backend"),
             ("shrink = true\nbackend = 'rescan'", "shrink needs backend"),
+            ("avoid = ['32G']", "is not a range such as"),
+            ("avoid = ['0xc0000000-0xcfffffff']", "from 0x100000000 up"),
+            ("avoid = ['800000000-bffffffff']\nbackend = 'rescan'", "avoid needs backend"),
             ("slice_ms = 0", "slice_ms must be"),
             ("version = 2\nnew_key = 1", "reads only version 1"),
             ("[[board]]\nid = '10de102d'", "not a PCI id"),

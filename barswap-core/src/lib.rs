@@ -5,7 +5,7 @@
 //! [`protocol`] is free of I/O and clocks:
 //!
 //! ```text
-//! pci -> machine -> config -> layout -> seating -> routing -> shrink -> schedule -> lease -> protocol -> sim
+//! pci -> machine -> config -> layout -> seating -> routing -> shrink -> trial -> schedule -> lease -> protocol -> sim
 //! ```
 //!
 //! ```
@@ -49,6 +49,7 @@ pub mod shrink;
 pub mod sim;
 pub mod size;
 pub mod text;
+pub mod trial;
 
 pub use ids::{CardIndex, ClientId, DieIndex, LeaseId, SlotIndex};
 pub use range::Range;

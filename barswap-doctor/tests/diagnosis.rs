@@ -163,7 +163,7 @@ fn the_checks_warn_of_what_would_get_in_the_way() {
     let diagnosis = of(&report);
     let warnings = diagnosis.checks.iter().filter(|check| check.verdict == Verdict::Warning);
     let warnings: Vec<_> = warnings.map(|check| check.check).collect();
-    assert_eq!(warnings, ["bus", "root-window", "lockdown", "acs", "programs"]);
+    assert_eq!(warnings, ["bus", "root-window", "acs", "programs"]);
     assert_eq!(diagnosis.lacking, 3);
     assert!(diagnosis.remedies[0].text.contains("the rescan backend"));
 }
@@ -194,4 +194,23 @@ fn a_resize_is_sized_for_the_bridges_window_where_that_is_the_short_one() {
     assert_eq!(diagnosis.causes, [BridgeWindowTooSmall]);
     let resize = diagnosis.remedies.iter().find(|remedy| remedy.kind == "resize").unwrap();
     assert!(resize.commands[0].ends_with("# 1 GiB"), "{resize:?}");
+}
+
+#[test]
+fn undeclared_space_is_offered_only_where_the_host_is_known_to_forward_it() {
+    for (host, kinds) in [
+        ("8086:0154", &["pci=nocrs", "above-4g", "barswap"][..]),
+        ("8086:0100", &["above-4g"]),
+        ("8086:3c00", &["above-4g"]),
+        ("1022:1450", &["above-4g"]),
+        ("1022:1601", &["pci=big_root_window", "above-4g"]),
+    ] {
+        let mut report = report("ram = '8G'; high_window = false", M40);
+        let bridge = Device::new("00:18.1".parse().unwrap(), host.parse().unwrap(), 0x06_0000);
+        report.machine.devices.insert(1, bridge);
+        let diagnosis = of(&report);
+        assert_eq!(remedies(&diagnosis), kinds, "{host}");
+        let names_the_host = diagnosis.checks.iter().any(|check| check.check == "host");
+        assert_eq!(names_the_host, !kinds.contains(&"pci=nocrs"), "{host}");
+    }
 }

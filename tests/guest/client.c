@@ -53,14 +53,48 @@ static int control_range(unsigned long command, char **args)
 	return control(command, &(struct barswap_range){ number(args[0]), number(args[1]) });
 }
 
+static struct barswap_register register_of(const char *address, const char *offset, const char *word)
+{
+	struct barswap_register request = { .offset = number(offset), .value = number(word) };
+	unsigned int slot, function;
+
+	if (sscanf(address, "%x:%hhx:%x.%x", &request.domain, &request.bus, &slot, &function) != 4)
+		errx(2, "%s is no PCI address", address);
+	request.devfn = slot << 3 | function;
+	return request;
+}
+
+static int control_register(unsigned long command, struct barswap_register request)
+{
+	return control(command, &request);
+}
+
+static int manage(char **args)
+{
+	return control_register(BARSWAP_MANAGE, register_of(args[0], "", ""));
+}
+
+static int write_config(char **args)
+{
+	return control_register(BARSWAP_WRITE_CONFIG, register_of(args[0], args[1], args[2]));
+}
+
+static int read_strap(char **args)
+{
+	return control_register(BARSWAP_READ_STRAP, register_of(args[0], args[1], ""));
+}
+
+static int write_strap(char **args)
+{
+	return control_register(BARSWAP_WRITE_STRAP, register_of(args[0], args[1], args[2]));
+}
+
 static int describe(char **args)
 {
-	struct barswap_device device = { 0 };
-	unsigned int slot, function, place;
+	struct barswap_register function = register_of(args[0], "", "");
+	struct barswap_device device = { function.domain, function.bus, function.devfn };
+	unsigned int place;
 
-	if (sscanf(args[0], "%x:%hhx:%x.%x", &device.domain, &device.bus, &slot, &function) != 4)
-		errx(2, "%s is no PCI address", args[0]);
-	device.devfn = slot << 3 | function;
 	for (char *item = strtok(args[1], ","); item; item = strtok(NULL, ",")) {
 		place = strtoul(item, &item, 0);
 		device.mask |= 1 << place;
@@ -213,6 +247,10 @@ static const struct step {
 	int (*run)(char **args);
 } steps[] = {
 	{ "describe", 2, describe },	/* ADDRESS PLACE=START+SIZE,... */
+	{ "manage", 1, manage },	/* ADDRESS */
+	{ "config", 3, write_config },	/* ADDRESS OFFSET VALUE */
+	{ "strap", 2, read_strap },	/* ADDRESS OFFSET */
+	{ "set-strap", 3, write_strap }, /* ADDRESS OFFSET VALUE */
 	{ "reserve", 2, reserve },	/* START SIZE */
 	{ "forget", 0, forget },
 	{ "window", 2, window },	/* START SIZE */

@@ -22,7 +22,8 @@ pub fn run(socket: &Path, source: &Source, output: Output) -> Result<ExitCode> {
     let (report, config) = source::load(socket, source)?;
     let diagnosis = diagnose(&report, &config)?;
     output.print(&diagnosis, || render(&diagnosis, source.from.is_empty()))?;
-    Ok(if diagnosis.lacking > 0 { ExitCode::FAILURE } else { ExitCode::SUCCESS })
+    let is_broken = diagnosis.lacking > 0 || diagnosis.outcome == Outcome::Unavailable;
+    Ok(if is_broken { ExitCode::FAILURE } else { ExitCode::SUCCESS })
 }
 
 fn render(diagnosis: &Diagnosis, is_live: bool) -> String {

@@ -30,7 +30,8 @@ pub fn render(status: Option<&Status>) -> String {
         gauge("dies", "Dies found.", dies().count()),
         gauge("dies_routed", "Dies that the CPU can reach.", routed),
         gauge("dies_leased", "Dies in a lease.", leased),
-        gauge("dies_unavailable", "Dies that cannot be leased.", unavailable),
+        gauge("dies_unavailable", "Dies that cannot be used.", unavailable),
+        gauge("dead_ranges", "Ranges of addresses in which no die works.", status.dead.len()),
         gauge(
             "max_live_dies",
             "The most dies that can be live at once.",

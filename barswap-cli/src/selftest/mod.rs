@@ -9,6 +9,7 @@ mod job;
 mod modes;
 mod patterns;
 pub mod probe;
+mod ranges;
 mod render;
 mod report;
 mod routing;
@@ -45,6 +46,7 @@ pub fn run(socket: &Path, args: &Selftest, output: Output) -> Result<ExitCode> {
     report.save(&args.report)?;
     modes.check_shared(&mut report);
 
+    report.ranges = ranges::judge(&status, &report.checks);
     report.conclude(!interrupt.is_raised());
     report.save(&args.report)?;
     output.print(&report, || render::render(&report, &args.report))?;

@@ -10,10 +10,11 @@ use barswap_core::protocol::Window;
 
 use super::interrupt::Interrupt;
 use super::report::{CheckError, Kind, Report};
-use super::tour::{END_BYTES, Ends, Stop, Tour, Visit};
+use super::tour::{END_BYTES, Ends, Stop, Tour, Visit, answered};
 
 /// How long to wait for a die that someone has taken since it was marked.
 const RESTORE_WAIT_MS: i64 = 10_000;
+const NOT_KEPT: &str = "the window does not keep what is written";
 
 struct Mark {
     die: DieIndex,
@@ -21,6 +22,7 @@ struct Mark {
     stop: Stop,
     old: Ends,
     pattern: Ends,
+    is_kept: bool,
 }
 
 pub fn check(tour: &mut Tour, interrupt: &Interrupt, report: &mut Report) {
@@ -28,20 +30,23 @@ pub fn check(tour: &mut Tour, interrupt: &Interrupt, report: &mut Report) {
     let mut marks = Vec::new();
     let mut setbacks = Vec::new();
     for stop in &stops {
-        let is_marked = |die: &DieIndex| marks.iter().any(|mark: &Mark| mark.die == *die);
-        if !stop.dies.iter().all(is_marked) && !interrupt.is_raised() {
-            let setback = mark(tour, stop, &mut marks).err();
-            setbacks.extend(setback.map(|setback| (&stop.dies, setback)));
-        }
+        // A die whose pattern did not stay in one slot is tried in the next.
+        let is_wanted = !stop.dies.iter().all(|&die| is_marked(&marks, die));
+        let is_tried = is_wanted && !interrupt.is_raised();
+        setbacks.push(is_tried.then(|| mark(tour, stop, &mut marks).err()).flatten());
     }
 
-    for stop in &stops {
-        let failure = setbacks.iter().find(|(dies, _)| **dies == stop.dies).map(|(_, why)| why);
-        let is_marked = |die: &DieIndex| marks.iter().any(|mark| mark.die == *die);
-        let result = match failure {
-            Some(failed @ CheckError::Failed(_)) => Err(failed.clone()),
+    for (stop, setback) in stops.iter().zip(setbacks) {
+        let keeps_it_somewhere = stop.dies.iter().all(|&die| is_marked(&marks, die));
+        let result = match setback {
+            Some(CheckError::Failed(why)) if why == NOT_KEPT && !keeps_it_somewhere => {
+                let cause =
+                    "nor does it in any slot, so the board may need a driver to set up its memory";
+                Err(CheckError::Failed(format!("{why}, and {cause}")))
+            }
+            Some(failed @ CheckError::Failed(_)) => Err(failed),
             _ if interrupt.is_raised() => Err(CheckError::interrupted()),
-            Some(not_tested) if !stop.dies.iter().all(is_marked) => Err(not_tested.clone()),
+            Some(not_tested) if !keeps_it_somewhere => Err(not_tested),
             _ => verify(tour, stop, &marks),
         };
         report.record(Kind::Pattern, &stop.dies, stop.slot, result.map(|()| String::new()));
@@ -58,19 +63,22 @@ pub fn check(tour: &mut Tour, interrupt: &Interrupt, report: &mut Report) {
     }
 }
 
+fn is_marked(marks: &[Mark], die: DieIndex) -> bool {
+    marks.iter().any(|mark| mark.die == die && mark.is_kept)
+}
+
 fn mark(tour: &mut Tour, stop: &Stop, marks: &mut Vec<Mark>) -> Result<(), CheckError> {
     let mut visit = tour.visit(stop, 0)?;
     for window in visit.grant.dies.clone() {
-        let (old, pattern) = (visit.read_ends(&window)?, random_ends());
-        // Noted first: a write that fails may have changed one end.
-        marks.push(Mark { die: window.index, stop: stop.clone(), old, pattern });
-        visit.write_ends(&window, &pattern)?;
-        if visit.read_ends(&window)? != pattern {
-            return Err(CheckError::Failed(
-                "the window does not keep what is written; the board may need a driver to set up \
-                 its memory"
-                    .to_owned(),
-            ));
+        // Nothing is written to addresses that have not answered.
+        let (old, pattern) = (answered(visit.read_ends(&window)?)?, random_ends());
+        let written = visit.write_ends(&window, &pattern).and_then(|()| visit.read_ends(&window));
+        let is_kept = written.as_ref().is_ok_and(|found| *found == pattern);
+        // Even a write that has failed may have changed one end.
+        marks.push(Mark { die: window.index, stop: stop.clone(), old, pattern, is_kept });
+        written?;
+        if !is_kept {
+            return Err(CheckError::Failed(NOT_KEPT.to_owned()));
         }
     }
     visit.leave().map(drop)
@@ -79,7 +87,7 @@ fn mark(tour: &mut Tour, stop: &Stop, marks: &mut Vec<Mark>) -> Result<(), Check
 fn verify(tour: &mut Tour, stop: &Stop, marks: &[Mark]) -> Result<(), CheckError> {
     let mut visit = tour.visit(stop, 0)?;
     for window in visit.grant.dies.clone() {
-        let found = visit.read_ends(&window)?;
+        let found = answered(visit.read_ends(&window)?)?;
         let why = match marks.iter().find(|mark| mark.pattern == found) {
             Some(mark) if mark.die == window.index => continue,
             Some(mark) => format!("die {} shows the pattern of die {}", window.index, mark.die),

@@ -3,8 +3,9 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
 
-use barswap_core::text::{counted, joined, named};
+use barswap_core::text::{counted, joined, named, printable};
 
+use super::ranges::{Health, RangeVerdict};
 use super::report::{Kind, Outcome, Report};
 use crate::output::table;
 
@@ -20,6 +21,7 @@ pub fn render(report: &Report, saved_as: &Path) -> String {
     });
     let mut lines = vec![table(&["CHECK", "PASSED", "FAILED", "NOT TESTED"], rows), String::new()];
     lines.extend(remarks(report));
+    lines.extend(ranges(report));
     if let Some(time) = &report.swap_time {
         let ms = |us: u128| format!("{}.{} ms", us / 1000, us % 1000 / 100);
         lines.push(format!(
@@ -64,6 +66,27 @@ fn remarks(report: &Report) -> impl Iterator<Item = String> {
         let subject = [Some(title(kind).to_owned()), dies, slots].into_iter().flatten();
         format!("{outcome}: {}: {detail}.", joined(subject, ", "))
     })
+}
+
+/// One line for each dead range, and one for all the slots that have another verdict alike.
+fn ranges(report: &Report) -> Vec<String> {
+    let addresses = |it: &RangeVerdict| format!("{:#x}-{:#x}", it.base, it.base + (it.size - 1));
+    let (mut lines, mut others) = (Vec::new(), BTreeMap::<_, Vec<_>>::new());
+    for range in &report.ranges {
+        let (span, detail) = (addresses(range), printable(&range.detail));
+        match (range.verdict, range.slot) {
+            (Health::Dead, None) => lines.push(format!("Dead: {span}: {detail}.")),
+            (Health::Dead, Some(slot)) => lines.push(format!(
+                "DEAD: slot {slot}: {detail}. Put avoid = [\"{span}\"] in the config, and restart barswapd."
+            )),
+            _ => others.entry(detail).or_default().extend(range.slot),
+        }
+    }
+    lines.extend(others.into_iter().map(|(detail, slots)| match detail.as_str() {
+        "" => format!("Good: {}.", named("slot", slots)),
+        _ => format!("No verdict: {}: {detail}.", named("slot", slots)),
+    }));
+    lines
 }
 
 fn title(kind: Kind) -> &'static str {

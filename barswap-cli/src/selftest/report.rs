@@ -13,6 +13,8 @@ use barswap_core::text::joined;
 use barswap_core::{DieIndex, SlotIndex};
 use serde::Serialize;
 
+use super::ranges::{Health, RangeVerdict};
+
 /// Goes up when a field is removed or changes its meaning.
 const VERSION: u32 = 1;
 
@@ -31,6 +33,7 @@ pub struct Report {
     /// False if the test was interrupted, or the machine stopped during it.
     pub finished: bool,
     pub checks: Vec<Check>,
+    pub ranges: Vec<RangeVerdict>,
     /// Of each NVIDIA die that could be read.
     pub straps: Vec<DieStraps>,
     pub swap_time: Option<SwapTime>,
@@ -126,6 +129,7 @@ impl Report {
             write,
             finished: false,
             checks: Vec::new(),
+            ranges: Vec::new(),
             straps: Vec::new(),
             swap_time: None,
             cuda_version: None,
@@ -173,14 +177,19 @@ impl Report {
     }
 
     fn verdict(&self, kind: Kind, mode: &str) -> (Safety, String) {
-        let misroutes = self.find(Kind::Route, Outcome::Failed).is_some();
-        if let Some(failure) = self.find(kind, Outcome::Failed) {
+        let misroutes =
+            [Kind::Route, Kind::Read].iter().any(|&it| self.find(it, Outcome::Failed).is_some());
+        let has_dead_slot =
+            self.ranges.iter().any(|it| it.slot.is_some() && it.verdict == Health::Dead);
+        if has_dead_slot {
+            (Safety::Unknown, format!("{mode} cannot be judged while a dead slot is in use."))
+        } else if let Some(failure) = self.find(kind, Outcome::Failed) {
             (Safety::Unsafe, format!("{mode} is not safe here: {}.", failure.detail))
         } else if self.find(kind, Outcome::Passed).is_none() {
             let why = self.find(kind, Outcome::NotTested).map_or("", |check| &check.detail);
             (Safety::Unknown, format!("{mode} was not tested: {why}."))
         } else if misroutes || !self.finished {
-            let why = if misroutes { "some dies cannot be routed" } else { "it was interrupted" };
+            let why = if misroutes { "some dies cannot be reached" } else { "it was interrupted" };
             (Safety::Unknown, format!("{mode} worked as far as the test went, but {why}."))
         } else {
             (Safety::Safe, format!("{mode} is safe on the dies that were tested."))

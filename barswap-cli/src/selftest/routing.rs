@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use super::interrupt::Interrupt;
 use super::report::{CheckError, DieStraps, Kind, Report, SwapTime};
-use super::tour::{Stop, Tour};
+use super::tour::{Stop, Tour, answered};
 
 pub fn check(tour: &mut Tour, interrupt: &Interrupt, report: &mut Report) {
     for die in tour.status.cards.iter().flat_map(|card| &card.dies) {
@@ -46,7 +46,7 @@ fn route_and_read(
         if slot.is_some_and(|slot| slot.base != window.base) {
             return Err(CheckError::Failed(format!("it was routed at {:#x} instead", window.base)));
         }
-        let read = visit.read_ends(&window).map(|_| String::new());
+        let read = visit.read_ends(&window).and_then(answered).map(|_| String::new());
         report.record(Kind::Read, &[window.index], stop.slot, read);
         // Another maker's die has none, and one that cannot be read has failed just above.
         let die = window.index;

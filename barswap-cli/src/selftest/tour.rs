@@ -108,6 +108,14 @@ impl Visit {
     }
 }
 
+/// A read that nothing answers gives all ones.
+pub fn answered(ends: Ends) -> Result<Ends, CheckError> {
+    if ends.as_flattened().iter().all(|&byte| byte == u8::MAX) {
+        return Err(CheckError::Failed("both ends of the window read as all ones".to_owned()));
+    }
+    Ok(ends)
+}
+
 fn offsets(window: &Window) -> [u64; 2] {
     [0, window.size.saturating_sub(END_BYTES as u64)]
 }

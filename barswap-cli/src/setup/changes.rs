@@ -1,18 +1,21 @@
 //! The steps from what a machine has to what is wanted: listing them, showing them, making them.
 
 use std::path::Path;
-use std::{env, fmt, fs};
+use std::process::Stdio;
+use std::{env, fmt};
 
 use anyhow::{Result, ensure};
 use barswap_core::config::{ATTEMPT_FILE, DEFAULT_CONFIG};
 use barswap_core::text::printable;
+use barswap_core::trial::{Memory, RANGES_FILE};
 use nix::unistd::Group;
 use serde::Serialize;
 use similar::TextDiff;
 
+use super::boot::{self, CMDLINE, GRUB};
 use super::choice::Choice;
 use super::containers::{DOCKER, RUNTIME};
-use super::files::{GRUB, MODPROBE};
+use super::files::MODPROBE;
 use super::record::Record;
 use super::{disk, reasons, tools};
 
@@ -48,6 +51,14 @@ pub enum Change {
     },
     /// Lets barswapd start after a boot in which it did not finish.
     TryAgain,
+    /// Lets barswapd try these dead ranges again, and move the dies that have never started.
+    Forget {
+        dead: Vec<String>,
+    },
+    /// Asks for the key that signs the module to be enrolled at the next boot.
+    Key {
+        certificate: String,
+    },
 }
 
 pub fn to_set_up(
@@ -57,10 +68,10 @@ pub fn to_set_up(
 ) -> Result<Vec<Change>> {
     let mut changes = Vec::new();
     if choice.needs_module() && !tools::succeeds(&["modinfo", "barswap"]) {
-        let kernel = fs::read_to_string("/proc/sys/kernel/osrelease")?.trim().to_owned();
+        let kernel = boot::kernel_release()?;
         ensure!(
             tools::exists("dkms") && Path::new(&format!("/lib/modules/{kernel}/build")).exists(),
-            "a driver needs barswap's kernel module, which cannot be built yet. Run `sudo apt-get \
+            "this machine needs barswap's kernel module, which cannot be built yet. Run `sudo apt-get \
              install dkms linux-headers-{kernel}`, and then setup again"
         );
         changes.push(Change::Module { kernel, add: true });
@@ -69,8 +80,8 @@ pub fn to_set_up(
         let before = disk::read(path)?;
         let unchanged = record.without_setup(path, before.clone())?;
         // One of setup's own files that the user has edited is theirs now.
-        let is_theirs =
-            ![DEFAULT_CONFIG, DOCKER].contains(&path) && before.is_some() && unchanged == before;
+        let is_shared = [DEFAULT_CONFIG, DOCKER, CMDLINE].contains(&path);
+        let is_theirs = !is_shared && before.is_some() && unchanged == before;
         let after = wanted.filter(|_| !is_theirs).or(unchanged);
         if after != before {
             let [old, new] = [&before, &after].map(|text| text.as_deref().unwrap_or_default());
@@ -85,6 +96,13 @@ pub fn to_set_up(
         changes.push(Change::Member { user, add: true });
     }
     changes.extend(Path::new(ATTEMPT_FILE).exists().then_some(Change::TryAgain));
+    match Memory::load(RANGES_FILE.as_ref()) {
+        Ok(memory) if !memory.has_failures() => {}
+        memory => {
+            let dead = memory.unwrap_or_default().dead.iter().map(ToString::to_string).collect();
+            changes.push(Change::Forget { dead });
+        }
+    }
     Ok(with_commands(changes, record))
 }
 
@@ -123,10 +141,12 @@ pub fn make(changes: &[Change], record: &mut Record) -> Result<()> {
         match change {
             Change::File { path, before, after, .. } => record.change_file(path, before, after)?,
             Change::TryAgain => disk::delete(ATTEMPT_FILE)?,
+            Change::Forget { .. } => disk::delete(RANGES_FILE)?,
+            Change::Key { .. } => tools::run(&change.command(), Stdio::inherit())?,
             _ => {
                 change.note(record);
                 record.save()?;
-                tools::run(&change.command())?;
+                tools::run(&change.command(), Stdio::null())?;
             }
         }
         if let Change::Command { command } = change {
@@ -150,13 +170,13 @@ impl Change {
     /// The command that must follow it.
     fn sequel(&self) -> Option<Vec<String>> {
         let Self::File { path, .. } = self else { return None };
-        let command = match path.as_str() {
-            GRUB => &["update-grub"][..],
+        match path.as_str() {
+            GRUB => boot::update_grub(),
+            CMDLINE => boot::refresh_entries(),
             // The initramfs has copies of these.
-            DEFAULT_CONFIG | MODPROBE => &["update-initramfs", "-u", "-k", "all"],
-            _ => return None,
-        };
-        tools::exists(command[0]).then(|| command.iter().map(ToString::to_string).collect())
+            DEFAULT_CONFIG | MODPROBE => boot::update_initramfs(),
+            _ => None,
+        }
     }
 
     /// Empty for a change that setup makes itself.
@@ -171,7 +191,8 @@ impl Change {
                 vec!["gpasswd", if *add { "--add" } else { "--delete" }, user, GROUP]
             }
             Self::Command { command } => command.iter().map(String::as_str).collect(),
-            Self::File { .. } | Self::TryAgain => Vec::new(),
+            Self::Key { certificate } => vec!["mokutil", "--import", certificate],
+            Self::File { .. } | Self::TryAgain | Self::Forget { .. } => Vec::new(),
         }
     }
 }
@@ -200,6 +221,19 @@ impl fmt::Display for Change {
             }
             Self::TryAgain => {
                 return write!(f, "Delete {ATTEMPT_FILE}, so that barswapd tries again.");
+            }
+            Self::Forget { dead } => {
+                write!(f, "Delete {RANGES_FILE}, so that barswapd tries every range again.")?;
+                dead.iter().try_for_each(|range| write!(f, "\n     {range}"))?;
+                return write!(
+                    f,
+                    "\n   Risk: a range that hung the machine may do so once more. Name it in the \
+                     config's `avoid` to prevent that."
+                );
+            }
+            Self::Key { .. } => {
+                ", so that Secure Boot lets the kernel module load. It asks you to choose a password. \
+                 Risk: the kernel will load whatever DKMS or root signs with this key"
             }
             Self::Module { add: true, .. } => ", for the kernel module",
             Self::Member { add: true, .. } => ", so that you may take leases",

@@ -2,26 +2,27 @@
 
 use std::collections::BTreeSet;
 
-use anyhow::{Context, Result, anyhow, bail, ensure};
+use anyhow::{Context, Result, anyhow, ensure};
 use barswap_core::DieIndex;
-use barswap_core::config::{Backend, Config};
+use barswap_core::config::Backend;
 use barswap_core::layout::{Layout, LayoutError};
 use barswap_core::machine::Machine;
+use barswap_core::machine::host_bridge::Host;
 use barswap_core::machine::inventory::Die;
 use barswap_core::machine::report::Report;
 use barswap_core::pci::PciId;
 use barswap_core::seating::capacity::Capacity;
 use barswap_core::shrink::{ports_to_rescan, predict};
-use barswap_core::size::GIB;
 use barswap_core::text::{counted, named, printable};
 use barswap_doctor::gpus::gpus;
 
 use super::config_text::ConfigText;
+use super::secure_boot::Lockdown;
 use super::shrinking::{self, Shrink};
 
 pub struct Rig {
     pub report: Report,
-    pub is_locked_down: bool,
+    pub lockdown: Lockdown,
     pub has_iommu: bool,
 }
 
@@ -30,6 +31,8 @@ pub struct Choice {
     pub layout: Layout,
     pub kernel_arguments: Vec<&'static str>,
     pub notes: Vec<String>,
+    /// Under lockdown the module makes barswap's writes.
+    pub needs_signed_module: bool,
 }
 
 impl Choice {
@@ -79,7 +82,8 @@ impl Choice {
         let ports = ports_to_rescan(machine);
         let is_rescanned =
             |die: &Die| ports.iter().any(|&port| machine.is_below(die.address, port));
-        layout.managed_dies().any(|die| layout.needs_module(die.index) && !is_rescanned(die))
+        self.needs_signed_module
+            || layout.managed_dies().any(|die| layout.needs_module(die.index) && !is_rescanned(die))
     }
 
     pub fn summary(&self) -> String {
@@ -138,40 +142,66 @@ pub fn choose(
         text.set("resident", resident);
     }
     let mut kernel_arguments = Vec::new();
-    if rig.is_locked_down {
+    let host = Host::of(&rig.report);
+    if rig.lockdown == Lockdown::WithoutModule {
         text.add("backend", "rescan");
-        if text.config()?.backend != Backend::Rescan {
-            bail!(
-                "the kernel is in lockdown, where the config's backend cannot work; take out that line, or turn off Secure Boot"
-            );
-        }
+        ensure!(
+            text.config().is_ok_and(|config| config.backend == Backend::Rescan),
+            "the kernel is in lockdown with no way to enrol a key for barswap's module, so only the \
+             rescan backend can work. Take `backend`, `shrink`, `resident` and `avoid` out of the \
+             config, or boot without lockdown"
+        );
     }
+    // It is given wherever firmware declares too little, and the host may not forward the rest.
+    let mut remedy = None;
     if text.config()?.backend == Backend::Rescan {
         ensure!(
             shrink != Shrink::EveryBoard,
-            "the rescan backend cannot shrink a BAR; turn off Secure Boot and take `backend` out of the config, or leave out --try-shrink"
+            "the rescan backend cannot shrink a BAR; take `backend` out of the config and boot without lockdown, or leave out --try-shrink"
         );
-        kernel_arguments.extend(widen_root_windows(&mut machine, &text.config()?));
+        if Layout::new(machine.clone(), &text.config()?).check_room_for_rescan().is_err() {
+            remedy = host.remedy();
+            kernel_arguments
+                .extend(host.forwards().then(|| widen_root_windows(&mut machine)).flatten());
+        }
+        if rig.lockdown != Lockdown::WithoutModule {
+            notes.push(
+                "the config's rescan backend maps one card at a time. This machine does not \
+                        need it, so take that line out to use more"
+                    .to_owned(),
+            );
+        }
     } else {
         let resizable = &rig.report.facts.resizable;
         notes.extend(shrinking::add_keys(&mut text, &machine, resizable, shrink)?);
         machine = predict(machine, &text.config()?, resizable);
-        add_placing(&mut text, &machine)?;
+        if add_placing(&mut text, &machine, host)? {
+            remedy = host.remedy();
+        }
     }
 
     let layout = Layout::new(machine, &text.config()?);
-    layout.check_usable().map_err(|error| match error {
-        LayoutError::Resident(_) => anyhow!("{error}: setup does that if you add --leased"),
-        _ => anyhow!(
+    let room = || if layout.is_by_kernel() { layout.check_room_for_rescan() } else { Ok(()) };
+    layout.check_usable().and_then(|()| room()).map_err(|error| match (error, remedy) {
+        (error @ LayoutError::Resident(_), _) => {
+            anyhow!("{error}: setup does that if you add --leased")
+        }
+        (LayoutError::NoSlots(..) | LayoutError::NoRoomForRescan { .. }, Some(remedy)) => {
+            anyhow!("firmware declares too little room above 4 GiB for these cards, so {remedy}")
+        }
+        (error, _) => anyhow!(
             "barswap cannot help this machine as it is: {error}. `sudo barswap doctor` has more"
         ),
     })?;
+    notes.extend(remedy.map(|remedy| format!("for more dies at once, {remedy}")));
     if rig.has_iommu && !layout.is_by_kernel() && layout.uses_undeclared_space() {
         kernel_arguments.push("iommu=pt");
     }
     let hindered = |die| Some(format!("die {die} cannot be used: {}", layout.hindrance(die)?));
     notes.extend(layout.inventory().dies.iter().filter_map(|die| hindered(die.index)));
-    Ok(Some(Choice { config_text: text.to_string(), layout, kernel_arguments, notes }))
+    let needs_signed_module = rig.lockdown != Lockdown::Off && !layout.is_by_kernel();
+    let config_text = text.to_string();
+    Ok(Some(Choice { config_text, layout, kernel_arguments, notes, needs_signed_module }))
 }
 
 /// Returns a note for each board that is left with no driver, or perhaps with another maker's.
@@ -203,7 +233,8 @@ fn add_drivers(text: &mut ConfigText, machine: &Machine) -> Result<Vec<String>> 
 }
 
 /// Undeclared space only where it gains a die, and resident dies if they all fit.
-fn add_placing(text: &mut ConfigText, machine: &Machine) -> Result<()> {
+/// True if that space would gain a die, but the host is not known to forward it.
+fn add_placing(text: &mut ConfigText, machine: &Machine, host: Host) -> Result<bool> {
     let worth = |text: &ConfigText| -> Result<_> {
         let layout = Layout::new(machine.clone(), &text.config()?);
         let dies = &layout.inventory().dies;
@@ -212,7 +243,8 @@ fn add_placing(text: &mut ConfigText, machine: &Machine) -> Result<()> {
     };
     let mut wider = text.clone();
     wider.add("allow_undeclared_space", true);
-    if worth(&wider)? > worth(text)? {
+    let would_gain = worth(&wider)? > worth(text)?;
+    if would_gain && host.forwards() {
         *text = wider;
     }
     let mut resident = text.clone();
@@ -220,20 +252,12 @@ fn add_placing(text: &mut ConfigText, machine: &Machine) -> Result<()> {
     if worth(&resident)?.0 {
         *text = resident;
     }
-    text.config().map(drop).context("the config would not be valid")
+    text.config().context("the config would not be valid")?;
+    Ok(would_gain && !host.forwards())
 }
 
-/// The rescan backend needs a root window half as large again as a card's big BARs. If there is
-/// none, makes the machine what it will be with the argument that is returned.
-fn widen_root_windows(machine: &mut Machine, config: &Config) -> Option<&'static str> {
-    let inventory = Layout::new(machine.clone(), config).inventory().clone();
-    let size = |&die: &_| inventory.die(die).big_bar(machine).and_then(|(_, bar)| bar.size);
-    let most: u64 =
-        inventory.cards.iter().map(|card| card.dies.iter().filter_map(size).sum()).max()?;
-    let is_enough = |size: u64| size >= most.saturating_add(most / 2).max(4 * GIB);
-    if machine.root_windows.iter().any(|window| is_enough(window.range.size())) {
-        return None;
-    }
+/// Makes the machine what it will be with the argument that is returned.
+fn widen_root_windows(machine: &mut Machine) -> Option<&'static str> {
     let mut window = *machine.root_windows.first()?;
     window.range = machine.high_space()?;
     machine.root_windows.retain(|own| !own.range.overlaps(window.range));
@@ -243,7 +267,8 @@ fn widen_root_windows(machine: &mut Machine, config: &Config) -> Option<&'static
 
 #[cfg(test)]
 mod tests {
-    use barswap_core::config::DEFAULT_CONFIG;
+    use barswap_core::config::{Config, DEFAULT_CONFIG};
+    use barswap_core::machine::Device;
 
     use super::*;
 
@@ -256,7 +281,7 @@ mod tests {
         std::fs::write(&file, text).unwrap();
         let boards = Config::default().board_table();
         let report = barswap_core::sim::Rig::describe(file.path(), &boards).unwrap().report;
-        Rig { report, is_locked_down: false, has_iommu: false }
+        Rig { report, lockdown: Lockdown::Off, has_iommu: false }
     }
 
     fn chosen(rig: &Rig, config: &str) -> Choice {
@@ -393,17 +418,67 @@ mod tests {
 
     #[test]
     fn an_iommu_or_lockdown_brings_its_kernel_argument_where_firmware_declares_no_window() {
-        for (high_window, is_locked_down, arguments) in [
-            (true, false, &[][..]),
-            (false, false, &["iommu=pt"]),
-            (true, true, &[]),
-            (false, true, &["pci=nocrs"]),
+        for (high_window, lockdown, arguments) in [
+            (true, Lockdown::Off, &[][..]),
+            (false, Lockdown::Off, &["iommu=pt"]),
+            (false, Lockdown::WithModule, &["iommu=pt"]),
+            (true, Lockdown::WithoutModule, &[]),
+            (false, Lockdown::WithoutModule, &["pci=nocrs"]),
         ] {
             let plain = rig(&format!("ram = '8G'; high_window = {high_window}"), K80);
-            let choice =
-                chosen(&Rig { is_locked_down, has_iommu: true, ..plain }, "shrink = false");
+            let choice = chosen(&Rig { lockdown, has_iommu: true, ..plain }, "shrink = false");
             assert_eq!(choice.kernel_arguments, arguments);
-            assert_eq!(choice.layout.is_by_kernel(), is_locked_down);
+            assert_eq!(choice.layout.is_by_kernel(), lockdown == Lockdown::WithoutModule);
+        }
+    }
+
+    #[test]
+    fn secure_boot_costs_no_die_but_always_takes_the_module() {
+        let plain = rig("ram = '8G'", &format!("{K80}count = 8"));
+        let config = chosen(&plain, "").config_text;
+        let choice = chosen(&Rig { lockdown: Lockdown::WithModule, ..plain }, "");
+        assert!(choice.config_text == config && choice.needs_module());
+    }
+
+    #[test]
+    fn the_rescan_backend_is_not_chosen_where_it_would_fail() {
+        let realtek = format!("{K80}[[neighbour]]\nbar = '16K'\nhigh = true");
+        for (machine, cards, words) in [
+            ("ram = '16G'", K80, "needs a root window of 48 GiB"),
+            ("ram = '16G'; high_window = false", M40, "needs a root window of 48 GiB"),
+            ("ram = '8G'", &realtek, "would cut off"),
+        ] {
+            let rig = Rig { lockdown: Lockdown::WithoutModule, ..rig(machine, cards) };
+            let message = error(&rig, "", None);
+            assert!(message.contains(words), "{message}");
+        }
+    }
+
+    #[test]
+    fn a_host_that_is_not_known_to_forward_gets_its_own_remedy_and_no_undeclared_space() {
+        for (id, words) in [
+            ("1022:1601", "pci=big_root_window"),
+            ("1022:1450", "Above 4G Decoding"),
+            ("8086:2f00", "MMIO High"),
+            ("8086:0100", "probably forwards"),
+        ] {
+            let on_this_host = |high_window: &str, cards: &str| {
+                let mut rig = rig(&format!("ram = '8G'; high_window = {high_window}"), cards);
+                // The simulator has a root port where a real machine has its host bridge.
+                let host = Device::new("00:18.1".parse().unwrap(), id.parse().unwrap(), 0x06_0000);
+                rig.report.machine.devices.push(host);
+                rig.report.machine.devices.sort_by_key(|device| device.address);
+                rig
+            };
+            for lockdown in [Lockdown::Off, Lockdown::WithoutModule] {
+                let message = error(&Rig { lockdown, ..on_this_host("false", M40) }, "", None);
+                assert!(message.contains(words), "{message}");
+            }
+            let choice = chosen(&on_this_host("'24G'", K80), "shrink = false");
+            assert!(!choice.config_text.contains("undeclared"), "{}", choice.config_text);
+            assert!(choice.notes.iter().any(|note| note.contains(words)), "{:?}", choice.notes);
+            let asked = chosen(&on_this_host("false", M40), "allow_undeclared_space = true");
+            assert_eq!(asked.layout.residents().len(), 1);
         }
     }
 }

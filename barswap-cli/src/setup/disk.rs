@@ -4,6 +4,7 @@ use std::fs::{self, File, OpenOptions, Permissions};
 use std::io::{ErrorKind, Write};
 use std::os::unix::fs::{OpenOptionsExt, PermissionsExt};
 use std::path::{Path, PathBuf};
+use std::process::Stdio;
 
 use anyhow::{Context, Result};
 use nix::sys::signal::{SigSet, SigmaskHow};
@@ -52,7 +53,10 @@ fn replace(path: &Path, text: &str, mode: u32) -> Result<()> {
     delete(&draft)?;
     let mut file = if path.exists() {
         // The copy has the owner, group, mode, access lists and security label.
-        tools::run(&["cp", "-a", &path.to_string_lossy(), &draft.to_string_lossy()])?;
+        tools::run(
+            &["cp", "-a", &path.to_string_lossy(), &draft.to_string_lossy()],
+            Stdio::null(),
+        )?;
         File::create(&draft)?
     } else {
         let file = OpenOptions::new().write(true).create_new(true).mode(mode).open(&draft)?;

@@ -1,12 +1,11 @@
 //! The files of setup's own, and what each should hold on a machine.
 
 use anyhow::Result;
-use barswap_core::machine::live::System;
 
+use super::boot;
 use super::choice::Choice;
-use super::{disk, reasons, tools};
+use super::record::Record;
 
-pub const GRUB: &str = "/etc/default/grub.d/barswap.cfg";
 /// modprobe reads files in order, and the last value of an option counts.
 pub const MODPROBE: &str = "/etc/modprobe.d/zz-barswap.conf";
 /// It opens every GPU that is bound when it starts. That keeps a resident die from powering down, but
@@ -37,6 +36,7 @@ ConditionKernelCommandLine=barswap=off
 /// `None` for a file that setup should leave as it first found it.
 pub fn wanted(
     choice: &Choice,
+    record: &Record,
     notes: &mut Vec<String>,
 ) -> Result<Vec<(&'static str, Option<String>)>> {
     let leases_nvidia = choice.has_leased_dies() && choice.boards_of_nvidia().next().is_some();
@@ -53,25 +53,6 @@ pub fn wanted(
         (PERSISTENCED, text(leases_nvidia && !choice.has_resident_nvidia(), SKIP_UNIT)),
         (CDI_REFRESH, text(leases_nvidia, SKIP_UNIT)),
     ];
-
-    // Once an argument is in effect, the need for it no longer shows.
-    let written = disk::read(GRUB)?.unwrap_or_default();
-    let is_wanted = |argument: &&str| {
-        let is_missing = choice.kernel_arguments.contains(argument)
-            && !System::default().was_booted_with(argument);
-        is_missing || written.contains(argument)
-    };
-    let arguments =
-        ["iommu=pt", "pci=nocrs"].into_iter().filter(is_wanted).collect::<Vec<_>>().join(" ");
-    let has_grub = tools::exists("update-grub");
-    if !has_grub && !arguments.is_empty() {
-        notes.push(format!(
-            "there is no update-grub here, so add {arguments} to the kernel's command line yourself"
-        ));
-        let reasons = reasons::of(GRUB, "", &arguments)?;
-        notes.extend(reasons.iter().map(|reason| reason.trim_end_matches('.').to_owned()));
-    }
-    let line = format!("GRUB_CMDLINE_LINUX=\"$GRUB_CMDLINE_LINUX {arguments}\"\n");
-    files.push((GRUB, text(has_grub && !arguments.is_empty(), &line)));
+    files.extend(boot::wanted(&choice.kernel_arguments, HEADING, record, notes)?);
     Ok(files)
 }

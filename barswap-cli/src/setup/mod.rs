@@ -4,6 +4,7 @@
 //! survey -> choice -> files -> changes, shown -> consent -> record -> changes, made
 //! ```
 
+mod boot;
 mod changes;
 mod choice;
 mod config_text;
@@ -13,21 +14,23 @@ mod files;
 mod packages;
 mod reasons;
 mod record;
+mod secure_boot;
 mod shrinking;
 mod survey;
 mod tools;
 
-use std::io::{self, Write};
+use std::io::{self, IsTerminal, Write};
 use std::path::Path;
 
 use anyhow::{Result, bail, ensure};
 use barswap_core::config::DEFAULT_CONFIG;
-use barswap_core::text::joined;
+use barswap_core::text::{joined, printable};
 use nix::unistd::Uid;
 use serde::Serialize;
 
 use self::changes::Change;
 use self::record::{RECORD, Record};
+use self::secure_boot::{BLUE_SCREEN, Key};
 use self::shrinking::Shrink;
 use self::survey::Survey;
 use crate::output::Output;
@@ -123,12 +126,33 @@ fn propose(socket: &Path, args: &Args, record: &Record) -> Result<Proposal> {
     let mut notes = survey.notes.clone();
     notes.extend(choice.notes.iter().cloned());
     notes.extend(survey.driver_advice(&choice));
-    let wanted = files::wanted(&choice, &mut notes)?;
+    let wanted = files::wanted(&choice, record, &mut notes)?;
     let wanted = [(DEFAULT_CONFIG, Some(choice.config_text.clone()))].into_iter().chain(wanted);
     let wanted =
         wanted.chain(containers::wanted(choice.has_dies_to_share_out() && !args.no_runtime)?);
-    let changes = changes::to_set_up(wanted, &choice, record)?;
+    let mut changes = changes::to_set_up(wanted, &choice, record)?;
+    if choice.needs_signed_module {
+        changes.extend(enrol(!args.yes || io::stdin().is_terminal(), &mut notes)?);
+    }
     Ok(Proposal { summary: choice.summary(), changes, notes, applied: false })
+}
+
+/// mokutil asks for a password, so with nobody to type one it is left to the owner.
+fn enrol(can_ask: bool, notes: &mut Vec<String>) -> Result<Option<Change>> {
+    let certificate = match secure_boot::key()? {
+        Key::Enrolled => return Ok(None),
+        Key::Requested => {
+            notes.push(format!("the module's key is waiting to be enrolled: {BLUE_SCREEN}"));
+            return Ok(None);
+        }
+        Key::Unknown(certificate) => certificate,
+    };
+    if !can_ask {
+        let command = printable(&format!("sudo mokutil --import {certificate}"));
+        notes.push(format!("to enrol the module's key, run `{command}` and choose a password"));
+    }
+    notes.push(BLUE_SCREEN.to_owned());
+    Ok(can_ask.then_some(Change::Key { certificate }))
 }
 
 fn render(proposal: &Proposal) -> String {

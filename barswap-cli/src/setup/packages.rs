@@ -6,8 +6,15 @@ pub struct Host<'a> {
     /// The text of /etc/os-release.
     pub os_release: &'a str,
     pub kernel: &'a str,
-    /// The version of the driver that is installed.
-    pub driver: Option<String>,
+    /// The driver that is installed.
+    pub driver: Option<Driver>,
+}
+
+pub struct Driver {
+    /// Such as "470.256.02", or "" if it has none.
+    pub version: String,
+    /// Whether it is the open module, which needs the GSP that cards have from Turing on.
+    pub is_open: bool,
 }
 
 /// GPUs by the last branch of the driver that has them.
@@ -19,14 +26,10 @@ enum Family {
 }
 
 /// A distribution, its versions, the package for Kepler, and the one for the rest.
-const PACKAGES: [(&str, &[&str], Option<&str>, &str); 3] = [
-    (
-        "ubuntu",
-        &["20.04", "22.04", "24.04"],
-        Some("nvidia-driver-470-server"),
-        "nvidia-driver-580-server",
-    ),
-    ("debian", &["11", "12"], Some("nvidia-tesla-470-driver"), "nvidia-driver"),
+const PACKAGES: [(&str, &[&str], Option<&str>, &str); 4] = [
+    ("ubuntu", &["22.04", "24.04"], Some("nvidia-driver-470-server"), "nvidia-driver-580-server"),
+    ("ubuntu", &["26.04"], None, "nvidia-driver-580-server"),
+    ("debian", &["12"], Some("nvidia-tesla-470-driver"), "nvidia-driver"),
     ("debian", &["13"], None, "nvidia-driver"),
 ];
 /// The first kernel for which branch 470 does not build as it is packaged.
@@ -40,6 +43,11 @@ fn family(id: &PciId) -> Family {
     }
 }
 
+pub fn field<'a>(os_release: &'a str, name: &str) -> &'a str {
+    let value = os_release.lines().find_map(|line| line.strip_prefix(name));
+    value.unwrap_or_default().trim().trim_matches(['"', '\''])
+}
+
 /// `None` if the driver that is installed suits all of `boards`.
 pub fn advice(boards: &[PciId], host: &Host) -> Option<String> {
     let numbers = |text: &str| -> Vec<u32> {
@@ -47,20 +55,23 @@ pub fn advice(boards: &[PciId], host: &Host) -> Option<String> {
     };
     let oldest = boards.iter().map(family).min().unwrap_or(Family::Later);
     let problem = match &host.driver {
-        Some(version) if numbers(version).first().is_some_and(|&branch| branch > oldest as u32) => {
+        Some(Driver { version, .. })
+            if numbers(version).first().is_some_and(|&branch| branch > oldest as u32) =>
+        {
             format!(
                 "NVIDIA's driver {version} is too new for these cards, whose last branch is {}",
                 oldest as u32
             )
         }
+        Some(driver) if driver.is_open && oldest != Family::Later => {
+            "NVIDIA's open module is installed, and these cards need the closed one, whose \
+             package has no \"-open\" in its name"
+                .to_owned()
+        }
         Some(_) => return None,
         None => "NVIDIA's driver is not installed".to_owned(),
     };
-    let field = |name: &str| {
-        let value = host.os_release.lines().find_map(|line| line.strip_prefix(name));
-        value.unwrap_or_default().trim().trim_matches(['"', '\''])
-    };
-    let (system, version) = (field("ID="), field("VERSION_ID="));
+    let [system, version] = ["ID=", "VERSION_ID="].map(|name| field(host.os_release, name));
     let known =
         PACKAGES.iter().find(|(id, versions, ..)| *id == system && versions.contains(&version));
     let source = if system == "debian" { ", with non-free in apt's sources" } else { "" };
@@ -123,13 +134,24 @@ mod tests {
             ),
             (&[m40], "fedora 42", "6.14.0", Some("590.1"), Some("look for branch 580")),
             (&[k80], "debian 12", "6.1.0", Some("470.256.02"), None),
-            (&[a100], "debian 13", "6.12.1", Some("590.1"), None),
+            (&[a100], "debian 13", "6.12.1", Some("590.1 open"), None),
+            (&[m40], "ubuntu 26.04", "7.0.0", Some("580.9"), None),
+            (
+                &[m40],
+                "ubuntu 26.04",
+                "7.0.0",
+                Some("580.9 open"),
+                Some("in its name. Run `sudo apt-get install nvidia-driver-580-server`"),
+            ),
         ] {
             let (id, version) = system.split_once(' ').unwrap();
             let os_release = &format!("VERSION_ID=\"{version}\"\r\nID={id}\nID_LIKE=debian\n");
             let boards: Vec<_> = boards.iter().map(|id| id.parse().unwrap()).collect();
-            let advice =
-                advice(&boards, &Host { os_release, kernel, driver: driver.map(str::to_owned) });
+            let driver = driver.map(|it: &str| Driver {
+                version: it.trim_end_matches(" open").to_owned(),
+                is_open: it.ends_with("open"),
+            });
+            let advice = advice(&boards, &Host { os_release, kernel, driver });
             assert_eq!(advice.is_some(), words.is_some(), "{advice:?}");
             assert!(
                 advice.as_ref().zip(words).is_none_or(|(it, words)| it.ends_with(words)),

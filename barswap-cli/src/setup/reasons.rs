@@ -3,15 +3,15 @@
 use anyhow::Result;
 use barswap_core::config::{Backend, Config, DEFAULT_CONFIG};
 
+use super::boot::{CMDLINE, GRUB};
 use super::config_text::ConfigText;
-use super::files::GRUB;
 
 const ARGUMENTS: [&str; 2] = [
     "iommu=pt: barswap binds no driver to a die in undeclared space while the IOMMU translates for \
      it. Risk: the IOMMU no longer keeps any of the host's devices from the rest of RAM.",
     "pci=nocrs: firmware declares no window in which the kernel could place a card. Risk: the \
      kernel may give out addresses that firmware uses, and then a device fails or the boot hangs. \
-     If so, take the argument out in GRUB's menu, and run setup with --undo.",
+     If so, take the argument out in the boot menu, and run setup with --undo.",
 ];
 
 /// A paragraph for each setting that is new in `after`. setup's other files explain themselves.
@@ -20,7 +20,7 @@ pub fn of(path: &str, before: &str, after: &str) -> Result<Vec<String>> {
         DEFAULT_CONFIG => {
             of_config(&ConfigText::parse(before)?.config()?, &ConfigText::parse(after)?.config()?)
         }
-        GRUB => {
+        GRUB | CMDLINE => {
             let is_new = |reason: &&str| {
                 let argument = reason.split(':').next().unwrap_or_default();
                 after.contains(argument) && !before.contains(argument)
@@ -42,8 +42,8 @@ fn of_config(old: &Config, new: &Config) -> Vec<&'static str> {
         ),
         (
             new.backend != old.backend && new.backend == Backend::Rescan,
-            "backend: the kernel is in lockdown, and lets barswap write no register. Risk: only one \
-             card can be used at a time.",
+            "backend: the kernel is in lockdown, and has no way to enrol a key for barswap's module, \
+             so barswap can write no register. Risk: only one card can be used at a time.",
         ),
         (
             !new.shrinks_like(old) && new.shrinks(),
@@ -57,9 +57,9 @@ fn of_config(old: &Config, new: &Config) -> Vec<&'static str> {
         (
             new.allow_undeclared_space != old.allow_undeclared_space,
             "allow_undeclared_space: the addresses that firmware declares are too few for these \
-             dies. Risk: firmware may use a range without declaring it, and a die that is put there \
-             can hang the machine or read wrong data. If so, boot with barswap=off, and run setup \
-             with --undo. To forbid it, set the key to false.",
+             dies, and this host is known to forward the others. Risk: firmware may use a range \
+             without declaring it, and a die that is put there can hang the machine. If so, reboot, \
+             and barswapd keeps off that range. To forbid it, set the key to false.",
         ),
         (
             new.resident != old.resident && new.has_residents(),

@@ -12,6 +12,7 @@ use anyhow::{Context, Result, ensure};
 use barswap_core::config::DEFAULT_CONFIG;
 use serde::{Deserialize, Serialize};
 
+use super::boot::{CMDLINE, without_arguments};
 use super::config_text::ConfigText;
 use super::containers::{DOCKER, EMPTY, with_runtime, without_runtime};
 use super::disk;
@@ -147,6 +148,10 @@ impl Record {
                 Ok(Some(config.to_string()))
             }
             Some(text) if path.ends_with(DOCKER) => without_runtime(&text).map(Some),
+            Some(text) if path.ends_with(CMDLINE) => {
+                let [before, after] = [before, after].map(|it| it.as_deref().unwrap_or_default());
+                Ok(Some(without_arguments(&text, before, after)))
+            }
             text => Ok(text),
         }
     }

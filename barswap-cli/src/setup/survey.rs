@@ -11,6 +11,7 @@ use barswap_core::machine::snapshot;
 use barswap_core::pci::PciId;
 
 use super::choice::{Choice, Rig};
+use super::secure_boot::Lockdown;
 use super::{disk, packages, tools};
 
 pub struct Survey {
@@ -33,13 +34,12 @@ impl Survey {
                 "{} is a simulator's socket; leave it out",
                 socket.display()
             );
-            report.machine =
-                snapshot::parse(&client.describe()?.snapshot)?.machine.before_shrinking();
+            report.machine = snapshot::parse(&client.describe()?.snapshot)?.machine.untouched();
         }
         let notes = Vec::from_iter(report.machine.assume_bar_sizes(&boards));
         let has_iommu = report.facts.iommu == Some(true);
         Ok(Self {
-            rig: Rig { report, is_locked_down: system.lockdown().is_some(), has_iommu },
+            rig: Rig { report, lockdown: Lockdown::of_this_machine(), has_iommu },
             config_text,
             notes,
         })
@@ -53,7 +53,7 @@ impl Survey {
         let host = packages::Host {
             os_release: &read("/etc/os-release"),
             kernel: &read("/proc/sys/kernel/osrelease"),
-            driver: tools::nvidia_version(),
+            driver: tools::nvidia_driver(),
         };
         choice.boards_of_nvidia().next().and_then(|_| packages::advice(&ids, &host))
     }

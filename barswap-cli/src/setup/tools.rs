@@ -5,6 +5,8 @@ use std::process::{Command, Stdio};
 
 use anyhow::{Context, Result, ensure};
 
+use super::packages::Driver;
+
 /// `su` leaves the administrator's folders out of PATH.
 const PATH: &str = "/usr/sbin:/usr/bin:/sbin:/bin";
 
@@ -19,9 +21,10 @@ fn command(words: &[&str]) -> Command {
 }
 
 /// What it prints goes to standard error, since standard output may be JSON.
-pub fn run(words: &[&str]) -> Result<()> {
+pub fn run(words: &[&str], input: Stdio) -> Result<()> {
     let line = words.join(" ");
     let status = command(words)
+        .stdin(input)
         .stdout(io::stderr())
         .status()
         .with_context(|| format!("cannot run `{line}`"))?;
@@ -36,11 +39,18 @@ pub fn succeeds(words: &[&str]) -> bool {
     command(words).output().is_ok_and(|output| output.status.success())
 }
 
-/// That of the module which `modprobe nvidia` would load, such as "470.256.02", or "" if it has none.
-pub fn nvidia_version() -> Option<String> {
+/// What it prints, in English, whether or not it succeeds.
+pub fn output(words: &[&str]) -> String {
+    let output = command(words).env("LC_ALL", "C").output().map(|output| output.stdout);
+    String::from_utf8_lossy(&output.unwrap_or_default()).trim().to_owned()
+}
+
+/// The module that `modprobe nvidia` would load.
+pub fn nvidia_driver() -> Option<Driver> {
     // Debian renames the files.
-    ["nvidia", "nvidia-current", "nvidia-tesla-470", "nvidia-tesla"].into_iter().find_map(|name| {
-        let output = command(&["modinfo", "--field=version", name]).output().ok()?;
-        output.status.success().then(|| String::from_utf8_lossy(&output.stdout).trim().to_owned())
-    })
+    let names =
+        ["nvidia", "nvidia-current", "nvidia-tesla-470", "nvidia-tesla", "nvidia-current-open"];
+    let name = names.into_iter().find(|name| succeeds(&["modinfo", name]))?;
+    let field = |field| output(&["modinfo", "--field", field, name]);
+    Some(Driver { version: field("version"), is_open: field("license").contains("MIT") })
 }

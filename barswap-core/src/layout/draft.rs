@@ -2,13 +2,14 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use super::avoided::{avoided, unreplaced};
 use super::fixed::{Fixed, Place};
 use super::{Hindrance, LowSpace, MIN_SLOT, Rules, Seat, Tree, Usable, companions, hindrance};
-use crate::DieIndex;
 use crate::config::{Backend, Config};
 use crate::machine::Machine;
 use crate::machine::inventory::{Die, Inventory};
 use crate::pci::BarId;
+use crate::{DieIndex, Range};
 
 /// The most seats considered for one die.
 const MAX_SEATS: usize = 512;
@@ -18,6 +19,7 @@ pub(super) struct Draft<'a> {
     pub inventory: &'a Inventory,
     pub config: &'a Config,
     rules: Rules,
+    avoided: Vec<Range>,
     /// The managed dies, in PCI order.
     pub dies: Vec<&'a Die>,
     pub fixed: BTreeMap<DieIndex, Fixed>,
@@ -33,7 +35,8 @@ impl<'a> Draft<'a> {
         dies: Vec<&'a Die>,
     ) -> Self {
         let (fixed, low) = Default::default();
-        Self { machine, inventory, config, rules, dies, fixed, low }
+        let avoided = avoided(machine, config);
+        Self { machine, inventory, config, rules, avoided, dies, fixed, low }
     }
 
     fn is_by_kernel(&self) -> bool {
@@ -49,7 +52,7 @@ impl<'a> Draft<'a> {
     }
 
     pub fn tree_within(&self, undeclared: bool) -> Tree {
-        Tree::new(self.machine, self.inventory, &self.dies, &self.fixed, undeclared)
+        Tree::new(self.machine, self.inventory, &self.dies, &self.fixed, undeclared, &self.avoided)
     }
 
     /// The dies that have no fixed place, or none yet.
@@ -63,23 +66,38 @@ impl<'a> Draft<'a> {
         let big_bar = |die: &Die| die.big_bar(machine).and_then(|(id, bar)| Some((id, bar.size?)));
         // Twice what all dies take at once is ample, and keeps a wide CPU's table short.
         let ample = (self.unfixed().filter_map(big_bar))
-            .fold(0u64, |sum, (_, size)| sum.saturating_add(size.max(MIN_SLOT).saturating_mul(2)));
+            .fold(0u64, |sum, (_, size)| sum.saturating_add(size.max(MIN_SLOT).saturating_mul(2)))
+            .saturating_sub(unreplaced(machine));
         let seat = |die: &Die| {
             let (big_bar, big_bar_size) = big_bar(die)?;
             let size = big_bar_size.max(MIN_SLOT);
             let path = tree.path(machine, die);
-            let seats: Vec<_> = (tree.nodes[*path.last()?].rooms.iter())
-                .flat_map(|room| room.aligned_blocks(size).take(MAX_SEATS))
-                .filter(|&slots| tree.reaches(&path, slots))
-                .take(usize::try_from(ample / size).map_or(MAX_SEATS, |count| count.min(MAX_SEATS)))
+            let most = usize::try_from(ample / size).map_or(MAX_SEATS, |it| it.min(MAX_SEATS));
+            let blocks = self.blocks(&tree.nodes[*path.last()?].rooms, size);
+            let mut seats: Vec<_> = (blocks.filter(|&slots| tree.reaches(&path, slots)).take(most))
                 .map(|slots| Seat { die: die.index, slots, flank: None })
                 .collect();
+            seats.sort_unstable();
             let usable = Usable { big_bar, big_bar_size, path, seats, flanked: None };
             (!usable.seats.is_empty()).then_some((die.index, usable))
         };
         let reachable =
             self.unfixed().filter(|die| hindrance::narrow_bridge(machine, die).is_none());
         reachable.filter_map(seat).collect()
+    }
+
+    /// The aligned blocks in `rooms`. Declared ones come first, so that a short table has them.
+    fn blocks(&self, rooms: &[Range], size: u64) -> impl Iterator<Item = Range> {
+        let machine = self.machine;
+        // A journal of the earlier rules may have leases in the lowest seats.
+        let windows = machine.root_windows.iter().filter(|_| self.rules >= Rules::Third);
+        let declared: Vec<_> = (Range::merged(windows.map(|window| window.range)).into_iter())
+            .flat_map(|window| rooms.iter().filter_map(move |room| room.intersection(window)))
+            .collect();
+        let blocks = move |room: Range| room.aligned_blocks(size).take(MAX_SEATS);
+        let first = declared.clone().into_iter().flat_map(blocks);
+        let is_other = move |block: &Range| !declared.iter().any(|room| room.covers(*block));
+        first.chain(rooms.iter().copied().flat_map(blocks).filter(is_other))
     }
 
     /// The dies that have neither a fixed place nor a seat, and why.
@@ -92,14 +110,25 @@ impl<'a> Draft<'a> {
             return Vec::new();
         }
         let possible = self.seats(&self.tree_within(true));
-        let why = |die: &Die| match hindrance::of_space(
-            self.machine,
-            &tree,
-            die,
-            possible.contains_key(&die.index),
-        ) {
-            Hindrance::Undeclared(size) if self.is_by_kernel() => Hindrance::NoRootWindow(size),
-            other => other,
+        let undeclared = self.may_use_undeclared_space();
+        let open =
+            Tree::new(self.machine, self.inventory, &self.dies, &self.fixed, undeclared, &[]);
+        let had_a_place = |die: &Die| {
+            let (path, big_bar) = (open.path(self.machine, die), die.big_bar(self.machine));
+            let size = big_bar.and_then(|(_, bar)| bar.size).unwrap_or(0).max(MIN_SLOT);
+            let rooms = path.last().map_or(&[][..], |&port| &open.nodes[port].rooms);
+            self.blocks(rooms, size).any(|slots| open.reaches(&path, slots))
+        };
+        let why = |die: &Die| {
+            let fits_undeclared = !undeclared && possible.contains_key(&die.index);
+            match hindrance::of_space(self.machine, &tree, die, fits_undeclared) {
+                Hindrance::Undeclared(size) if self.is_by_kernel() => Hindrance::NoRootWindow(size),
+                narrow @ Hindrance::NarrowBridge(_) => narrow,
+                _ if !self.avoided.is_empty() && had_a_place(die) => {
+                    Hindrance::Avoided(self.avoided.clone())
+                }
+                other => other,
+            }
         };
         seatless.into_iter().map(|die| (die.index, why(die))).collect()
     }

@@ -13,6 +13,7 @@
 
 use std::collections::BTreeSet;
 
+use super::avoided::unreplaced;
 use super::draft::Draft;
 use super::{Tree, companions, hindrance};
 use crate::machine::Machine;
@@ -203,6 +204,8 @@ impl<'a> Draft<'a> {
                 below.or_else(|| with_flank_at(block, block.end()))
             })
         };
-        tree.nodes[port].rooms.iter().filter_map(lowest).collect()
+        let last_dead = self.machine.findings.dead.last().filter(|_| unreplaced(self.machine) > 0);
+        let is_in_reach = |room: &&Range| last_dead.is_none_or(|dead| **room < dead.range);
+        tree.nodes[port].rooms.iter().filter(is_in_reach).filter_map(lowest).collect()
     }
 }

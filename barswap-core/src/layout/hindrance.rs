@@ -6,6 +6,7 @@ use crate::machine::Machine;
 use crate::machine::inventory::Die;
 use crate::pci::{BarId, PciAddress};
 use crate::size::Size;
+use crate::text::joined;
 
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 #[non_exhaustive]
@@ -39,13 +40,14 @@ pub enum Hindrance {
     #[error("its {size} BAR cannot fit in the {limit} that this CPU can address")]
     CpuTooNarrow { size: Size, limit: Size },
     #[error(
-        "firmware declares no window above 4 GiB that holds its {0} BAR; set \
-         `allow_undeclared_space = true` in the config to use the free space above RAM"
+        "firmware declares no window above 4 GiB that holds its {0} BAR; `sudo barswap doctor` says \
+         whether `allow_undeclared_space = true` in the config would do on this board"
     )]
     Undeclared(Size),
     #[error(
         "firmware declares no window above 4 GiB that holds its {0} BAR, and the rescan backend \
-         needs one; boot with pci=nocrs, or use the direct backend"
+         needs one; turn on Above 4G Decoding, boot with pci=nocrs if `sudo barswap doctor` offers \
+         it, or use the direct backend"
     )]
     NoRootWindow(Size),
     #[error(
@@ -66,12 +68,23 @@ pub enum Hindrance {
     )]
     NoCompanionSpace,
     #[error(
-        "its BAR has been shrunk to {0}, but firmware declares no room for it; set \
-         `allow_undeclared_space = true` in the config to use the free space above RAM"
+        "its BAR has been shrunk to {0}, but firmware declares no room for it; `sudo barswap doctor` \
+         says whether `allow_undeclared_space = true` in the config would do on this board"
     )]
     ShrunkButUndeclared(Size),
     #[error("the resident dies leave no slot for it; make fewer dies resident")]
     ResidentsInTheWay,
+    #[error(
+        "every place for its big BAR is dead or avoided ({}); `sudo barswap doctor` says why, and \
+         `sudo barswap setup` forgets the dead ranges",
+        joined(.0, ", ")
+    )]
+    Avoided(Vec<Range>),
+    #[error(
+        "its big BAR reads as all ones wherever it was tried, though other dies answer; check the \
+         card's power and riser, and reboot"
+    )]
+    Silent,
 }
 
 impl Hindrance {
@@ -91,6 +104,17 @@ pub enum LayoutError {
     NoDies,
     #[error("no slots: no die can be routed. Die 0 ({0}): {1}")]
     NoSlots(PciAddress, Hindrance),
+    #[error(
+        "the rescan backend would cut off {device} ({name}): to make room for a card, the kernel takes \
+         away the prefetchable window of root port {port}. Disable that device in the firmware's \
+         settings, or use the direct backend"
+    )]
+    WouldCutOff { device: PciAddress, name: String, port: PciAddress },
+    #[error(
+        "the rescan backend needs a root window of {needed} above 4 GiB for a card, and the largest has \
+         {largest}. Take out RAM, turn on Above 4G Decoding, or use the direct backend, which needs less"
+    )]
+    NoRoomForRescan { needed: Size, largest: Size },
     #[error(transparent)]
     Resident(#[from] ResidentError),
 }

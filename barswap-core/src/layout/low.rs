@@ -91,6 +91,7 @@ impl<'a> Packer<'a> {
             }
         }
         let mut taken = [machine.ram.as_slice(), &machine.reserved].concat();
+        taken.extend(machine.findings.dead.iter().map(|dead| dead.range));
         for device in machine.children(None) {
             let mut freed = Vec::new();
             if let Some(bridge) = device.bridge {

@@ -3,6 +3,8 @@
 //! A die that barswap **manages** is either **swapped** through the slots or **fixed** at a place of
 //! its own. Any other die is left as the kernel has it.
 
+mod avoided;
+mod by_kernel;
 mod companions;
 mod draft;
 mod fixed;
@@ -16,6 +18,8 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use serde::{Deserialize, Serialize};
 
+pub use avoided::avoided;
+pub(crate) use avoided::without_avoided_bars;
 use draft::Draft;
 pub use fixed::parking_address;
 use fixed::{Fixed, Keep, Place};
@@ -30,6 +34,7 @@ use crate::machine::Machine;
 use crate::machine::inventory::{Die, Inventory};
 use crate::pci::{BarId, PciAddress};
 use crate::size::{GIB, Size};
+use crate::text::joined;
 use crate::{DieIndex, Range, SlotIndex};
 
 /// The smallest slot. A window's edge takes two registers, and can be moved past live dies one
@@ -75,20 +80,22 @@ impl Usable {
     }
 }
 
-/// How the space below 4 GiB is packed. A journal names them, since other rules would move the BARs
-/// of dies that are in use.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+/// How addresses are chosen. A journal names them, since other rules would move the BARs of dies that
+/// are in use.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 #[non_exhaustive]
 pub enum Rules {
     /// Firmware's prefetchable windows stay taken, and a missing register BAR goes unnoticed.
     #[default]
     First,
+    /// The lowest seats come first, whether or not firmware declares them.
     Second,
+    Third,
 }
 
 impl Rules {
-    pub const LATEST: Self = Self::Second;
+    pub const LATEST: Self = Self::Third;
 }
 
 #[derive(Clone, Debug)]
@@ -117,6 +124,7 @@ impl Layout {
     }
 
     pub fn by_rules(machine: Machine, config: &Config, rules: Rules) -> Self {
+        let machine = without_avoided_bars(machine, config);
         let inventory = Inventory::of(&machine, &config.board_table());
         // Beside shrunk dies, a big one stays where the kernel put it if no die needs its slots.
         let shrunk = || inventory.dies.iter().filter(|die| die.shrunk_from(&machine).is_some());
@@ -133,6 +141,7 @@ impl Layout {
     /// The layout in which the size of a BAR may be changed. Each die that lacks a BAR or is shrunk
     /// has its registers routed, and its other BARs parked beyond the CPU's limit.
     pub fn of_registers(machine: &Machine, config: &Config) -> Self {
+        let machine = &without_avoided_bars(machine.clone(), config);
         let inventory = Inventory::of(machine, &config.board_table());
         let is_parked = |die: &&Die| {
             let is_concerned = !die.has_its_bars(machine) || die.shrunk_from(machine).is_some();
@@ -172,9 +181,12 @@ impl Layout {
             left_alone.extend(seatless);
         };
         let mut layout = Self::finish(draft, left_alone);
+        let silent =
+            inventory.dies.iter().filter(|it| machine.findings.silent.contains(&it.address));
+        layout.barred.extend(silent.map(|die| (die.index, Hindrance::Silent)));
         if !layout.is_by_kernel() {
             layout.add_flanks();
-            layout.resident_error = layout.seat_residents().err();
+            layout.resident_error = layout.seat_residents(rules).err();
         }
         layout
     }
@@ -227,7 +239,7 @@ impl Layout {
     }
 
     /// # Errors
-    /// If no die at all can be leased, or the resident ones do not fit.
+    /// If no die at all can be leased, the resident ones do not fit, or the backend cannot work.
     pub fn check_usable(&self) -> Result<(), LayoutError> {
         let dies = &self.inventory.dies;
         let hindrances: Option<Vec<_>> = dies.iter().map(|die| self.hindrance(die.index)).collect();
@@ -235,6 +247,9 @@ impl Layout {
             (Some([]), _) => Err(LayoutError::NoDies),
             (Some([first, ..]), _) => Err(LayoutError::NoSlots(dies[0].address, (*first).clone())),
             (None, Some(error)) => Err(error.clone().into()),
+            (None, None) if self.is_by_kernel() && self.swapped_dies().next().is_some() => {
+                self.check_neighbours()
+            }
             (None, None) => Ok(()),
         }
     }
@@ -297,11 +312,10 @@ impl Layout {
 
     /// Whether a managed die can lie outside every root window that firmware declares.
     pub fn uses_undeclared_space(&self) -> bool {
-        let windows = &self.machine.root_windows;
         let seats = self.swapped_dies().flat_map(|die| self.seats(die.index));
         let fixed = self.fixed.values().flat_map(Fixed::ranges);
         let mut ranges = seats.map(|seat| seat.slots).chain(fixed);
-        ranges.any(|range| !windows.iter().any(|window| window.range.covers(range)))
+        ranges.any(|range| !self.machine.declares(range))
     }
 
     pub fn machine(&self) -> &Machine {
@@ -530,15 +544,18 @@ impl Layout {
             machine.address_bits,
             Size(machine.address_limit()),
         );
-        let declared = || machine.root_windows.iter().map(|window| window.range);
+        let avoided = avoided(machine, &self.config);
+        if !avoided.is_empty() {
+            text += &format!(" and of the dead or avoided {}", joined(&avoided, ", "));
+        }
         let mut blocks = (machine.high_space().into_iter().zip(self.slots.first()))
             .flat_map(|(space, slot)| space.aligned_blocks(slot.size().max(MIN_SLOT)).take(1024));
         if !self.config.allow_undeclared_space
             && !self.is_by_kernel()
-            && blocks.any(|b| !declared().any(|w| w.covers(b)))
+            && blocks.any(|block| !machine.declares(block) && !block.overlaps_any(&avoided))
         {
-            text +=
-                "; `allow_undeclared_space = true` would add space that firmware does not declare";
+            text += "; on some boards `allow_undeclared_space = true` adds space that firmware does not \
+                     declare";
         }
         text
     }

@@ -1,6 +1,6 @@
 //! Seats for the dies that are never parked.
 
-use super::{Hindrance, Layout, Mode, Seat};
+use super::{Hindrance, Layout, Mode, Rules, Seat};
 use crate::DieIndex;
 use crate::config::Resident;
 use crate::text::{counted, joined};
@@ -26,7 +26,7 @@ pub enum ResidentError {
 
 impl Layout {
     /// Leaves each resident die its one seat, and bars the dies that then have none.
-    pub(super) fn seat_residents(&mut self) -> Result<(), ResidentError> {
+    pub(super) fn seat_residents(&mut self, rules: Rules) -> Result<(), ResidentError> {
         let count = self.dies.len();
         if let Some(Resident::Dies(dies)) = &self.config.resident
             && let Some(&die) = dies.iter().find(|die| die.0 >= count)
@@ -37,16 +37,18 @@ impl Layout {
         let mut wanted: Vec<_> = (0..count).map(DieIndex).collect();
         wanted.retain(|&die| {
             self.config.wants_resident(die)
+                && self.hindrance(die) != Some(&Hindrance::Silent)
                 && self.hindrance(die).map_or(self.is_swapped(die), |it| !it.is_ownership())
         });
-        // Nobody knew which dies would shrink when the config was written, so the others must not
-        // keep those from starting.
-        let is_optional =
-            !self.machine.shrinking.is_empty() && self.config.resident == Some(Resident::All(true));
-        let seats = match self.seat_together(&wanted) {
+        // Nobody knew which dies would shrink or which ranges are dead when the config was written,
+        // so dies that turn out not to fit are leased.
+        let is_optional = !self.machine.findings.dead.is_empty()
+            || !self.machine.shrinking.is_empty()
+                && self.config.resident == Some(Resident::All(true));
+        let seats = match self.seat_together(&wanted, rules) {
             Some(seats) => seats,
             None if is_optional => Vec::new(),
-            None => return Err(self.misfit(&wanted)),
+            None => return Err(self.misfit(&wanted, rules)),
         };
         for seat in &seats {
             if let Ok(usable) = &mut self.dies[seat.die.0] {
@@ -63,11 +65,11 @@ impl Layout {
         Ok(())
     }
 
-    fn misfit(&self, wanted: &[DieIndex]) -> ResidentError {
+    fn misfit(&self, wanted: &[DieIndex], rules: Rules) -> ResidentError {
         let mut fitting = Vec::new();
         for &die in wanted {
             fitting.push(die);
-            if self.seat_together(&fitting).is_none() {
+            if self.seat_together(&fitting, rules).is_none() {
                 fitting.pop();
             }
         }
@@ -84,25 +86,28 @@ impl Layout {
         }
     }
 
-    fn seat_together(&self, dies: &[DieIndex]) -> Option<Vec<Seat>> {
+    fn seat_together(&self, dies: &[DieIndex], rules: Rules) -> Option<Vec<Seat>> {
         let (mut seats, mut steps) = (Vec::new(), 0..MAX_STEPS);
         let is_possible =
             dies.len() <= self.slots.len() && dies.iter().all(|&it| self.hindrance(it).is_none());
-        (is_possible && self.seat_each(dies, &mut seats, &mut steps)).then_some(seats)
+        (is_possible && self.seat_each(dies, rules, &mut seats, &mut steps)).then_some(seats)
     }
 
-    /// Lowest seats first, which leaves the other slots side by side.
+    /// Declared seats first, and then the lowest, which leaves the other slots side by side.
     fn seat_each(
         &self,
         dies: &[DieIndex],
+        rules: Rules,
         seats: &mut Vec<Seat>,
         steps: &mut std::ops::Range<usize>,
     ) -> bool {
         let Some((&die, rest)) = dies.split_first() else { return true };
-        for seat in self.seats_for(die, Mode::default()) {
+        let mut choices: Vec<_> = self.seats_for(die, Mode::default()).iter().collect();
+        choices.sort_by_key(|seat| rules >= Rules::Third && !self.machine.declares(seat.slots));
+        for seat in choices {
             if steps.next().is_some() && self.fits(seats, seat) {
                 seats.push(*seat);
-                if self.seat_each(rest, seats, steps) {
+                if self.seat_each(rest, rules, seats, steps) {
                     return true;
                 }
                 seats.pop();

@@ -54,6 +54,7 @@ impl Tree {
         dies: &[&Die],
         fixed: &BTreeMap<DieIndex, Fixed>,
         undeclared: bool,
+        avoided: &[Range],
     ) -> Self {
         let mut below: BTreeMap<PciAddress, Vec<DieIndex>> = BTreeMap::new();
         for die in dies {
@@ -99,8 +100,8 @@ impl Tree {
             let address = tree.nodes[i].address;
             let parent = machine.device(address).and_then(|bridge| bridge.parent);
             let above = parent.and_then(|parent| tree.node(parent));
-            let outer =
-                above.map_or_else(|| root_space(machine, address, undeclared), |n| n.rooms.clone());
+            let root_space = || root_space(machine, address, undeclared, avoided);
+            let outer = above.map_or_else(root_space, |node| node.rooms.clone());
             let taken: Vec<_> = (machine.children(parent))
                 .flat_map(|sibling| {
                     if sibling.address == address {
@@ -195,12 +196,17 @@ fn has_idle_window(machine: &Machine, inventory: &Inventory, device: &Device) ->
 }
 
 /// The addresses above RAM that reach the root bus of `port`.
-fn root_space(machine: &Machine, port: PciAddress, undeclared: bool) -> Vec<Range> {
+fn root_space(
+    machine: &Machine,
+    port: PciAddress,
+    undeclared: bool,
+    avoided: &[Range],
+) -> Vec<Range> {
     let Some(high) = machine.high_space() else { return Vec::new() };
     let windows = |own: bool| {
         let windows = machine.root_windows.iter();
         windows.filter(move |window| (window.bus == port.into()) == own).map(|window| window.range)
     };
     let closed = if undeclared { windows(false).collect() } else { high.without(windows(true)) };
-    high.without(closed.into_iter().chain(machine.reserved.iter().copied()))
+    high.without(closed.into_iter().chain(machine.reserved.iter().chain(avoided).copied()))
 }

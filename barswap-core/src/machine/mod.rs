@@ -1,7 +1,9 @@
 //! A description of a machine, wherever it came from: sysfs, the simulator or a file.
 
 pub mod boards;
+pub mod findings;
 pub mod history;
+pub mod host_bridge;
 pub mod inventory;
 #[doc(hidden)]
 pub mod lines;
@@ -14,6 +16,7 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
+use self::findings::Findings;
 use crate::Range;
 use crate::pci::{BarId, Header, Link, PciAddress, PciId, RootBus, reg};
 use crate::size::GIB;
@@ -39,6 +42,8 @@ pub struct Machine {
     /// The functions whose big BAR barswap has tried to shrink.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     pub shrinking: BTreeMap<PciAddress, Shrinking>,
+    #[serde(default, skip_serializing_if = "Findings::is_empty")]
+    pub findings: Findings,
 }
 
 /// What came of trying to shrink a BAR.
@@ -194,9 +199,10 @@ impl Machine {
         self.shrinking.insert(bar.device, Shrinking::Shrunk { index: bar.index, from });
     }
 
-    /// The machine as the next boot will find it, with no BAR shrunk.
+    /// The machine as a first boot would find it, with no BAR shrunk and no address tried.
     #[must_use]
-    pub fn before_shrinking(mut self) -> Self {
+    pub fn untouched(mut self) -> Self {
+        self.findings = Findings::default();
         for (device, shrinking) in std::mem::take(&mut self.shrinking) {
             if let Shrinking::Shrunk { index, from } = shrinking
                 && let Some(bar) = self.bar_mut(BarId { device, index })
@@ -266,6 +272,11 @@ impl Machine {
 
     pub fn root_bus(&self, address: PciAddress) -> RootBus {
         self.ancestors(address).last().map_or(address, |top| top.address).into()
+    }
+
+    /// Whether one of the root windows holds all of `range`.
+    pub fn declares(&self, range: Range) -> bool {
+        self.root_windows.iter().any(|window| window.range.covers(range))
     }
 
     /// The first address above all RAM.

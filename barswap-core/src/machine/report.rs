@@ -63,6 +63,9 @@ pub struct Facts {
     /// If barswapd is running, the dies that it can route.
     #[serde(skip_serializing_if = "is_default")]
     pub served: Option<BTreeSet<PciAddress>>,
+    /// The other dies, and what it says is wrong with each.
+    #[serde(skip_serializing_if = "is_default")]
+    pub unavailable: BTreeMap<PciAddress, String>,
     /// The dies whose big BAR a running barswapd has shrunk.
     #[serde(skip_serializing_if = "is_default")]
     pub shrunk: BTreeSet<PciAddress>,

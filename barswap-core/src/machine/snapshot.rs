@@ -80,7 +80,8 @@ fn make_printable(report: &mut Report) {
     let facts = &mut report.facts;
     let drivers = report.machine.devices.iter_mut().flat_map(|device| &mut device.driver);
     let options = facts.pci_options.iter_mut().flatten();
-    for text in drivers.chain(options).chain(&mut facts.lockdown).chain(facts.names.values_mut()) {
+    let named = facts.names.values_mut().chain(facts.unavailable.values_mut());
+    for text in drivers.chain(options).chain(&mut facts.lockdown).chain(named) {
         *text = printable(text);
     }
     for shrinking in report.machine.shrinking.values_mut() {
@@ -109,6 +110,7 @@ fn validate(report: &Report) -> Result<(), String> {
         ("ram", machine.ram.len()),
         ("reserved", machine.reserved.len()),
         ("root_windows", machine.root_windows.len()),
+        ("dead", machine.findings.dead.len()),
         ("resizable", facts.resizable.len()),
     ] {
         require(length <= MAX_DEVICES, &format!("{list} has more than {MAX_DEVICES} entries"))?;

@@ -8,6 +8,7 @@ use super::Clearing;
 use crate::config::Backend;
 use crate::lease::{Account, Activity, Engine};
 use crate::machine::Shrinking;
+use crate::machine::findings::DeadRange;
 use crate::pci::{Link, PciAddress, PciId};
 use crate::protocol::{Grant, Window};
 use crate::schedule::{Holder, Scheduler, Stage, Tenure};
@@ -25,6 +26,9 @@ pub struct Status {
     pub module: bool,
     pub capacity: Capacity,
     pub slots: Vec<SlotStatus>,
+    /// The ranges that have failed a trial, and so hold no slot.
+    #[serde(default)]
+    pub dead: Vec<DeadRange>,
     pub cards: Vec<CardStatus>,
     pub leases: Vec<LeaseStatus>,
     pub queue: Vec<WaiterStatus>,
@@ -82,7 +86,7 @@ pub struct DieStatus {
     /// Whether its driver needs barswap's kernel module.
     #[serde(default)]
     pub needs_module: bool,
-    /// Why it cannot be leased.
+    /// Why it cannot be used.
     pub unavailable: Option<String>,
 }
 
@@ -299,6 +303,7 @@ impl Status {
             module: false,
             capacity,
             slots: slots.collect(),
+            dead: machine.findings.dead.clone(),
             cards: cards.collect(),
             leases: leases.collect(),
             queue: queue.collect(),

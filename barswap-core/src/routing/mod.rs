@@ -116,6 +116,23 @@ pub fn plan_change(
     )
 }
 
+/// The writes that put the dies which sat in `seats`, and their bridges, as `seating` has them.
+///
+/// # Errors
+/// As [`plan_all`].
+pub fn plan_return(
+    bus: &mut dyn Bus,
+    layout: &Layout,
+    seating: &Seating,
+    seats: &[Seat],
+) -> Result<Plan, PlanError> {
+    let cards = seats.iter().flat_map(|seat| &layout.inventory().card_of(seat.die).dies);
+    let nodes = cards.flat_map(|&die| layout.path(die)).copied().collect();
+    let dies = seats.iter().map(|seat| seat.die).collect();
+    let in_use = seating.live().chain(layout.fixed_seats()).collect();
+    plan(bus, layout, seating, &dies, nodes, &[], in_use)
+}
+
 /// The writes that route a managed die's registers, and park its big BAR beyond the CPU's limit.
 /// The bridges above it must be as `seating` has them.
 ///

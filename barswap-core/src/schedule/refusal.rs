@@ -104,6 +104,10 @@ pub(crate) fn check_possible(scheduler: &Scheduler, need: &Need) -> Result<(), R
         )
     } else if layout.is_by_kernel() && count > most {
         "the rescan backend maps one card at a time. Ask for fewer dies".to_owned()
+    } else if count > most && layout.slots().len() == 1 {
+        let dies =
+            if named.is_empty() { "--count 1".to_owned() } else { format!("--die {}", named[0]) };
+        format!("this machine has one slot, so ask for one die at a time, as with {dies}")
     } else if count > most {
         let most = counted(most, "die");
         format!("with {slots}, at most {most} can be routed at once. {limit}. Ask for fewer dies")

@@ -269,11 +269,13 @@ impl Seating {
                 ));
                 let misses = seats.iter().filter(|&seat| !self.idle().any(|idle| idle == seat));
                 let victim = self.soonest_displaced(layout, seats).unwrap_or(u64::MAX);
+                let undeclared = seats.iter().filter(|it| !layout.machine().declares(it.slots));
+                let worth = (undeclared.count(), room);
                 (
                     rivals(seats),
-                    is_long.then_some(room),
+                    is_long.then_some(worth),
                     (misses.count(), Reverse(victim)),
-                    room,
+                    worth,
                     self.cards_split(layout, seats, shared),
                     self.disturbance(layout, seats),
                 )

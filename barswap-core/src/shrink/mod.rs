@@ -24,7 +24,7 @@ pub use self::resizable::resizable_bars;
 pub(crate) use self::resizable::{SIZE_MASK, size_bits};
 pub use self::steps::{put_controls_back, read_controls, rehearse, write_controls};
 use crate::config::Config;
-use crate::layout::can_be_moved;
+use crate::layout::{can_be_moved, without_avoided_bars};
 use crate::machine::inventory::Inventory;
 use crate::machine::report::ResizableBar;
 use crate::machine::{Machine, Shrinking};
@@ -56,6 +56,7 @@ pub enum Method {
 
 /// The big BARs that the kernel could not place, and that the config and their boards let shrink.
 fn targets(machine: &Machine, config: &Config, resizable: &[ResizableBar]) -> Vec<Target> {
+    let machine = &without_avoided_bars(machine.clone(), config);
     let inventory = Inventory::of(machine, &config.board_table());
     let mut targets = Vec::new();
     for die in &inventory.dies {

@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 
 use super::chip::{Chip, ChipState};
+use super::faults::{Fate, Faults};
 use super::rig::Description;
 use crate::Range;
 use crate::machine::report::ResizableBar;
@@ -19,6 +20,8 @@ pub enum AccessError {
     Contested(Range),
     #[error("no device answers {0}, which lies in a dead range of this rig")]
     Dead(Range),
+    #[error("an access to {0} hangs this rig")]
+    Hang(Range),
 }
 
 #[derive(Clone, Debug)]
@@ -26,7 +29,7 @@ pub struct Fabric {
     /// With each BAR at the size that it has now.
     machine: Machine,
     chips: BTreeMap<PciAddress, Chip>,
-    dead: Vec<Range>,
+    pub faults: Faults,
     /// Changing these directly is how a test plays firmware, a reset or a lost card.
     pub registers: Registers,
 }
@@ -46,14 +49,14 @@ impl Fabric {
             Some((device.address, Chip::of(device, largest)?))
         };
         let chips = machine.devices.iter().filter_map(chip).collect();
-        Self { machine, chips, dead: Vec::new(), registers }
+        Self { machine, chips, faults: Faults::default(), registers }
     }
 
     /// A rig, with its faults.
     pub fn of(rig: &Description) -> Self {
         let mut fabric =
             Self::with_resizable(rig.report.machine.clone(), &rig.report.facts.resizable);
-        fabric.dead.clone_from(&rig.dead);
+        fabric.faults.clone_from(&rig.faults);
         for (device, chip) in &mut fabric.chips {
             chip.is_stuck = rig.stuck.contains(device);
         }
@@ -98,14 +101,14 @@ impl Fabric {
     pub fn decode(&self, addresses: Range) -> Result<(BarId, u64), AccessError> {
         let mut hits = reachable(&self.machine, &self.registers);
         hits.retain(|reach| reach.addresses.overlaps(addresses));
+        let is_gpu = |device| self.machine.device(device).is_some_and(|it| it.class >> 16 == 3);
+        let fate = match hits.as_slice() {
+            [hit] if is_gpu(hit.bar.device) => self.faults.of_access(addresses),
+            _ => Fate::Works,
+        };
         match hits.as_slice() {
-            // A neighbour's small BAR works there, as it does on the real rig.
-            [hit]
-                if self.chips.contains_key(&hit.bar.device)
-                    && self.dead.iter().any(|dead| dead.overlaps(addresses)) =>
-            {
-                Err(AccessError::Dead(addresses))
-            }
+            _ if fate == Fate::Fails => Err(AccessError::Dead(addresses)),
+            _ if fate == Fate::Hangs => Err(AccessError::Hang(addresses)),
             [hit] if hit.addresses.covers(addresses) => {
                 Ok((hit.bar, addresses.start() - hit.bar_start))
             }

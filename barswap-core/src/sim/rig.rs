@@ -14,7 +14,7 @@ pub use interconnect::{Interconnect, Nic, NvLink, NvSwitch, Protocol};
 use interconnect::{MAX_SOCKETS, check_socket};
 pub use units::{Rate, Seconds};
 
-use super::{Fabric, firmware};
+use super::{Fabric, Faults, firmware};
 use crate::config::Config;
 use crate::file::{self, FileError, require};
 use crate::machine::Machine;
@@ -60,9 +60,15 @@ pub struct Rig {
     pub(super) low_window: Size,
     #[serde(default)]
     pub(super) high_window: HighWindow,
-    /// The ranges in which no die answers.
+    /// These four are the lists of [`Faults`].
     #[serde(default)]
     dead: Vec<String>,
+    #[serde(default)]
+    hangs: Vec<String>,
+    #[serde(default)]
+    driver_fails: Vec<String>,
+    #[serde(default)]
+    driver_hangs: Vec<String>,
     /// The dies whose big BAR keeps its size, whatever is written to them.
     #[serde(default)]
     stuck: Vec<DieIndex>,
@@ -115,8 +121,7 @@ pub struct Description {
     pub boards: Vec<Board>,
     pub interconnect: Interconnect,
     pub figures: Figures,
-    /// The ranges in which no die answers.
-    pub dead: Vec<Range>,
+    pub faults: Faults,
     /// The dies that will not shrink.
     pub stuck: BTreeSet<PciAddress>,
 }
@@ -305,11 +310,15 @@ impl Rig {
         let figures = Figures { _version: None, measured, gpus };
         figures.check()?;
         rig.boards.retain(|board| boards.get(board.id).is_none());
-        require(rig.dead.len() <= MAX_RIG_DEVICES, "a rig has at most 256 dead ranges")?;
-        let dead = rig.dead.iter().map(|range| range.parse()).collect::<Result<_, _>>()?;
+        let faults = Faults {
+            dead: ranges(&rig.dead)?,
+            hangs: ranges(&rig.hangs)?,
+            driver_fails: ranges(&rig.driver_fails)?,
+            driver_hangs: ranges(&rig.driver_hangs)?,
+        };
         let stuck = stuck_dies(&report.machine, &rig.stuck)?;
         let boards = rig.boards;
-        Ok(Description { report, is_captured: false, boards, interconnect, figures, dead, stuck })
+        Ok(Description { report, is_captured: false, boards, interconnect, figures, faults, stuck })
     }
 
     fn check_boards(&mut self) -> Result<(), String> {
@@ -371,6 +380,11 @@ impl Rig {
         }
         Ok(())
     }
+}
+
+fn ranges(texts: &[String]) -> Result<Vec<Range>, String> {
+    require(texts.len() <= MAX_RIG_DEVICES, "a list has at most 256 ranges")?;
+    texts.iter().map(|text| text.parse()).collect()
 }
 
 /// The addresses of the dies that have these numbers.

@@ -101,7 +101,7 @@ fn a_high_neighbour_costs_the_slot_that_it_lies_in() {
 #[test]
 fn undeclared_space_is_used_only_when_the_config_allows_it() {
     let rig = format!("{OLD_BOARD}high_window = false\n{K80}");
-    assert_hindered(&layout(&rig), 0, "set `allow_undeclared_space = true`");
+    assert_hindered(&layout(&rig), 0, "`allow_undeclared_space = true`");
     let config = Config::parse("allow_undeclared_space = true").unwrap();
     assert_eq!(slots(&Layout::new(machine(&rig), &config)), [(16, 16), (32, 16), (48, 16)]);
 }

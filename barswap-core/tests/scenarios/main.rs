@@ -23,5 +23,6 @@ mod sharing;
 mod shrinking;
 mod swaps;
 mod topology;
+mod trials;
 mod waking;
 mod wire;

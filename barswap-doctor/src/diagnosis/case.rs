@@ -3,6 +3,7 @@
 use barswap_core::Range;
 use barswap_core::config::Config;
 use barswap_core::layout::MIN_SLOT;
+use barswap_core::machine::host_bridge::Host;
 use barswap_core::machine::live::ASSUMED_BIG_BAR;
 use barswap_core::machine::platform::Kind;
 use barswap_core::machine::report::{Missing, Report};
@@ -25,6 +26,9 @@ pub struct Case<'a> {
     /// The same with the usual size for each BAR whose own is unknown. It proves no cause.
     pub assumed: Option<Potential>,
     pub shortfalls: Vec<Shortfall>,
+    pub host: Host,
+    /// Whether the host is known to forward undeclared space, or the owner has asked for it.
+    pub may_use_undeclared: bool,
 }
 
 /// Whether a GPU needs a place above 4 GiB.
@@ -50,7 +54,10 @@ pub fn total(sizes: impl IntoIterator<Item = u64>) -> u64 {
 impl<'a> Case<'a> {
     pub fn new(report: &'a Report, config: &Config, gpus: &'a [Gpu]) -> Self {
         let (facts, history) = (&report.facts, &report.facts.history);
-        let is_served = |gpu: &Gpu| facts.served.iter().any(|dies| dies.contains(&gpu.address));
+        let is_served = |gpu: &Gpu| {
+            facts.served.iter().any(|dies| dies.contains(&gpu.address))
+                || facts.unavailable.contains_key(&gpu.address)
+        };
         let open = gpus.iter().filter(|gpu| !facts.lost.contains(&gpu.address) && !is_served(gpu));
         let (lacking, mut suspects): (Vec<_>, Vec<_>) = open.partition(|gpu| gpu.lacks_a_bar());
         suspects.retain(|gpu| {
@@ -70,7 +77,19 @@ impl<'a> Case<'a> {
         };
         let assumed = (potential.is_none() && !lacking.is_empty()).then(assume).flatten();
         let shortfalls = shortfall::find(report, &lacking);
-        Self { report, gpus, lacking, suspects, potential, assumed, shortfalls }
+        let host = Host::of(report);
+        let may_use_undeclared = host.forwards() || config.allow_undeclared_space;
+        Self {
+            report,
+            gpus,
+            lacking,
+            suspects,
+            potential,
+            assumed,
+            shortfalls,
+            host,
+            may_use_undeclared,
+        }
     }
 
     pub fn platform(&self) -> Option<Kind> {

@@ -1,5 +1,6 @@
 //! What else could get in an owner's way.
 
+use barswap_core::machine::platform::Kind;
 use barswap_core::machine::report::Missing;
 use barswap_core::size::{GIB, Size};
 use barswap_core::text::{joined, named, printable};
@@ -25,6 +26,15 @@ pub struct Check {
     pub text: String,
 }
 
+fn wants_undeclared_space(case: &Case) -> bool {
+    let potential = case.potential.as_ref().or(case.assumed.as_ref());
+    let is_cramped = match potential {
+        Some(potential) => potential.undeclared.live > potential.declared.live,
+        None => !case.lacking.is_empty() && !case.has_high_space(),
+    };
+    is_cramped && !case.may_use_undeclared && matches!(case.platform(), None | Some(Kind::Pc))
+}
+
 pub(super) fn run(case: &Case) -> Vec<Check> {
     use Verdict::{Note, Ok, Unknown, Warning};
     let (machine, facts) = (&case.report.machine, &case.report.facts);
@@ -43,6 +53,15 @@ pub(super) fn run(case: &Case) -> Vec<Check> {
         );
         add("bus", (Warning, &text));
     }
+    for (die, problem) in &facts.unavailable {
+        add("die", (Warning, &format!("{die} is unavailable: {problem}")));
+    }
+    for dead in &machine.findings.dead {
+        add("range", (Warning, &dead.to_string()));
+    }
+    if let Some(remedy) = case.host.remedy().filter(|_| wants_undeclared_space(case)) {
+        add("host", (Note, &format!("for room above 4 GiB, {remedy}")));
+    }
     let high_ram = machine.ram.iter().filter(|ram| ram.last() >= 4 * GIB);
     let mut windows = machine.root_windows.iter().map(|window| window.range);
     if let Some(window) = windows.find(|window| high_ram.clone().any(|ram| ram.overlaps(*window))) {
@@ -52,13 +71,17 @@ pub(super) fn run(case: &Case) -> Vec<Check> {
         add("root-window", (Warning, &text));
     }
 
-    let locked =
-        facts.lockdown.as_ref().map(|mode| format!("{mode}: only the rescan backend works"));
+    let locked = facts.lockdown.as_ref().map(|mode| {
+        format!("{mode}: barswap needs its module, signed; `sudo barswap setup` enrols the key")
+    });
     add(
         "lockdown",
         match (facts.lockdown.as_deref(), &locked) {
             (Some("none"), _) => (Ok, "off"),
-            (_, Some(text)) => (hindrance, text),
+            (Some(_), _) if facts.module == Some(true) => {
+                (Ok, "on, and the module makes the writes")
+            }
+            (_, Some(text)) => (Note, text),
             (_, None) => (Unknown, "see `cat /sys/kernel/security/lockdown`"),
         },
     );

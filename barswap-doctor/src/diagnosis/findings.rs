@@ -23,6 +23,8 @@ pub enum Outcome {
     Healthy,
     /// barswapd routes each that has not.
     Served,
+    /// barswapd has given a die its addresses, and the die does not work all the same.
+    Unavailable,
     /// It shows that a GPU lacks a BAR.
     Failing,
     /// It shows signs of that, and no proof.
@@ -50,6 +52,8 @@ pub fn outcome(case: &Case) -> Outcome {
         || history.refused_by_hyper_v.is_some()
     {
         Outcome::Failing
+    } else if !report.facts.unavailable.is_empty() {
+        Outcome::Unavailable
     } else if report.facts.served.is_some() {
         Outcome::Served
     } else if !case.suspects.is_empty() {
@@ -80,6 +84,11 @@ pub fn verdict(case: &Case, outcome: Outcome) -> String {
         }
         Outcome::Failing if case.gpus.len() == 1 => format!("{}.", lack(case.lacking[0])),
         Outcome::Failing => format!("A BAR is missing on {lacking} of {gpus}."),
+        Outcome::Unavailable => {
+            let dies = &case.report.facts.unavailable;
+            let first = dies.iter().take(1).map(|(die, why)| format!("{die}: {}.", printable(why)));
+            format!("Of {gpus}, {} cannot be used. {}", dies.len(), joined(first, ""))
+        }
         Outcome::Served => "No GPU is left without addresses.".to_owned(),
         Outcome::Suspect => "A BAR may be missing, but this report does not prove it.".to_owned(),
         Outcome::Healthy if case.gpus.is_empty() => "There is no GPU here.".to_owned(),
@@ -102,7 +111,10 @@ pub fn verdict(case: &Case, outcome: Outcome) -> String {
     let resized = case.gpus.iter().filter(is_back).take(MOST_NAMED).map(|gpu| {
         format!("Only a resize failed for {}, which has its BARs at their old sizes.", gpu.address)
     });
-    joined([text].into_iter().chain(served).chain(lost).chain(resized), " ")
+    let dead = case.report.machine.findings.dead.iter().map(|dead| dead.range);
+    let dead = Some(joined(dead, " and ")).filter(|ranges| !ranges.is_empty());
+    let dead = dead.map(|ranges| format!("barswap keeps off {ranges}, where no die works."));
+    joined([text].into_iter().chain(served).chain(dead).chain(lost).chain(resized), " ")
 }
 
 fn lack(gpu: &Gpu) -> String {

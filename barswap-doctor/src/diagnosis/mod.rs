@@ -114,7 +114,8 @@ pub fn diagnose(report: &Report, config: &Config) -> Result<Diagnosis, TooManyGp
         _ => Default::default(),
     };
     let (causes, explanations): (Vec<_>, _) = causes.into_iter().unzip();
-    let is_answered = !causes.is_empty() || matches!(outcome, Outcome::Healthy | Outcome::Served);
+    let is_answered = !causes.is_empty()
+        || matches!(outcome, Outcome::Healthy | Outcome::Served | Outcome::Unavailable);
     let nameless =
         if outcome == Outcome::Failing { report.facts.history.nameless_failures } else { 0 };
     let machine = &report.machine;

@@ -93,6 +93,7 @@ const RULES: [Rule; 13] = [
         evidence: evidence::no_high_window,
         fixes: &[
             guest::setting,
+            kernel::big_root_window,
             firmware::above_4g,
             kernel::nocrs,
             firmware::above_4g_on_an_old_board,
@@ -158,6 +159,7 @@ const LIKELY: &[Fix] = &[
     guest::hot_plug,
     guest::setting,
     kernel::hot_plug,
+    kernel::big_root_window,
     firmware::above_4g,
     kernel::realloc,
     firmware::high_window,

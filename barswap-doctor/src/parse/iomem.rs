@@ -66,6 +66,7 @@ impl Listing {
         let mut map = Map::default();
         let mut window: Option<Range> = None;
         let mut taken: Option<(Range, Owner)> = None;
+        let mut grown = Vec::new();
         for &(range, owner) in &self.entries {
             let is_taken = taken.is_some_and(|(outer, _)| outer.covers(range));
             let is_in_window = window.is_some_and(|outer| outer.covers(range));
@@ -73,6 +74,10 @@ impl Listing {
                 Owner::Bus(bus) if has_roots && !is_in_window && !is_behind_bridge(bus) => {
                     map.root_windows.push(RootWindow { bus, range });
                     window = Some(range);
+                    // The kernel grows a reserved entry that overlaps a window until it holds it all.
+                    if let Some((outer, Owner::Other)) = taken.take_if(|_| is_taken) {
+                        grown.push(outer);
+                    }
                     continue;
                 }
                 Owner::Function(address) => map.regions.push((address, range)),
@@ -84,6 +89,10 @@ impl Listing {
                 taken = Some((range, owner));
             }
         }
+        let windows = map.root_windows.iter().map(|window| window.range);
+        let outside =
+            |entry: &Range| entry.without(windows.clone().filter(|_| grown.contains(entry)));
+        map.reserved = map.reserved.iter().flat_map(outside).collect();
         let top = self.entries.iter().map(|(range, _)| range.end()).max().unwrap_or(0);
         let lacks_padding = self.is_unfiltered
             && map.ram.last().is_some_and(|ram| ram.end() == top && top % RAM_PADDING != 0);

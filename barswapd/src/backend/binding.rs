@@ -66,6 +66,11 @@ pub fn bound_residents(host: &dyn Host, layout: &Layout) -> Vec<Binding> {
     bound.map(whole).collect()
 }
 
+/// `None` unless the die is to have a driver.
+pub fn for_driver(host: &dyn Host, layout: &Layout, die: DieIndex) -> Option<Binding> {
+    binding(host, layout, die, Access::Driver)
+}
+
 fn bindings(host: &dyn Host, layout: &Layout, lease: &Lease) -> Vec<Binding> {
     lease.dies().filter_map(|die| binding(host, layout, die, lease.mode.access)).collect()
 }

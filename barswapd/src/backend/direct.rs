@@ -1,7 +1,6 @@
 //! barswap writes the registers, and tells the kernel through its module.
 
-use std::collections::BTreeSet;
-use std::time::Duration;
+use std::collections::{BTreeMap, BTreeSet};
 
 use anyhow::{Context, Result, bail, ensure};
 use barswap_core::DieIndex;
@@ -10,18 +9,15 @@ use barswap_core::machine::live::System;
 use barswap_core::routing::misplaced_bar;
 use barswap_core::schedule::{Lease, Scheduler, Stage};
 use barswap_core::text::named;
+use barswap_core::trial::Trial;
 use log::warn;
 
 use super::describe::tell_kernel;
 use super::growth::Look;
 use super::host::Host;
-use super::{Backend, Hardware, Session, StartAgain, binding};
+use super::{Backend, Hardware, Session, Started, binding, residents};
 use crate::linux::drivers::{self, Attach, Binding, Detach};
-use crate::linux::helper::Task;
 use crate::linux::module::{self, Module};
-
-/// How long a driver may take over the resident dies. The unit allows 150 s.
-const BIND_LIMIT: Duration = Duration::from_secs(120);
 
 pub struct Direct;
 
@@ -47,8 +43,13 @@ impl Backend for Direct {
         Ok(())
     }
 
-    fn check(&self, host: &dyn Host, layout: &Layout, lease: &Lease) -> Result<()> {
-        binding::check(host, layout, lease)?;
+    fn check(&self, session: &Session, layout: &Layout, lease: &Lease) -> Result<()> {
+        binding::check(session.host(), layout, lease)?;
+        if let Some(die) = lease.dies().find(|&die| layout.is_resident(die))
+            && session.hardware.settings.is_helper_at_work()
+        {
+            bail!("die {die} is unavailable: {}", residents::HUNG);
+        }
         if lease.mode.access != Access::Raw && lease.dies().any(|die| layout.is_moved(die)) {
             open_module()?;
         }
@@ -80,36 +81,37 @@ impl Backend for Direct {
         check_bars(hardware, scheduler, lease.dies())
     }
 
-    fn bind_residents(&self, session: &mut Session, scheduler: &Scheduler) -> Result<()> {
-        let layout = scheduler.layout();
-        release_grown_residents(session, scheduler)?;
-        let mut dies = binding::of_residents(session.host(), layout);
-        let has_module = session.host().has_module();
-        // One that cannot be bound must not keep the driver from the others.
-        let needs_module = |die: &mut Binding| !has_module && layout.needs_module(die.index);
-        let left_out = dies.extract_if(.., needs_module).count();
-        dies.retain(|die| !session.hardware.grown.contains_key(&die.address));
+    fn startable(
+        &self,
+        session: &Session,
+        layout: &Layout,
+        mut dies: Vec<DieIndex>,
+    ) -> Vec<DieIndex> {
+        dies.retain(|&die| layout.driver_for(die).is_some());
+        let has_module = !dies.is_empty() && session.host().has_module();
+        dies.retain(|&die| residents::obstacle(has_module, layout, die).is_none());
+        dies
+    }
 
-        check_dma(layout, dies.iter().map(|die| die.index))?;
-        let is_told = prepare_bind(&mut session.hardware, scheduler, &dies)?;
-        // The kernel should know a shrunk die's size even while it has no driver.
-        if !is_told && has_module && !session.found.shrinking.controls.is_empty() {
-            describe(&mut session.hardware, scheduler, &[])?;
-        }
-        if !dies.is_empty() {
-            let bound: Vec<_> = dies.iter().map(|die| die.index).collect();
-            let task = Task::Attach(Attach { dies, ..Attach::default() });
-            session.wait_for(task, BIND_LIMIT, "the driver has not finished")?;
-            // A driver may resize a BAR as it binds.
-            session.hardware.check_sizes(scheduler, bound.into_iter(), Look::AtStraps)?;
-        }
-        if left_out > 0 { open_module().map(drop) } else { Ok(()) }
+    fn start_gpus(
+        &self,
+        session: &mut Session,
+        layout: &Layout,
+        trials: &[Trial],
+    ) -> Result<Started> {
+        residents::try_driver(session, layout, trials)
+    }
+
+    fn bind_residents(&self, session: &mut Session, scheduler: &Scheduler) -> Result<()> {
+        residents::bind(session, scheduler)
     }
 
     fn unbind_residents(&self, session: &Session) -> Result<()> {
-        let dies = binding::bound_residents(session.host(), &session.layout());
-        let task = Task::Detach(Detach { dies, only_if_idle: true, ..Detach::default() });
-        session.wait_for(task, BIND_LIMIT, "the driver has not let go")
+        residents::unbind(session)
+    }
+
+    fn problems(&self, session: &Session, layout: &Layout) -> BTreeMap<DieIndex, String> {
+        residents::problems(session, layout)
     }
 
     fn detach(&self, host: &dyn Host, layout: &Layout, lease: &Lease) -> Option<Detach> {
@@ -121,7 +123,7 @@ impl Backend for Direct {
     }
 }
 
-fn open_module() -> Result<Module> {
+pub(super) fn open_module() -> Result<Module> {
     Module::open()?.context(
         "a driver sees only the addresses that the kernel knows, and telling it takes the barswap \
          kernel module, which is not loaded. Run `sudo modprobe barswap`, set backend = \"rescan\", \
@@ -129,26 +131,8 @@ fn open_module() -> Result<Module> {
     )
 }
 
-/// Takes the driver from each idle resident die whose BAR has grown, so that it can be shrunk again.
-fn release_grown_residents(session: &mut Session, scheduler: &Scheduler) -> Result<()> {
-    let mut dies = binding::bound_residents(session.host(), scheduler.layout());
-    let is_leased = |die| scheduler.leases().flat_map(Lease::dies).any(|leased| leased == die);
-    dies.retain(|die| session.hardware.grown.contains_key(&die.address) && !is_leased(die.index));
-    for die in dies {
-        let index = die.index;
-        let task =
-            Task::Detach(Detach { dies: vec![die], only_if_idle: true, ..Detach::default() });
-        match session.wait_for(task, BIND_LIMIT, "the driver has not let go") {
-            Ok(()) => session.hardware.repair(scheduler)?,
-            Err(error) if error.is::<StartAgain>() => return Err(error),
-            Err(error) => warn!("die {index} stays switched off: {error:#}"),
-        }
-    }
-    Ok(())
-}
-
 /// The kernel keeps DMA addresses out of declared windows only.
-fn check_dma(layout: &Layout, dies: impl Iterator<Item = DieIndex>) -> Result<()> {
+pub(super) fn check_dma(layout: &Layout, dies: impl Iterator<Item = DieIndex>) -> Result<()> {
     for die in dies.filter(|&die| layout.driver_for(die).is_some()) {
         ensure!(
             !System::default().translates_dma(layout.inventory().die(die).address)
@@ -180,7 +164,11 @@ fn check_bars(
 
 /// Checks the dies that are about to be bound, and tells the kernel where they are unless it knows.
 /// True if it was told.
-fn prepare_bind(hardware: &mut Hardware, scheduler: &Scheduler, dies: &[Binding]) -> Result<bool> {
+pub(super) fn prepare_bind(
+    hardware: &mut Hardware,
+    scheduler: &Scheduler,
+    dies: &[Binding],
+) -> Result<bool> {
     let unbound: Vec<_> =
         dies.iter().filter(|it| !it.functions.is_empty()).map(|it| it.index).collect();
     if unbound.is_empty() {
@@ -197,7 +185,11 @@ fn prepare_bind(hardware: &mut Hardware, scheduler: &Scheduler, dies: &[Binding]
 }
 
 /// Tells the kernel of `unbound`, and of every other die that has no driver.
-fn describe(hardware: &mut Hardware, scheduler: &Scheduler, unbound: &[DieIndex]) -> Result<()> {
+pub(super) fn describe(
+    hardware: &mut Hardware,
+    scheduler: &Scheduler,
+    unbound: &[DieIndex],
+) -> Result<()> {
     let layout = scheduler.layout();
     let has_begun = |it: &&Lease| it.mode.access != Access::Raw && it.stage != Stage::Granted;
     let leased = scheduler.leases().filter(has_begun).flat_map(Lease::dies);

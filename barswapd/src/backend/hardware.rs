@@ -47,12 +47,12 @@ pub struct Hardware {
 }
 
 impl Hardware {
-    pub fn new(host: Rc<dyn Host>, trials: Trials) -> Self {
+    pub fn new(host: Rc<dyn Host>, settings: Settings, trials: Trials) -> Self {
         Self {
             space: ConfigSpace(host.clone()),
             host,
             notices: None,
-            settings: Settings::default(),
+            settings,
             controls: Vec::new(),
             grown: BTreeMap::new(),
             checker: None,

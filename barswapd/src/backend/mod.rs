@@ -9,21 +9,34 @@ mod growth;
 mod hardware;
 pub mod host;
 mod rescan;
+mod residents;
 mod session;
 mod settings;
 mod shrinking;
+mod trying;
+
+use std::collections::BTreeMap;
 
 use anyhow::Result;
-use barswap_core::config;
 use barswap_core::layout::{Layout, Seat};
-use barswap_core::routing;
 use barswap_core::schedule::{Lease, Scheduler};
+use barswap_core::trial::{Outcome, Trial};
+use barswap_core::{DieIndex, config};
 pub use hardware::Hardware;
 pub use session::{Session, StartAgain};
+pub use trying::{Trying, Verdict};
 
 use self::host::Host;
 use crate::journal::Found;
 use crate::linux::drivers::{Attach, Detach};
+
+/// What came of having the driver start some GPUs.
+pub enum Started {
+    /// In the order of the trials.
+    Each(Vec<Outcome>),
+    NoDriver(String),
+    Hung,
+}
 
 /// The defaults are those of a machine whose registers barswap writes, and that has no kernel.
 pub trait Backend {
@@ -46,16 +59,25 @@ pub trait Backend {
         Ok(())
     }
 
+    /// Those of `dies` that a driver could be asked to start.
+    fn startable(&self, _: &Session, _: &Layout, dies: Vec<DieIndex>) -> Vec<DieIndex> {
+        dies
+    }
+
+    /// Their dies are routed.
+    fn start_gpus(&self, session: &mut Session, _: &Layout, trials: &[Trial]) -> Result<Started> {
+        Ok(Started::Each(trials.iter().map(|it| session.host().start_gpu(it.seat.slots)).collect()))
+    }
+
+    /// As [`Backend::route_all`], after the trials, which leave the registers as a new scheduler has
+    /// them.
+    fn route_first(&self, _: &mut Session, _: &Scheduler) -> Result<()> {
+        Ok(())
+    }
+
     /// Routes what the scheduler has routed, and nothing else.
     fn route_all(&self, session: &mut Session, scheduler: &Scheduler) -> Result<()> {
-        let (layout, seating) = (scheduler.layout(), scheduler.seating());
-        let has_permanent_seats =
-            !layout.residents().is_empty() || !session.found.shrinking.is_empty();
-        if !has_permanent_seats || session.found.is_complete {
-            session.hardware.repair(scheduler)
-        } else {
-            Ok(session.hardware.carry_out(|bus| routing::plan_start(bus, layout, seating))?)
-        }
+        session.hardware.repair(scheduler)
     }
 
     /// Routes or parks `seats`, as the scheduler has them.
@@ -64,8 +86,8 @@ pub trait Backend {
     }
 
     /// Fails if a lease would, as far as that shows before anything is written.
-    fn check(&self, host: &dyn Host, layout: &Layout, lease: &Lease) -> Result<()> {
-        binding::check(host, layout, lease)
+    fn check(&self, session: &Session, layout: &Layout, lease: &Lease) -> Result<()> {
+        binding::check(session.host(), layout, lease)
     }
 
     /// Makes ready for the helper that binds a routed lease's drivers, if it needs one.
@@ -86,6 +108,11 @@ pub trait Backend {
     /// Fails, and leaves them as they are, if one is in use.
     fn unbind_residents(&self, _: &Session) -> Result<()> {
         Ok(())
+    }
+
+    /// What keeps each resident die that is not an ordinary GPU from being one.
+    fn problems(&self, _: &Session, _: &Layout) -> BTreeMap<DieIndex, String> {
+        BTreeMap::new()
     }
 
     /// What a helper must undo for a lease, if anything.

@@ -9,7 +9,7 @@ use barswap_core::schedule::{Lease, Scheduler};
 
 use super::host::Host;
 use super::{Backend, Hardware, Session, binding};
-use crate::linux::drivers::rescan::{Card, check_neighbours};
+use crate::linux::drivers::rescan::Card;
 use crate::linux::drivers::{Attach, Detach};
 use crate::linux::helper::Task;
 
@@ -29,8 +29,8 @@ impl Backend for Rescan {
         Ok(())
     }
 
-    fn prepare(&self, layout: &Layout) -> Result<()> {
-        if layout.swapped_dies().next().is_some() { check_neighbours(layout) } else { Ok(()) }
+    fn route_first(&self, session: &mut Session, scheduler: &Scheduler) -> Result<()> {
+        self.route_all(session, scheduler)
     }
 
     fn route_all(&self, session: &mut Session, scheduler: &Scheduler) -> Result<()> {
@@ -82,5 +82,5 @@ fn card_of(layout: &Layout, lease: &Lease) -> Option<Card> {
 
 fn wait_for(session: &Session, task: Detach) -> Result<()> {
     let late = "the kernel has not removed or found the cards";
-    session.wait_for(Task::Detach(task), RESCAN_LIMIT, late)
+    session.wait_for(Task::Detach(task), RESCAN_LIMIT, late).map(drop)
 }

@@ -1,6 +1,6 @@
 //! Taking the hardware over, and giving it back.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
 use std::rc::Rc;
 use std::time::Duration;
@@ -9,21 +9,26 @@ use anyhow::{Context, Result, bail, ensure};
 use barswap_core::config::Config;
 use barswap_core::layout::{Layout, Rules};
 use barswap_core::lease::outlives_the_daemon;
+use barswap_core::machine::Machine;
+use barswap_core::machine::findings::Findings;
 use barswap_core::machine::inventory::Inventory;
 use barswap_core::machine::live::System;
 use barswap_core::pci::PciAddress;
 use barswap_core::routing::bus::{measure_bars, read_headers};
 use barswap_core::sim::Fabric;
-use barswap_core::{LeaseId, routing};
+use barswap_core::{DieIndex, LeaseId, routing};
+use sd_notify::NotifyState;
 
-use super::host::{Host, Live, Simulated};
-use super::{Backend, Hardware, settings};
+use super::host::{Host, Live, Simulated, SimulatedDisk};
+use super::settings::{self, Settings};
+use super::{Backend, Hardware, residents};
 use crate::journal::ledger_file::LedgerFile;
+use crate::journal::ranges::Ranges;
 use crate::journal::{Found, Journal};
 use crate::linux::helper::{self, Report, Task};
-use crate::linux::lock;
 use crate::linux::notices::Notices;
 use crate::linux::setting::{Attribute, Setting};
+use crate::linux::{guard, lock};
 use crate::options::Options;
 
 /// A failure that another start may well get past.
@@ -32,12 +37,24 @@ use crate::options::Options;
 pub struct StartAgain(pub String);
 
 const CLEARING_LOCK: &str = "clearing.lock";
+/// The first release's helpers have this lock too.
+const HELPER_LOCK: &str = "rescan.lock";
+/// What systemd is asked to allow for the rest of the start, after each wait for a helper.
+const START_MARGIN: Duration = Duration::from_secs(30);
 
 /// The hardware while barswap has it, and the record of how to give it back.
 pub struct Session {
     pub hardware: Hardware,
     pub journal: Journal,
     pub found: Found,
+    pub ranges: Ranges,
+    /// The resident dies that this start could not bind, and why.
+    pub unbound: BTreeMap<DieIndex, String>,
+    pub trial_time: Duration,
+    /// Whether a trial has told the kernel of this layout's addresses.
+    pub(super) is_told: bool,
+    /// Whether a trial may have loaded a driver.
+    pub(super) has_tried_driver: bool,
     state_dir: PathBuf,
 }
 
@@ -45,7 +62,11 @@ impl Session {
     /// Writes nothing to the hardware. True if an earlier daemon has left it changed.
     pub fn open(options: &Options, rig: Option<Fabric>, config: &Config) -> Result<(Self, bool)> {
         let state_dir = options.state_dir.clone();
-        let journal = Journal::new(&state_dir, System::default().boot_id()?);
+        let disk = rig.as_ref().map(|rig| SimulatedDisk::open(&state_dir, rig)).transpose()?;
+        let boot = System::default().boot_id()?;
+        let boot = disk.as_ref().map_or_else(|| boot.clone(), |disk| disk.boot_id(&boot));
+        let ranges = Ranges::new(disk.as_ref().map(|disk| disk.folder.clone()), boot.clone());
+        let journal = Journal::new(&state_dir, boot);
         let (earlier, simulated) = (journal.found()?, rig.is_some());
         let is_this_machine = |found: &Found| {
             found.simulated == simulated
@@ -63,17 +84,33 @@ impl Session {
              original registers are unknown. Put it back, or delete leases.json and reboot",
             state_dir.display()
         );
-        let host: Rc<dyn Host> = match rig {
-            Some(fabric) => Rc::new(Simulated::open(fabric, &state_dir, was_left)?),
+        let host: Rc<dyn Host> = match rig.zip(disk) {
+            Some((fabric, disk)) => Rc::new(Simulated::open(fabric, disk, &state_dir, was_left)?),
             None => Rc::new(Live::default()),
         };
         wait_for_clearing(&state_dir)?;
-        let mut hardware = Hardware::new(host, options.trials);
+        let mut hardware =
+            Hardware::new(host, Settings::new(state_dir.join(HELPER_LOCK)), options.trials);
         let found = match earlier {
-            Some(found) => hardware.start_from(&found).map(|()| found)?,
+            Some(found) => {
+                prepare_writes(&*hardware.host, &found.machine, found.registers.keys())?;
+                hardware.start_from(&found).map(|()| found)?
+            }
             None => untouched(&*hardware.host, simulated, config)?,
         };
-        Ok((Self { hardware, journal, found, state_dir }, was_left))
+        let (unbound, trial_time, is_told, has_tried_driver) = Default::default();
+        let session = Self {
+            hardware,
+            journal,
+            found,
+            ranges,
+            unbound,
+            trial_time,
+            is_told,
+            has_tried_driver,
+            state_dir,
+        };
+        Ok((session, was_left))
     }
 
     /// Begins to notice what others do to the devices that barswap holds.
@@ -90,6 +127,7 @@ impl Session {
     /// After [`Session::restore`].
     pub fn begin_afresh(&mut self, config: &Config) -> Result<()> {
         self.found = untouched(self.host(), self.found.simulated, config)?;
+        self.is_told = false;
         Ok(())
     }
 
@@ -126,12 +164,13 @@ impl Session {
     }
 
     /// Has a helper do a task, and waits for it. Harmless while no client is being served.
-    pub(super) fn wait_for(&self, task: Task, limit: Duration, what: &str) -> Result<()> {
-        // The first release's helpers have this lock too.
-        let helper = helper::start(self.state_file("rescan.lock"), task, Vec::new())?;
+    pub(super) fn wait_for(&self, task: Task, limit: Duration, what: &str) -> Result<Report> {
+        let more_time = (limit + START_MARGIN).as_micros().try_into()?;
+        sd_notify::notify(&[NotifyState::ExtendTimeoutUsec(more_time)])?;
+        let helper = helper::start(self.state_file(HELPER_LOCK), task, Vec::new())?;
         match helper.receive(Some(limit))? {
             Some((Report::Failed(problem) | Report::Blocked(problem), _)) => bail!(problem),
-            Some(_) => Ok(()),
+            Some((report, _)) => Ok(report),
             None => bail!(StartAgain(format!(
                 "{what} after {} s; `dmesg` may say why",
                 limit.as_secs()
@@ -156,7 +195,8 @@ impl Session {
     }
 
     /// Lays the machine out, and holds the devices that it will swap. It parks none yet.
-    pub fn take_over(&mut self) -> Result<Layout> {
+    pub fn take_over(&mut self, findings: Findings) -> Result<Layout> {
+        self.found.findings = findings;
         self.journal.save_found(&self.found)?;
         self.backend().learn_bar_sizes(self)?;
         self.shrink()?;
@@ -174,12 +214,19 @@ impl Session {
 
     /// After the first routing. From here on a restart leaves the resident dies as they are.
     pub fn complete(&mut self) -> Result<()> {
+        if std::mem::take(&mut self.found.is_trying_driver) && guard::is_possible() {
+            guard::set(&[])?;
+        }
         self.found.is_complete = true;
         self.journal.save_found(&self.found)
     }
 
     /// Puts everything back as it was found.
     pub fn restore(&mut self) -> Result<()> {
+        if self.found.is_trying_driver {
+            residents::undo_trials(self)?;
+            self.found.is_trying_driver = false;
+        }
         self.check_shrunk_dies_are_unbound()?;
         wait_for_clearing(&self.state_dir)?;
         if self.has_residents() {
@@ -226,9 +273,7 @@ impl Session {
     pub(super) fn hold(&mut self, devices: &BTreeSet<PciAddress>) -> Result<()> {
         let host = self.hardware.host.clone();
         let written = if self.backend().writes_registers() { devices } else { &BTreeSet::new() };
-        if !written.is_empty() {
-            host.check_writable()?;
-        }
+        prepare_writes(&*host, &self.found.machine, written.iter())?;
         self.undo_settings(|device| !devices.contains(&device))?;
 
         let machine = &self.found.machine;
@@ -275,6 +320,16 @@ impl Session {
     }
 }
 
+fn prepare_writes<'a>(
+    host: &dyn Host,
+    machine: &Machine,
+    functions: impl Iterator<Item = &'a PciAddress>,
+) -> Result<()> {
+    let mut functions: Vec<_> = functions.copied().collect();
+    functions.sort_by_key(|&it| machine.device(it).is_some_and(|device| device.bridge.is_some()));
+    if functions.is_empty() { Ok(()) } else { host.prepare_writes(&functions) }
+}
+
 /// A helper that is still zeroing a slot would zero whichever die came there next.
 fn wait_for_clearing(state_dir: &Path) -> Result<()> {
     let path = state_dir.join(CLEARING_LOCK);
@@ -283,7 +338,7 @@ fn wait_for_clearing(state_dir: &Path) -> Result<()> {
 
 fn untouched(host: &dyn Host, simulated: bool, config: &Config) -> Result<Found> {
     let (config, machine) = (config.clone(), host.machine()?);
-    let (registers, settings, shrinking, rescanned) = Default::default();
+    let (registers, settings, shrinking, rescanned, findings, never_started) = Default::default();
     Ok(Found {
         simulated,
         config,
@@ -295,5 +350,8 @@ fn untouched(host: &dyn Host, simulated: bool, config: &Config) -> Result<Found>
         shrinking,
         rescanned,
         is_rescanning: false,
+        findings,
+        is_trying_driver: false,
+        never_started,
     })
 }

@@ -1,15 +1,17 @@
 //! The settings that barswap gave a function are lost in a rescan, and udev's rules may change them.
 
 use std::collections::BTreeSet;
+use std::path::PathBuf;
 
 use anyhow::Result;
 use barswap_core::LeaseId;
-use barswap_core::layout::Access;
+use barswap_core::layout::{Access, Layout};
 use barswap_core::machine::{Machine, Shrinking};
 use barswap_core::pci::PciAddress;
 use barswap_core::schedule::{Lease, Scheduler, Stage};
 
 use super::host::Host;
+use crate::linux::lock;
 use crate::linux::setting::{Attribute, Setting};
 
 /// The settings that keep the kernel from resetting a shrunk die, or a bridge above one.
@@ -25,14 +27,24 @@ pub fn against_resets(machine: &Machine) -> BTreeSet<(PciAddress, Attribute)> {
     settings
 }
 
-#[derive(Default)]
 pub struct Settings {
+    /// It is held by a helper that a start began, this daemon's or an earlier one's.
+    helper_lock: PathBuf,
     /// The leases whose bind is under way.
     binding: BTreeSet<LeaseId>,
     is_due: bool,
 }
 
 impl Settings {
+    pub fn new(helper_lock: PathBuf) -> Self {
+        Self { helper_lock, binding: BTreeSet::new(), is_due: false }
+    }
+
+    /// Whether a driver has hung on such a helper, which is the only way that one outlasts the start.
+    pub fn is_helper_at_work(&self) -> bool {
+        lock::is_held(&self.helper_lock)
+    }
+
     /// Whether the last [`Self::hold_again`] left some function out.
     pub fn is_due(&self) -> bool {
         self.is_due
@@ -52,8 +64,18 @@ impl Settings {
     pub fn hold_again(&mut self, host: &dyn Host, scheduler: &Scheduler) -> Result<()> {
         let (layout, locked) = (scheduler.layout(), self.locked(scheduler));
         self.is_due = !locked.is_empty();
+        Self::hold_all_but(host, layout, &locked)
+    }
+
+    pub fn hold_all_but(
+        host: &dyn Host,
+        layout: &Layout,
+        locked: &BTreeSet<PciAddress>,
+    ) -> Result<()> {
         let awake = layout.managed().into_iter().map(|it| (it, Attribute::PowerControl));
+        // One that shows a driver may be in a probe that has hung, and needs no override anyway.
         let functions = layout.managed_dies().flat_map(|die| &die.functions);
+        let functions = functions.filter(|&&function| host.driver(function).is_none());
         let unbound = functions.map(|&it| (it, Attribute::DriverOverride));
         for (device, attribute) in awake.chain(unbound).chain(against_resets(layout.machine())) {
             let is_lost = |value: String| match attribute {
@@ -77,7 +99,12 @@ impl Settings {
             Stage::Ending => it.mode.access != Access::Raw,
             Stage::Granted | Stage::Active => false,
         };
-        let dies = scheduler.leases().filter(is_changing).flat_map(Lease::dies);
-        dies.flat_map(|die| &scheduler.layout().inventory().die(die).functions).copied().collect()
+        let layout = scheduler.layout();
+        let leased = scheduler.leases().filter(is_changing).flat_map(Lease::dies);
+        let mut dies: Vec<_> = leased.map(|die| layout.inventory().die(die)).collect();
+        if layout.config().has_residents() && self.is_helper_at_work() {
+            dies.extend(layout.resident_dies());
+        }
+        dies.into_iter().flat_map(|die| &die.functions).copied().collect()
     }
 }

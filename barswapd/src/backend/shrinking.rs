@@ -14,8 +14,8 @@ use crate::linux::helper::Task;
 impl Session {
     /// Afterwards the registers are as they were found, or as a rescan has left them.
     pub(super) fn shrink(&mut self) -> Result<()> {
-        let targets =
-            shrink::read_targets(&mut self.hardware, &self.found.machine, &self.found.config)?;
+        let machine = self.found.shrunk_machine();
+        let targets = shrink::read_targets(&mut self.hardware, &machine, &self.found.config)?;
         if targets.is_empty() {
             return Ok(());
         }

@@ -46,8 +46,11 @@ impl Service {
         work
     }
 
-    pub fn map(&self, addresses: Range) -> Result<Mapping> {
-        self.executor.session.host().map(addresses)
+    pub fn map(&self, die: DieIndex, addresses: Range) -> Result<Mapping> {
+        self.executor
+            .session
+            .host()
+            .map(self.engine.layout().inventory().die(die).address, addresses)
     }
 
     pub fn open_window(

@@ -156,6 +156,7 @@ impl Holdings {
                 self.devices = devices;
                 Ok(attachment)
             }
+            Ok((Report::Started(_), _)) => Err(Failure("the helper did another task".to_owned())),
             Ok((Report::Failed(message), _)) => Err(Failure(message)),
             Err(error) => Err(failure(&error)),
         };

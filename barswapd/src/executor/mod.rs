@@ -19,7 +19,7 @@ use barswap_core::seating::capacity::Capacity;
 use barswap_core::sim::Fabric;
 use barswap_core::text::counted;
 use barswap_core::{ClientId, LeaseId};
-use log::{info, warn};
+use log::{error, info, warn};
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 
 pub use self::holdings::Work;
@@ -48,7 +48,10 @@ pub fn failed(error: &anyhow::Error) -> Fault {
 impl Service {
     /// Takes the hardware over, or picks it up from an earlier daemon.
     pub fn start(options: &Options, rig: Option<Fabric>, config: &Config) -> Result<Self> {
+        let began = now();
         let (session, engine) = recovery::start(options, rig, config)?;
+        let (total, trials) = ((now() - began).as_millis(), session.trial_time.as_millis());
+        info!("started in {total} ms, of which trials took {trials} ms");
         let (layout, inventory) = (engine.layout(), engine.layout().inventory());
         let (dies, cards) =
             (counted(inventory.dies.len(), "die"), counted(inventory.cards.len(), "card"));
@@ -66,6 +69,9 @@ impl Service {
             if let Some(hindrance) = layout.hindrance(die.index) {
                 warn!("die {} ({}) cannot be leased: {hindrance}", die.index, die.address);
             }
+        }
+        for (die, problem) in session.backend().problems(&session, layout) {
+            error!("die {die} ({}) is unavailable: {problem}", inventory.die(die).address);
         }
         let (capacity, executor) = (Capacity::of(layout), SystemExecutor::new(session, &engine)?);
         Ok(Self { engine, executor, capacity })
@@ -128,6 +134,7 @@ impl Service {
             self.tick();
         }
         let mut session = self.executor.session;
+        session.ranges.leave().unwrap_or_else(|error| warn!("{error:#}"));
         session
             .journal
             .save_leases(self.engine.scheduler().next_lease(), self.engine.journalled())?;

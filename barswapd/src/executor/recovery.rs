@@ -4,40 +4,47 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
 use barswap_core::config::Config;
+use barswap_core::layout::Layout;
 use barswap_core::lease::{Engine, Outcome, outlives_the_daemon};
 use barswap_core::schedule::{Holder, Lease, Tenure};
 use barswap_core::sim::Fabric;
 use barswap_core::text::counted;
+use barswap_core::trial::{Inquiry, Memory};
 use log::{error, info, warn};
 use nix::unistd::{Pid, Uid};
 
-use crate::backend::{Session, StartAgain};
-use crate::journal::{Leases, attempt};
+use crate::backend::{Session, StartAgain, Trying, Verdict};
+use crate::journal::Leases;
+use crate::journal::attempt::{self, Attempt};
 use crate::linux::clock::now;
 use crate::linux::keeper::{self, Order, Secured};
 use crate::options::Options;
 
 /// How long a job that was told to freeze is given to be frozen, and its keeper to answer.
 const SETTLE_LIMIT: Duration = Duration::from_secs(3);
+/// Each layout but the last rules a range out or gives up on a die, so far fewer are ever needed.
+const MAX_LAYOUTS: usize = 32;
 
 /// The hardware follows the engine that it returns.
 pub fn start(options: &Options, rig: Option<Fabric>, config: &Config) -> Result<(Session, Engine)> {
-    let is_live = rig.is_none();
-    if is_live {
-        attempt::begin()?;
+    if rig.is_none() {
+        attempt::check_switched_on()?;
     }
-    let mut has_hung = false;
-    let started = route(options, rig, config).map(|(mut session, engine)| {
+    let (mut session, was_left) = Session::open(options, rig, config)?;
+    let attempt = session.ranges.begin()?;
+    let started = route(&mut session, was_left, config, &attempt).inspect(|engine| {
         if let Err(error) = session.backend().bind_residents(&mut session, engine.scheduler()) {
             error!("not every resident die has its driver: {error:#}");
-            has_hung = error.is::<StartAgain>();
         }
-        (session, engine)
     });
-    if is_live && !has_hung {
-        attempt::finish()?;
+    attempt.finish()?;
+    if session.hardware.settings.is_helper_at_work() {
+        // The next boot then starts each GPU in a trial, where a hang names its range.
+        session.ranges.save(Memory { started: Vec::new(), ..session.ranges.load()? })?;
     }
-    started
+    let dead = session.ranges.load()?.dead;
+    dead.iter().for_each(|dead| warn!("{dead}"));
+    Ok((session, started?))
 }
 
 /// Puts the hardware back as it was found, resident dies too.
@@ -73,8 +80,12 @@ fn keeps_residents(session: &mut Session, config: &Config) -> Result<bool> {
     }
 }
 
-fn route(options: &Options, rig: Option<Fabric>, config: &Config) -> Result<(Session, Engine)> {
-    let (mut session, was_left) = Session::open(options, rig, config)?;
+fn route(
+    session: &mut Session,
+    was_left: bool,
+    config: &Config,
+    attempt: &Attempt,
+) -> Result<Engine> {
     let Leases { next_lease, mut leases } = session.journal.leases()?;
     leases.retain(outlives_the_daemon);
     let uid = Uid::effective().as_raw();
@@ -86,8 +97,8 @@ fn route(options: &Options, rig: Option<Fabric>, config: &Config) -> Result<(Ses
     };
 
     if was_left {
-        revoke_lost_windows(&session, &leases)?;
-        let is_in_use = !leases.is_empty() || keeps_residents(&mut session, config)?;
+        revoke_lost_windows(session, &leases)?;
+        let is_in_use = !leases.is_empty() || keeps_residents(session, config)?;
         let is_unchanged = *config == session.found.config;
         if is_in_use || is_unchanged && session.backend().resumes_when_idle() {
             info!("picking up {} from the journal", counted(leases.len(), "lease"));
@@ -95,31 +106,46 @@ fn route(options: &Options, rig: Option<Fabric>, config: &Config) -> Result<(Ses
                 warn!("the config has changed; it takes effect at a restart with no die in use");
             }
             let mut engine = Engine::new(session.layout(), next_lease, own);
-            let with_job = |lease| job_of(&session, &lease).map(|job| (lease, job));
+            let with_job = |lease| job_of(session, &lease).map(|job| (lease, job));
             engine.take_up(leases.into_iter().map(with_job).collect::<Result<_>>()?, now())?;
             session.listen()?;
-            (session.backend().route_all(&mut session, engine.scheduler()))
+            (session.backend().route_all(session, engine.scheduler()))
                 .context("cannot route the journal's leases")?;
-            return Ok((session, engine));
+            return Ok(engine);
         }
         info!("putting back the registers that the last barswapd left");
         session.restore()?;
         session.begin_afresh(config)?;
     }
     session.journal.save_leases(next_lease, [].iter())?;
-    let taken = session.take_over().and_then(|layout| {
+    let taken = take_over(session, config, attempt).and_then(|layout| {
         let engine = Engine::new(layout, next_lease, own);
-        session.listen()?;
-        session.backend().route_all(&mut session, engine.scheduler())?;
+        session.backend().route_first(session, engine.scheduler())?;
         session.complete().map(|()| engine)
     });
     match taken {
-        Ok(engine) => Ok((session, engine)),
+        Ok(engine) => Ok(engine),
         Err(error) => match session.restore() {
             Ok(()) => Err(error),
             Err(also) => Err(error.context(format!("{also:#}. Before that"))),
         },
     }
+}
+
+/// Lays the machine out again and again, until every place in the layout has stood its trials.
+fn take_over(session: &mut Session, config: &Config, attempt: &Attempt) -> Result<Layout> {
+    let mut trying = Trying::new(attempt, Inquiry::new(session.ranges.load()?));
+    for _ in 0..MAX_LAYOUTS {
+        let layout = session.take_over(trying.inquiry.current())?;
+        session.listen()?;
+        if trying.run(session, &layout)? == Verdict::Keep {
+            return Ok(layout);
+        }
+        info!("laying the dies out again, after what the trials have shown");
+        session.restore()?;
+        session.begin_afresh(config)?;
+    }
+    bail!(StartAgain(format!("{MAX_LAYOUTS} layouts in a row have had a dead range")))
 }
 
 /// Of a lease that was ending there may be no record, so this takes all that no lease holds.

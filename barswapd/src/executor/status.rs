@@ -16,9 +16,11 @@ impl Service {
         status.counters.config_writes = session.hardware.writes();
         status.counters.repairs = session.hardware.repairs();
         (status.simulated, status.module) = (session.found.simulated, session.host().has_module());
+        let mut problems = session.backend().problems(session, self.engine.layout());
         for die in status.cards.iter_mut().flat_map(|card| &mut card.dies) {
             let grown = session.hardware.grown.get(&die.address).cloned();
-            die.unavailable = die.unavailable.take().or(grown);
+            die.unavailable =
+                die.unavailable.take().or(grown).or_else(|| problems.remove(&die.index));
         }
         for lease in &mut status.leases {
             lease.clearing = self.executor.holdings.get(&lease.lease).and_then(|it| it.clearing);

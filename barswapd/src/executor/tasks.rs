@@ -233,7 +233,7 @@ impl SystemExecutor {
         let (scheduler, layout, backend) =
             (engine.scheduler(), engine.layout(), self.session.backend());
         match task {
-            Task::Check(id) => backend.check(self.session.host(), layout, engine.lease(id))?,
+            Task::Check(id) => backend.check(&self.session, layout, engine.lease(id))?,
             Task::Save => {
                 self.session.journal.note_leases(scheduler.next_lease(), engine.journalled())?
             }
@@ -352,6 +352,9 @@ impl SystemExecutor {
 
     fn hand_over(&mut self, engine: &Engine, lease: &Lease) -> Result<()> {
         self.session.backend().confirm(&mut self.session.hardware, engine.scheduler(), lease)?;
+        if lease.mode.access == Access::Driver {
+            self.session.unbound.retain(|&die, _| lease.dies().all(|bound| bound != die));
+        }
         self.note_user(engine.layout(), lease)?;
         if self.of(lease.id).has_lock {
             self.guard_nodes(engine)?;

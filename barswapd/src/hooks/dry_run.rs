@@ -16,10 +16,10 @@ use barswap_core::shrink::{self, Method, Target};
 use barswap_core::sim::Fabric;
 use barswap_core::size::Size;
 use barswap_core::text::{counted, named, printable};
+use barswap_core::trial::{Memory, RANGES_FILE};
 use log::warn;
 
 use crate::backend::host::{ConfigSpace, Host, Live};
-use crate::linux::drivers::rescan;
 
 pub fn print(rig: Option<Fabric>, config: &Config) -> Result<()> {
     let subject = if rig.is_some() { "a simulated machine" } else { "this machine" };
@@ -36,7 +36,6 @@ pub fn print(rig: Option<Fabric>, config: &Config) -> Result<()> {
     writeln!(out, "Dry run on {subject}: nothing is written.\n")?;
     print_layout(out, &layout, &seating)?;
     if layout.is_by_kernel() {
-        rescan::check_neighbours(&layout)?;
         return Ok(writeln!(
             out,
             "\nThe rescan backend makes no config writes: the kernel places each card."
@@ -69,6 +68,12 @@ pub fn print(rig: Option<Fabric>, config: &Config) -> Result<()> {
         };
         show(title, routing::plan_change(&mut fabric, &layout, &next, &changed)?, &mut fabric)?;
         seating = next;
+    }
+    if layout.managed_dies().next().is_some() {
+        writeln!(
+            out,
+            "\nAfter start-up, each slot is tried with a die: by a read, and by its driver."
+        )?;
     }
     Ok(())
 }
@@ -108,10 +113,11 @@ fn rehearse_shrinking(fabric: &mut Fabric, config: &Config) -> Result<(Machine, 
 
 fn copy_of_this_machine(config: &Config) -> Result<Fabric> {
     let live = Live::default();
-    if let (Backend::Direct, Err(error)) = (config.backend, live.check_writable()) {
-        warn!("{error:#}");
+    if config.backend == Backend::Direct && live.system.lockdown().is_some() && !live.has_module() {
+        warn!("the kernel is in lockdown, so a real run needs barswap's kernel module, signed");
     }
     let mut machine = live.machine()?;
+    machine.findings.dead = Memory::load(RANGES_FILE.as_ref())?.dead;
     live.system.recall_bar_sizes(&mut machine, &config.board_table());
     machine.assume_bar_sizes(&config.board_table()).inspect(|warning| warn!("{warning}"));
     // A switch's own BAR whose size is unknown stays as it is, which any size allows.
@@ -132,6 +138,7 @@ fn print_layout(out: &mut impl Write, layout: &Layout, seating: &Seating) -> io:
     for (index, slot) in layout.slots().iter().enumerate() {
         writeln!(out, "  slot {index}  {slot}  {}", Size(slot.size()))?;
     }
+    layout.machine().findings.dead.iter().try_for_each(|dead| writeln!(out, "  {dead}"))?;
     for card in &layout.inventory().cards {
         let link = card.link.map(|link| format!(", {link}")).unwrap_or_default();
         writeln!(out, "card {}  {}{link}", card.index, printable(&card.name))?;

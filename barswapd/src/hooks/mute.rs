@@ -30,9 +30,8 @@ fn wait_until_the_driver_has_loaded() {
 /// Prints a udev property if the other rules must do nothing.
 pub fn answer(action: &str, state_dir: &Path) -> Result<()> {
     let live = Live::default();
-    let found = Journal::new(state_dir, System::default().boot_id()?)
-        .found()?
-        .filter(Found::holds_hardware);
+    let journal = Journal::new(state_dir, System::default().boot_id()?);
+    let found = journal.found()?.filter(Found::holds_hardware);
     let mut functions = live.system.addresses()?;
     let is_held = |&function: &_| {
         live.get(function, Attribute::DriverOverride).is_ok_and(|it| it == NO_DRIVER)
@@ -41,6 +40,8 @@ pub fn answer(action: &str, state_dir: &Path) -> Result<()> {
         return Ok(());
     }
     wait_until_the_driver_has_loaded();
+    // barswapd sends the event again once the resident dies are sure to stay.
+    let is_on_trial = found.as_ref().is_some_and(|found| found.is_trying_driver);
     // A display or a resident die keeps the driver loaded, and gets what it would on any machine.
     functions.retain(|&function| live.driver(function).is_some_and(|name| name == "nvidia"));
     let has_leased_die = || {
@@ -49,7 +50,7 @@ pub fn answer(action: &str, state_dir: &Path) -> Result<()> {
             bound.any(|die| !layout.is_resident(die.index))
         })
     };
-    if action != "add" || functions.is_empty() || has_leased_die() {
+    if action != "add" || is_on_trial || functions.is_empty() || has_leased_die() {
         writeln!(io::stdout(), "BARSWAP_MUTE=1")?;
     }
     Ok(())

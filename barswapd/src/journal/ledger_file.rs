@@ -1,14 +1,14 @@
 //! The ledger on disk. A GPU's memory can outlast a reboot, so unlike the journal this does too.
 
-use std::fs::{self, File, OpenOptions};
-use std::io::{ErrorKind, Write};
-use std::os::unix::fs::OpenOptionsExt;
+use std::fs;
+use std::io::ErrorKind;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 use nix::unistd::{AccessFlags, access};
 use serde::{Deserialize, Serialize};
 
+use super::lasting;
 use super::ledger::Ledger;
 
 const VERSION: u32 = 1;
@@ -63,17 +63,8 @@ impl LedgerFile {
         if changed == self.ledger {
             return Ok(());
         }
-        let (path, draft) = (self.folder.join(NAME), self.folder.join(format!("{NAME}.new")));
-        let write = || {
-            let mut options = OpenOptions::new();
-            let mut file =
-                options.write(true).create(true).truncate(true).mode(0o600).open(&draft)?;
-            file.write_all(&serde_json::to_vec(&Record { version: VERSION, dies: &changed })?)?;
-            file.sync_all()?;
-            fs::rename(&draft, &path)?;
-            File::open(&self.folder)?.sync_all()
-        };
-        write().with_context(|| format!("cannot write {}", path.display()))?;
+        let bytes = serde_json::to_vec(&Record { version: VERSION, dies: &changed })?;
+        lasting::replace(&self.folder.join(NAME), &bytes, 0o600)?;
         self.ledger = changed;
         Ok(())
     }

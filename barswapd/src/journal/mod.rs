@@ -4,9 +4,12 @@
 //! synced to the disk: only a reboot could lose it, and a reboot makes the records void anyway.
 
 pub mod attempt;
+mod lasting;
 pub mod ledger;
 pub mod ledger_file;
+pub mod ranges;
 
+use std::collections::BTreeMap;
 use std::fs::{self, OpenOptions};
 use std::io::{ErrorKind, Write};
 use std::os::unix::fs::OpenOptionsExt;
@@ -16,6 +19,7 @@ use anyhow::{Context, Result, bail};
 use barswap_core::config::Config;
 use barswap_core::layout::{Layout, Rules};
 use barswap_core::machine::Machine;
+use barswap_core::machine::findings::Findings;
 use barswap_core::pci::{PciAddress, Registers};
 use barswap_core::schedule::Lease;
 use barswap_core::{LeaseId, shrink};
@@ -56,6 +60,15 @@ pub struct Found {
     /// Whether that is under way, so that nothing is known of those ports.
     #[serde(default)]
     pub is_rescanning: bool,
+    /// The ranges and dies that the layout keeps off.
+    #[serde(default)]
+    pub findings: Findings,
+    /// Whether a trial may have left a driver on any managed die.
+    #[serde(default)]
+    pub is_trying_driver: bool,
+    /// The dies that their driver has started nowhere, and what it said.
+    #[serde(default)]
+    pub never_started: BTreeMap<PciAddress, String>,
 }
 
 impl Found {
@@ -63,8 +76,11 @@ impl Found {
         Layout::by_rules(self.shrunk_machine(), &self.config, self.rules)
     }
 
+    /// The machine with what shrinking and the trials have made of it.
     pub fn shrunk_machine(&self) -> Machine {
-        self.shrinking.apply(self.machine.clone())
+        let mut machine = self.shrinking.apply(self.machine.clone());
+        machine.findings.clone_from(&self.findings);
+        machine
     }
 
     /// The layout in which BARs are shrunk and put back.

@@ -8,6 +8,7 @@ use std::os::fd::{AsFd, OwnedFd};
 use std::path::PathBuf;
 
 use anyhow::{Context, Result, bail};
+use barswap_core::DieIndex;
 use barswap_core::lease::Attachment;
 use barswap_core::protocol::Clearing;
 use clap::ValueEnum;
@@ -18,6 +19,7 @@ use serde::{Deserialize, Serialize};
 use super::channel::{Channel, spawn};
 use super::clearing::Progress;
 use super::drivers::rescan::Reassign;
+use super::drivers::start::{Failure, Start};
 use super::drivers::{self, Attach, Detach};
 use super::{keeper, lock};
 
@@ -32,6 +34,7 @@ pub enum Task {
     Attach(Attach),
     Detach(Detach),
     Reassign(Reassign),
+    Start(Start),
 }
 
 #[derive(Serialize, Deserialize)]
@@ -42,6 +45,8 @@ pub enum Report {
     Clearing(Clearing),
     /// Empty unless it was an attach.
     Done(Attachment),
+    /// A start is done, but for these dies.
+    Started(Vec<(DieIndex, Failure)>),
     Failed(String),
 }
 
@@ -96,6 +101,7 @@ fn do_task(channel: &Channel) -> Result<(Report, Vec<OwnedFd>)> {
         Task::Reassign(reassign) => {
             reassign.run().map(|()| (Report::Done(Attachment::default()), Vec::new()))
         }
+        Task::Start(start) => start.run().map(|failures| (Report::Started(failures), Vec::new())),
         Task::Detach(detach) => {
             drivers::detach(&detach, |reason| channel.send(&Report::Blocked(reason), &[]))?;
             Ok((Report::Done(Attachment::default()), Vec::new()))

@@ -23,6 +23,11 @@ pub fn share(path: &Path) -> Result<Flock<File>> {
     lock(path, FlockArg::LockShared)
 }
 
+pub fn is_held(path: &Path) -> bool {
+    let tried = File::open(path).map(|file| Flock::lock(file, FlockArg::LockSharedNonblock));
+    matches!(tried, Ok(Err((_, Errno::EWOULDBLOCK))))
+}
+
 fn lock(path: &Path, how: FlockArg) -> Result<Flock<File>> {
     let locked = open(path).and_then(|file| Flock::lock(file, how).map_err(|(_, e)| e.into()));
     locked.with_context(|| format!("cannot lock {}", path.display()))

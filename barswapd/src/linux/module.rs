@@ -3,10 +3,10 @@
 #![allow(unsafe_code)]
 
 use std::fs::File;
-use std::io::ErrorKind;
+use std::io::{self, ErrorKind};
 use std::os::fd::{AsRawFd, FromRawFd, OwnedFd};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, bail};
 use barswap_core::Range;
 use barswap_core::pci::PciAddress;
 use nix::errno::Errno;
@@ -36,6 +36,16 @@ mod ioctl {
     }
 
     #[repr(C)]
+    pub struct Register {
+        pub domain: u32,
+        pub bus: u8,
+        pub devfn: u8,
+        pub unused: u16,
+        pub offset: u32,
+        pub value: u32,
+    }
+
+    #[repr(C)]
     pub struct Mapping {
         pub pid: i32,
         pub unused: u32,
@@ -57,6 +67,10 @@ mod ioctl {
     nix::ioctl_readwrite!(dup_mapping, TYPE, 0x45, Mapping);
     nix::ioctl_write_ptr!(open_owned, TYPE, 0x46, Owned);
     nix::ioctl_write_ptr!(revoke_owned, TYPE, 0x47, Owned);
+    nix::ioctl_write_ptr!(manage, TYPE, 0x48, Register);
+    nix::ioctl_write_ptr!(write_config, TYPE, 0x49, Register);
+    nix::ioctl_readwrite!(read_strap, TYPE, 0x4a, Register);
+    nix::ioctl_write_ptr!(write_strap, TYPE, 0x4b, Register);
 }
 
 impl From<Range> for ioctl::Range {
@@ -65,7 +79,12 @@ impl From<Range> for ioctl::Range {
     }
 }
 
-/// The module, open. It cannot be unloaded meanwhile, so only a keeper keeps one of these.
+fn register(function: PciAddress, offset: u32, value: u32) -> ioctl::Register {
+    let PciAddress { domain, bus, device, function: number } = function;
+    ioctl::Register { domain, bus, devfn: device << 3 | number, unused: 0, offset, value }
+}
+
+/// The module, open. It cannot be unloaded meanwhile.
 pub struct Module(File);
 
 impl Module {
@@ -93,6 +112,45 @@ impl Module {
         Ok(())
     }
 
+    /// Lets the module write a function's registers. A bridge that has no die behind it must come after
+    /// a die that is behind its parent.
+    pub fn manage(&self, function: PciAddress) -> Result<()> {
+        // SAFETY: as in `describe`.
+        match unsafe { ioctl::manage(self.0.as_raw_fd(), &register(function, 0, 0)) } {
+            // One that has gone is never written to.
+            Ok(_) | Err(Errno::ENODEV) => Ok(()),
+            Err(Errno::EPERM) => bail!(
+                "under lockdown the kernel module writes only to GPUs that have a bridge of their \
+                 own, and to those bridges, which {function} is not"
+            ),
+            Err(error) => {
+                Err(error).context(format!("the kernel module cannot take on {function}"))
+            }
+        }
+    }
+
+    pub fn write_config(&self, function: PciAddress, offset: u16, value: u32) -> io::Result<()> {
+        let request = register(function, offset.into(), value);
+        // SAFETY: as in `describe`.
+        Ok(unsafe { ioctl::write_config(self.0.as_raw_fd(), &request) }.map(drop)?)
+    }
+
+    /// `offset` is in BAR0.
+    pub fn read_strap(&self, die: PciAddress, offset: u32) -> Result<u32> {
+        let mut request = register(die, offset, 0);
+        // SAFETY: the struct is laid out as in the header, and any bytes are valid in it.
+        unsafe { ioctl::read_strap(self.0.as_raw_fd(), &mut request) }
+            .context("the kernel module refused the read")?;
+        Ok(request.value)
+    }
+
+    pub fn write_strap(&self, die: PciAddress, offset: u32, value: u32) -> Result<()> {
+        // SAFETY: as in `describe`.
+        unsafe { ioctl::write_strap(self.0.as_raw_fd(), &register(die, offset, value)) }
+            .context("the kernel module refused the write")?;
+        Ok(())
+    }
+
     pub fn reserve(&self, range: Range) -> Result<()> {
         // SAFETY: as in `describe`.
         unsafe { ioctl::reserve(self.0.as_raw_fd(), &range.into()) }
@@ -111,7 +169,10 @@ impl Module {
     pub fn open_window(&self, die: PciAddress, range: Range) -> Result<OwnedFd> {
         let request = ioctl::Owned { range: range.into(), owner: owner(die) };
         // SAFETY: as in `describe`.
-        let descriptor = match unsafe { ioctl::open_owned(self.0.as_raw_fd(), &request) } {
+        let open = || unsafe { ioctl::open_owned(self.0.as_raw_fd(), &request) };
+        let descriptor = match open() {
+            // Under lockdown, a die that the kernel has placed is not yet managed.
+            Err(Errno::EPERM) if self.manage(die).is_ok() => open(),
             // SAFETY: the same. An upgrade leaves the last release's module loaded until a reboot.
             Err(Errno::ENOTTY) => unsafe { ioctl::open_window(self.0.as_raw_fd(), &request.range) },
             opened => opened,

@@ -67,7 +67,7 @@ impl Copy {
         if let Some(addresses) = service.addresses(caller, &part)? {
             let copy = || {
                 let (window, mut data) =
-                    (service.map(addresses)?, vec![0; usize::try_from(length)?]);
+                    (service.map(part.die, addresses)?, vec![0; usize::try_from(length)?]);
                 if self.direction == Direction::FromDie {
                     window.read(0, &mut data)?;
                     buffer.write_all_at(&data, self.done).context("cannot fill the buffer")

@@ -19,6 +19,7 @@ mod simulator;
 mod swap_time;
 mod swaps;
 mod table;
+mod trials;
 mod turns;
 
 use std::process::ExitCode;
@@ -46,6 +47,7 @@ const BENCHMARKS: &[(&str, Benchmark)] = &[
     ("vm-model", model::run),
     ("vm-shrunk-start", shrinking::start),
     ("vm-shrunk-token", shrinking::token),
+    ("vm-trials", trials::run),
     ("vm-containers", containers::run),
 ];
 

@@ -149,6 +149,15 @@ impl Sandbox {
         Rig::simulate(&self.rig, &mut Config::default()).unwrap()
     }
 
+    /// The next daemon finds the machine freshly booted, and only what is on its disk.
+    pub fn reboot(&self) {
+        let files = fs::read_dir(self.path("state/sim")).unwrap().map(|file| file.unwrap().path());
+        for hangs in files.filter(|path| path.is_dir()).map(|disk| disk.join("hangs")) {
+            let earlier = fs::read_to_string(&hangs).unwrap_or_default();
+            fs::write(hangs, earlier + "a test rebooted it\n").unwrap();
+        }
+    }
+
     pub fn registers_file(&self) -> PathBuf {
         self.path("state/sim/registers")
     }

@@ -54,7 +54,7 @@ fn assert_flows(name: &str, order: &str, values: &str) {
 fn no_crate_has_an_import_circle() {
     assert_flows(
         "barswap-core",
-        "ids range size text file pci machine config layout seating routing shrink schedule lease protocol sim released",
+        "ids range size text file pci machine config layout seating routing shrink trial schedule lease protocol sim released",
         "CardIndex ClientId DieIndex LeaseId SlotIndex Range",
     );
     assert_flows("barswapd", "linux options journal backend executor server hooks", "");

@@ -23,5 +23,6 @@ mod snapshot;
 mod supervision;
 mod topo;
 mod traces;
+mod trials;
 mod varlink;
 mod watch;

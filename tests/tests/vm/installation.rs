@@ -1,6 +1,7 @@
 //! `setup` on a real Debian 12: its dpkg, DKMS, update-initramfs, GRUB, systemd and logind.
 
 use barswap_core::config::ATTEMPT_FILE;
+use barswap_core::trial::RANGES_FILE;
 use barswap_tests::vm::{CONFIG, Card, GIB, Rig, Twin, Vm};
 
 use crate::boot::daemon_log;
@@ -10,7 +11,7 @@ use crate::resident::{GPU_SERVICE, assert_is_an_ordinary_gpu, assert_undisturbed
 use crate::vfio::each_card_is_mapped_by_its_client;
 
 /// barswap cannot know the emulated card, so its owner has written this.
-const OWN_CONFIG: &str = "# My card\n[[board]]\nid = \"1af4:1110\"\ndriver = \"nvidia\"\n";
+pub const OWN_CONFIG: &str = "# My card\n[[board]]\nid = \"1af4:1110\"\ndriver = \"nvidia\"\n";
 const SETUP: &str = "SUDO_USER=member barswap setup";
 
 /// Every path outside the volatile folders, what the files in /etc and GRUB's menu hold, and what is
@@ -138,7 +139,7 @@ fn eight_cards_work_under_ubuntus_rule_and_undo_and_purge_leave_no_trace() {
     vm.assert_twin_is_unharmed();
 
     vm.sh_slowly("barswap setup --undo --yes");
-    let kept = ["/var/lib/barswap", "/var/lib/barswap/ledger.json"].map(str::to_owned);
+    let kept = ["/var/lib/barswap", "/var/lib/barswap/ledger.json", RANGES_FILE].map(str::to_owned);
     assert_same(&[installed, kept.into()].concat(), &state(&vm));
     vm.sh_slowly("dpkg --purge barswap");
     // DKMS makes this pair at its first build, and signs every module with it.

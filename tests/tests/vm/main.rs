@@ -2,6 +2,7 @@
 
 mod access;
 mod boot;
+mod boot_loaders;
 mod containers;
 mod disturbances;
 mod doctor;
@@ -11,6 +12,7 @@ mod guest;
 mod installation;
 mod jobs;
 mod llama;
+mod lockdown;
 mod module;
 mod nvidia;
 mod package;
@@ -27,6 +29,7 @@ mod soak;
 mod supervisors;
 mod swapping;
 mod topologies;
+mod trials;
 mod twin;
 mod users;
 mod vfio;

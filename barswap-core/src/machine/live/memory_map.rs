@@ -4,13 +4,13 @@ use std::fs;
 
 use super::{LiveError, System, read};
 use crate::Range;
+use crate::machine::host_bridge::HOST_BRIDGE;
 use crate::machine::lines::fields::hex;
 use crate::machine::lines::iomem::{self, Owner};
 use crate::machine::{FIXED_RANGES, Machine, RootWindow};
 use crate::pci::{PciAddress, RootBus};
 use crate::size::{GIB, MIB};
 
-const HOST_BRIDGE: PciAddress = PciAddress { domain: 0, bus: 0, device: 0, function: 0 };
 /// The register of Intel's desktop host bridges that holds the top of upper usable DRAM.
 const TOUUD: u64 = 0xa8;
 
@@ -21,7 +21,7 @@ impl System {
         machine: &mut Machine,
         may_read: impl Fn(PciAddress) -> bool,
     ) -> Result<(), LiveError> {
-        add_iomem(machine, &read(&self.root.join("proc/iomem"))?);
+        let grown = add_iomem(machine, &read(&self.root.join("proc/iomem"))?);
         if machine.ram.iter().all(|range| range.last() == 0) {
             return Err(LiveError::NeedsRoot);
         }
@@ -29,8 +29,13 @@ impl System {
         for entry in fs::read_dir(self.root.join("sys/firmware/memmap")).into_iter().flatten() {
             let field = |name| read(&entry.as_ref().ok()?.path().join(name)).ok();
             let range = || Range::new(hex(&field("start")?)?, hex(&field("end")?)?);
-            if field("type").is_some_and(|kind| kind == "System RAM") {
-                machine.ram.extend(range());
+            match field("type").as_deref() {
+                Some("System RAM") => machine.ram.extend(range()),
+                Some(_) => {
+                    let was_grown = |range: &Range| grown.iter().any(|it| it.overlaps(*range));
+                    machine.reserved.extend(range().filter(was_grown));
+                }
+                None => {}
             }
         }
         if may_read(HOST_BRIDGE) {
@@ -58,26 +63,44 @@ impl System {
 }
 
 /// Sorts the lines of /proc/iomem. PCI devices and bridges are left out: sysfs has them.
-fn add_iomem(machine: &mut Machine, text: &str) {
+///
+/// The kernel grows a reserved entry that overlaps a root window until it holds all of the window.
+/// Those entries are returned, since only firmware's own map tells what they really reserve.
+fn add_iomem(machine: &mut Machine, text: &str) -> Vec<Range> {
+    let entry = |line: &str| {
+        let (range, owner) = iomem::entry(line.trim_start())?;
+        Some((line.len() - line.trim_start().len(), range, owner))
+    };
+    let entries: Vec<_> = text.lines().filter_map(entry).collect();
+    let roots: Vec<RootBus> = machine.children(None).map(|device| device.address.into()).collect();
+    let is_root = |owner: &Owner| matches!(owner, Owner::Bus(bus) if roots.contains(bus));
+    let mut grown = Vec::new();
     // Only a root window's children matter, so lines indented further than this are skipped.
     let mut max_depth = usize::MAX;
-    for line in text.lines() {
-        let Some((range, owner)) = iomem::entry(line.trim_start()) else { continue };
-        let depth = line.len() - line.trim_start().len();
+    for (position, &(depth, range, ref owner)) in entries.iter().enumerate() {
         if depth > max_depth {
             continue;
         }
         max_depth = depth;
-        match owner {
-            Owner::Bus(bus) if machine.children(None).any(|d| bus == d.address.into()) => {
+        match *owner {
+            Owner::Bus(bus) if is_root(owner) => {
                 machine.root_windows.push(RootWindow { bus, range });
                 max_depth = usize::MAX;
             }
             Owner::Bus(_) | Owner::Function(_) => {}
             Owner::Ram => machine.ram.push(range),
-            Owner::Other | Owner::Garbled => machine.reserved.push(range),
+            Owner::Other | Owner::Garbled => {
+                let inside = entries[position + 1..].iter().take_while(|inner| inner.0 > depth);
+                let windows: Vec<_> = inside.filter(|it| is_root(&it.2)).map(|it| it.1).collect();
+                if !windows.is_empty() {
+                    grown.push(range);
+                    max_depth = usize::MAX;
+                }
+                machine.reserved.extend(range.without(windows));
+            }
         }
     }
+    grown
 }
 
 /// With `pci=nocrs` the owner has told the kernel to use any free space, and it lists no windows.

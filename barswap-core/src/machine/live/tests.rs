@@ -108,6 +108,23 @@ fn root_sees_the_daemons_machine_and_every_fact() {
 }
 
 #[test]
+fn a_root_window_that_is_listed_under_reserved_is_found() {
+    let tree = Tree::new();
+    let iomem = "db725c00-f7ffffff : Reserved\n  db800000-f7ffffff : PCI Bus 0000:00\n    \
+        f6000000-f6ffffff : PCI Bus 0000:01\n    f7f00000-f7f00fff : pnp 00:01\n\
+        100000000-21fffffff : System RAM\n";
+    tree.put("proc/iomem", iomem);
+    for (name, text) in [("start", "0xdb725c00"), ("end", "0xdbffffff"), ("type", "Reserved")] {
+        tree.put(&format!("sys/firmware/memmap/0/{name}"), text);
+    }
+    let machine = tree.system().machine().unwrap();
+    let window = machine.root_windows[0].range;
+    assert_eq!(window.to_string(), "0xdb800000-0xf7ffffff");
+    let free = window.without(machine.reserved);
+    assert_eq!(format!("{free:?}"), "[0xdc000000-0xf7efffff, 0xf7f01000-0xf7ffffff]");
+}
+
+#[test]
 fn without_root_the_devices_are_seen_and_the_rest_is_named() {
     let tree = Tree::new();
     tree.put("proc/iomem", "00000000-00000000 : System RAM\n00000000-00000000 : PCI Bus 0000:00\n");

@@ -12,7 +12,7 @@ use barswap_core::text::counted;
 use super::firmware::DESKTOP_ADDRESS_BITS;
 use super::{Case, Remedy, remedy};
 use crate::diagnosis::case::is_big;
-use crate::diagnosis::potential::Potential;
+use crate::diagnosis::potential::{Fit, Potential};
 use crate::gpus;
 
 const TESLA_M60: PciId = PciId { vendor: PciId::NVIDIA, device: 0x13f2 };
@@ -63,23 +63,18 @@ pub fn move_card(_: &Case) -> Option<Remedy> {
     Some(remedy("move-card", text, Vec::new()))
 }
 
-/// A desktop's chipset forwards whatever lies above RAM. A server forwards only what firmware set up.
-fn is_desktop(case: &Case) -> bool {
-    case.address_bits().is_some_and(|bits| bits <= DESKTOP_ADDRESS_BITS)
+fn fit(case: &Case, potential: &Potential) -> Fit {
+    if case.may_use_undeclared { potential.undeclared } else { potential.declared }
 }
 
 /// Whether barswap is made for this kind of machine, and for a GPU that is attached like this one.
 fn suits(case: &Case, gpu: &gpus::Gpu) -> bool {
     let is_its_platform = match case.platform() {
         None | Some(Kind::Pc | Kind::Mac) => true,
-        Some(Kind::Qemu) => is_desktop(case),
+        Some(Kind::Qemu) => case.address_bits().is_some_and(|bits| bits <= DESKTOP_ADDRESS_BITS),
         Some(_) => false,
     };
     is_its_platform && gpu.kind == gpus::Kind::Gpu && !case.is_hot_plugged(gpu.address)
-}
-
-fn is_locked_down(case: &Case) -> bool {
-    case.report.facts.lockdown.as_ref().is_some_and(|mode| mode != "none")
 }
 
 pub fn shrink_k80(case: &Case) -> Option<Remedy> {
@@ -88,12 +83,10 @@ pub fn shrink_k80(case: &Case) -> Option<Remedy> {
     };
     let lacks_big_bar =
         |gpu: &&gpus::Gpu| is_k80(gpu) && gpu.assigned == Some(false) && suits(case, gpu);
-    if is_locked_down(case) || !case.lacking.iter().any(lacks_big_bar) {
+    if !case.lacking.iter().any(lacks_big_bar) {
         return None;
     }
-    let fit =
-        |it: &Potential| if is_desktop(case) { it.undeclared.shrunk } else { it.declared.shrunk };
-    let result = match case.potential.as_ref().and_then(fit) {
+    let result = match case.potential.as_ref().and_then(|it| fit(case, it).shrunk) {
         Some(0) => return None,
         Some(live) => format!(", for {} at once", counted(live, "die")),
         None => String::new(),
@@ -108,11 +101,9 @@ pub fn shrink_k80(case: &Case) -> Option<Remedy> {
 
 pub fn barswap(case: &Case) -> Option<Remedy> {
     let potential = case.potential.as_ref().or(case.assumed.as_ref())?;
-    let live = if is_desktop(case) { potential.undeclared.live } else { potential.declared.live };
+    let live = fit(case, potential).live;
     let would_shrink = shrink_k80(case).is_some();
-    let text = if is_locked_down(case) {
-        "Use barswap with the rescan backend, one card at a time.".to_owned()
-    } else if case.potential.is_none() {
+    let text = if case.potential.is_none() {
         format!("Use barswap, which would work for a BAR of the usual {}.", Size(ASSUMED_BIG_BAR))
     } else if would_shrink {
         format!(

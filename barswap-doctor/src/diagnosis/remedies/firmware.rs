@@ -17,7 +17,9 @@ fn has_settings(case: &Case) -> bool {
 /// Whether the board is too old to be likely to have the setting, if it could help.
 fn wants_above_4g(case: &Case) -> Option<bool> {
     let is_old = case.address_bits().is_some_and(|bits| bits <= OLD_ADDRESS_BITS);
-    let could_help = !case.has_high_space() && (!is_old || case.could_kernel_fit());
+    // Where undeclared space is of no use, even barswap needs the setting.
+    let is_needed = !is_old || case.could_kernel_fit() || !case.may_use_undeclared;
+    let could_help = !case.has_high_space() && is_needed && case.bar_that_ram_shuts_out().is_none();
     (has_settings(case) && could_help).then_some(is_old)
 }
 

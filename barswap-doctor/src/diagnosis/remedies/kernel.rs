@@ -1,5 +1,6 @@
 //! The kernel's options, another kernel, and a rescan.
 
+use barswap_core::machine::host_bridge::Host;
 use barswap_core::machine::platform::Kind;
 use barswap_core::machine::report::Missing;
 use barswap_core::size::{GIB, MIB};
@@ -48,7 +49,16 @@ pub fn nocrs(case: &Case) -> Option<Remedy> {
                 barswap, and no BIOS flash. If the machine misbehaves, take it out again.";
     let is_cramped = !case.has_high_space() || case.report.knows(Missing::RootWindows);
     let could_help = is_cramped && case.could_kernel_fit() && !case.has_option("nocrs");
-    option(case, "pci=nocrs", "pci=nocrs", text).filter(|_| could_help && !case.is_guest())
+    option(case, "pci=nocrs", "pci=nocrs", text)
+        .filter(|_| could_help && !case.is_guest() && case.host.forwards())
+}
+
+pub fn big_root_window(case: &Case) -> Option<Remedy> {
+    let text =
+        "The kernel then opens a window of 256 GiB on this AMD host, and marks itself as tainted.";
+    let could_help = !case.has_high_space() && !case.has_option("big_root_window");
+    option(case, "pci=big_root_window", "pci=big_root_window", text)
+        .filter(|_| could_help && case.host == Host::AmdFamily15h)
 }
 
 pub fn hot_plug(case: &Case) -> Option<Remedy> {

@@ -1,6 +1,6 @@
-//! This machine, through sysfs and /dev/mem.
+//! This machine, through sysfs and /dev/mem, or under lockdown through the module.
 
-use std::cell::RefCell;
+use std::cell::{OnceCell, RefCell};
 use std::collections::HashMap;
 use std::fs::{self, File, OpenOptions};
 use std::io::{self, ErrorKind};
@@ -8,27 +8,32 @@ use std::os::fd::OwnedFd;
 use std::os::unix::fs::FileExt;
 use std::path::PathBuf;
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result};
 use barswap_core::Range;
 use barswap_core::machine::Machine;
 use barswap_core::machine::live::System;
-use barswap_core::pci::{BarId, PciAddress, reg};
+use barswap_core::pci::{BarId, Header, PciAddress, reg};
 use barswap_core::protocol::OpenedWindow;
 use barswap_core::routing::bus::Register;
 use barswap_core::schedule::Lease;
 use barswap_memory::{Mapping, MemoryType};
 
 use super::Host;
+use crate::linux::drivers;
 use crate::linux::job::{Cgroup, Job};
-use crate::linux::module::Module;
+use crate::linux::module::{self, Module};
 use crate::linux::setting::{Attribute, Setting};
 use crate::linux::syscalls::open_memory;
+
+const PAGE: u64 = 4096;
 
 #[derive(Default)]
 pub struct Live {
     pub system: System,
     /// Opening a config file costs more than the access does.
     configs: RefCell<HashMap<PciAddress, File>>,
+    is_locked_down: OnceCell<bool>,
+    writer: OnceCell<Module>,
 }
 
 impl Live {
@@ -61,19 +66,54 @@ impl Live {
         })
     }
 
-    fn map_word(&self, address: u64) -> Result<Mapping> {
-        self.map(Range::sized(address, 4).context("BAR0 has no address")?)
+    fn is_locked_down(&self) -> bool {
+        *self.is_locked_down.get_or_init(|| self.system.lockdown().is_some())
     }
 
-    fn refuse_under_lockdown(&self, what: &str, remedy: &str) -> Result<()> {
-        if let Some(mode) = self.system.lockdown() {
-            bail!(
-                "the kernel is in lockdown ({mode}), which forbids {what}; {remedy}, turn off Secure Boot, or \
-                 take lockdown= off the kernel's command line"
-            );
+    /// Under lockdown the module makes every write. `None` where the daemon can make them itself.
+    fn writer(&self) -> Result<Option<&Module>> {
+        if !self.is_locked_down() || self.writer.get().is_some() {
+            return Ok(self.writer.get());
         }
-        Ok(())
+        let load = || {
+            if Module::open()?.is_none() {
+                drivers::load_module(module::NAME)?;
+            }
+            Module::open()?.context("it has no device")
+        };
+        let module = load().context(
+            "the kernel is in lockdown, where barswap needs its kernel module, signed with a key that \
+             is enrolled; `sudo barswap setup` leads you through that",
+        )?;
+        Ok(Some(self.writer.get_or_init(|| module)))
     }
+
+    fn write_config(&self, device: PciAddress, offset: u16, value: u32) -> io::Result<()> {
+        if let Some(module) = self.writer().map_err(io::Error::other)? {
+            return module.write_config(device, offset, value);
+        }
+        let width = if offset == u16::from(reg::COMMAND) { 2 } else { 4 };
+        self.with_config(device, |config| {
+            config.write_all_at(&value.to_le_bytes()[..width], offset.into())
+        })
+    }
+
+    fn offset_in_bar0(&self, device: PciAddress, address: u64) -> Result<u32> {
+        let mut bytes = [0; 64];
+        self.read(device, 0, &mut bytes[..reg::bar(2).into()])?;
+        let offset = address.checked_sub(Header::from_bytes(&bytes).bar_address(0));
+        offset.and_then(|offset| offset.try_into().ok()).context("BAR0 has moved")
+    }
+}
+
+fn map_memory(addresses: Range) -> Result<Mapping> {
+    let map =
+        |memory| Mapping::new(&memory, addresses.start(), addresses.size(), MemoryType::Device);
+    open_memory().and_then(map).with_context(|| format!("cannot map {addresses} through /dev/mem"))
+}
+
+fn map_word(address: u64) -> Result<Mapping> {
+    map_memory(Range::sized(address, 4).context("BAR0 has no address")?)
 }
 
 impl Host for Live {
@@ -81,11 +121,9 @@ impl Host for Live {
         Ok(self.system.machine()?)
     }
 
-    fn check_writable(&self) -> Result<()> {
-        self.refuse_under_lockdown(
-            "writes to PCI config space",
-            "set backend = \"rescan\" in the config",
-        )
+    fn prepare_writes(&self, functions: &[PciAddress]) -> Result<()> {
+        let Some(module) = self.writer()? else { return Ok(()) };
+        functions.iter().try_for_each(|&function| module.manage(function))
     }
 
     /// A function that the kernel has removed is like one that fell off the bus.
@@ -98,10 +136,7 @@ impl Host for Live {
     }
 
     fn write(&self, device: PciAddress, offset: u8, value: u32) -> io::Result<()> {
-        let width = if offset == reg::COMMAND { 2 } else { 4 };
-        self.with_config(device, |config| {
-            config.write_all_at(&value.to_le_bytes()[..width], offset.into())
-        })
+        self.write_config(device, offset.into(), value)
     }
 
     fn get(&self, device: PciAddress, attribute: Attribute) -> Result<String> {
@@ -144,7 +179,10 @@ impl Host for Live {
 
     fn read_register(&self, device: PciAddress, register: Register) -> Result<u32> {
         match register {
-            Register::Memory(address) => Ok(self.map_word(address)?.read_register(0)?),
+            Register::Memory(address) => match self.writer()? {
+                Some(module) => module.read_strap(device, self.offset_in_bar0(device, address)?),
+                None => Ok(map_word(address)?.read_register(0)?),
+            },
             Register::Extended(offset) => {
                 let mut bytes = [0; 4];
                 match self
@@ -159,13 +197,14 @@ impl Host for Live {
     }
 
     fn write_register(&self, bar: BarId, register: Register, value: u32) -> Result<()> {
-        match register {
-            Register::Memory(address) => self.map_word(address)?.write_register(0, value)?,
-            Register::Extended(offset) => self.with_config(bar.device, |config| {
-                config.write_all_at(&value.to_le_bytes(), offset.into())
-            })?,
+        let device = bar.device;
+        match (register, self.writer()?) {
+            (Register::Memory(address), Some(module)) => {
+                module.write_strap(device, self.offset_in_bar0(device, address)?, value)
+            }
+            (Register::Memory(address), None) => Ok(map_word(address)?.write_register(0, value)?),
+            (Register::Extended(offset), _) => Ok(self.write_config(device, offset, value)?),
         }
-        Ok(())
     }
 
     fn open_window(
@@ -184,12 +223,17 @@ impl Host for Live {
             .map_or(Ok(()), |module| module.revoke(bars.iter().map(|bar| bar.device), slots))
     }
 
-    fn map(&self, addresses: Range) -> Result<Mapping> {
-        let map =
-            |memory| Mapping::new(&memory, addresses.start(), addresses.size(), MemoryType::Device);
-        open_memory().and_then(map).or_else(|error| {
-            self.refuse_under_lockdown("/dev/mem", "use a driver")?;
-            Err(error).with_context(|| format!("cannot map {addresses} through /dev/mem"))
-        })
+    fn map(&self, die: PciAddress, addresses: Range) -> Result<Mapping> {
+        let Some(module) = self.writer()? else { return map_memory(addresses) };
+        let pages = addresses.rounded_out(PAGE);
+        let window = File::from(module.open_window(die, pages)?);
+        let offset = addresses.start() - pages.start();
+        Ok(Mapping::new(&window, offset, addresses.size(), MemoryType::Device)?)
+    }
+
+    fn peek(&self, die: PciAddress, addresses: Range) -> Result<Vec<u8>> {
+        let mut bytes = vec![0; usize::try_from(addresses.size())?];
+        self.map(die, addresses)?.read(0, &mut bytes)?;
+        Ok(bytes)
     }
 }

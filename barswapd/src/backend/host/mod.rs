@@ -4,6 +4,7 @@ mod die_memory;
 mod live;
 mod marked;
 mod simulated;
+mod simulated_disk;
 
 use std::io;
 use std::os::fd::OwnedFd;
@@ -17,9 +18,11 @@ use barswap_core::pci::{BarId, Header, PciAddress, PrefetchWindow, reg};
 use barswap_core::protocol::OpenedWindow;
 use barswap_core::routing::bus::{Bus, BusError, Controls, Register};
 use barswap_core::schedule::Lease;
+use barswap_core::trial::Outcome;
 use barswap_memory::Mapping;
 pub use live::Live;
 pub use simulated::Simulated;
+pub use simulated_disk::SimulatedDisk;
 
 use crate::linux::job::Job;
 use crate::linux::setting::{Attribute, Setting};
@@ -27,8 +30,9 @@ use crate::linux::setting::{Attribute, Setting};
 pub trait Host {
     fn machine(&self) -> Result<Machine>;
 
-    /// Fails, with the reason, if config writes are not going to work.
-    fn check_writable(&self) -> Result<()>;
+    /// Makes ready for config writes to these functions, dies first. Fails, with the reason, if they are
+    /// not going to work.
+    fn prepare_writes(&self, functions: &[PciAddress]) -> Result<()>;
 
     /// Some of a header's bytes. A function that is not there reads as all ones.
     fn read(&self, device: PciAddress, offset: u8, bytes: &mut [u8]) -> io::Result<()>;
@@ -49,8 +53,16 @@ pub trait Host {
     /// The processes of a lease, which an earlier daemon may have gathered.
     fn job(&self, lease: &Lease) -> Result<Box<dyn Job>>;
 
-    /// Maps whatever answers at these CPU addresses.
-    fn map(&self, addresses: Range) -> Result<Mapping>;
+    /// Maps whatever answers at these CPU addresses, which are in this die's big BAR.
+    fn map(&self, die: PciAddress, addresses: Range) -> Result<Mapping>;
+
+    /// Reads a few bytes of a die's big BAR, where nothing may answer.
+    fn peek(&self, die: PciAddress, addresses: Range) -> Result<Vec<u8>>;
+
+    /// What a simulated driver makes of a GPU whose big BAR is at these addresses.
+    fn start_gpu(&self, _: Range) -> Outcome {
+        Outcome::Unknown
+    }
 
     /// The file that is a simulated die's memory.
     fn memory_file(&self, _: BarId) -> Option<PathBuf> {

@@ -2,10 +2,10 @@
 //! the daemon.
 
 use std::cell::{RefCell, RefMut};
-use std::fs::{self, DirBuilder, OpenOptions};
+use std::fs::{self, File, OpenOptions};
 use std::io;
 use std::os::fd::OwnedFd;
-use std::os::unix::fs::DirBuilderExt;
+use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
@@ -15,15 +15,17 @@ use barswap_core::pci::{BarId, Header, PciAddress, reg};
 use barswap_core::protocol::OpenedWindow;
 use barswap_core::routing::bus::{Bus, Controls, Register};
 use barswap_core::schedule::Lease;
-use barswap_core::sim::{ChipState, Fabric};
+use barswap_core::sim::{AccessError, ChipState, Fabric, Fate};
+use barswap_core::trial::Outcome;
 use barswap_memory::{Mapping, MemoryType};
 
 use rustc_hash::FxHashMap;
 
-use super::Host;
 use super::die_memory::DieMemory;
 use super::marked::Marked;
+use super::{Host, SimulatedDisk};
 use crate::linux::job::Job;
+use crate::linux::memfd;
 use crate::linux::setting::{Attribute, Setting};
 
 const HEADER_BYTES: usize = 64;
@@ -33,6 +35,7 @@ pub struct Simulated {
     /// As it was at boot.
     machine: Machine,
     dir: PathBuf,
+    disk: SimulatedDisk,
     /// Each function's header, in PCI order.
     registers: Mapping,
     /// The registers that size each function's big BAR, in the same order.
@@ -58,10 +61,13 @@ fn map_words(path: &Path, at_boot: Vec<u32>, resume: bool) -> Result<Mapping> {
 
 impl Simulated {
     /// With `resume` the registers are those that an earlier daemon left, and otherwise firmware's.
-    pub fn open(fabric: Fabric, state_dir: &Path, resume: bool) -> Result<Self> {
+    pub fn open(
+        fabric: Fabric,
+        disk: SimulatedDisk,
+        state_dir: &Path,
+        resume: bool,
+    ) -> Result<Self> {
         let (machine, dir) = (fabric.machine().clone(), state_dir.join("sim"));
-        let made = DirBuilder::new().recursive(true).mode(0o700).create(&dir);
-        made.with_context(|| format!("cannot make {}", dir.display()))?;
         let headers =
             fabric.registers.values().flat_map(|h| (0..64).step_by(4).map(|at| h.get(at)));
         let chips =
@@ -73,6 +79,7 @@ impl Simulated {
             fabric: fabric.into(),
             machine,
             dir,
+            disk,
         })
     }
 
@@ -131,6 +138,16 @@ impl Simulated {
         let (bar, offset) = self.load_all()?.decode(addresses)?;
         Ok((self.memory(bar), offset))
     }
+
+    /// The same for the CPU's own access, which may hang the machine. `None` in a dead range.
+    fn access(&self, addresses: Range) -> Result<Option<(DieMemory, u64)>> {
+        let decoded = self.load_all()?.decode(addresses);
+        match decoded {
+            Err(AccessError::Dead(_)) => Ok(None),
+            Err(AccessError::Hang(_)) => self.disk.hang(&format!("a die was read at {addresses}")),
+            decoded => Ok(decoded.map(|(bar, offset)| Some((self.memory(bar), offset)))?),
+        }
+    }
 }
 
 impl Host for Simulated {
@@ -138,7 +155,7 @@ impl Host for Simulated {
         Ok(self.machine.clone())
     }
 
-    fn check_writable(&self) -> Result<()> {
+    fn prepare_writes(&self, _: &[PciAddress]) -> Result<()> {
         Ok(())
     }
 
@@ -183,10 +200,38 @@ impl Host for Simulated {
         Ok(Box::new(Marked::open(&self.dir, lease.id)?))
     }
 
-    fn map(&self, addresses: Range) -> Result<Mapping> {
-        let (memory, offset) = self.memory_at(addresses)?;
-        let file = memory.open(offset + addresses.size())?;
+    fn map(&self, _: PciAddress, addresses: Range) -> Result<Mapping> {
+        let (file, offset) = match self.access(addresses)? {
+            Some((memory, offset)) => (memory.open(offset + addresses.size())?, offset),
+            None => {
+                let ones = memfd::sealed("barswap-dead", addresses.size())?;
+                ones.write_all_at(&vec![u8::MAX; addresses.size().try_into()?], 0)?;
+                (ones, 0)
+            }
+        };
         Ok(Mapping::new(&file, offset, addresses.size(), MemoryType::Cached)?)
+    }
+
+    /// Unlike a mapping it makes no file, so a die that nobody has used still has none.
+    fn peek(&self, _: PciAddress, addresses: Range) -> Result<Vec<u8>> {
+        let length = usize::try_from(addresses.size())?;
+        let Some((memory, offset)) = self.access(addresses)? else {
+            return Ok(vec![u8::MAX; length]);
+        };
+        // What has never been written is not in the file, and reads as zeros.
+        let mut bytes = vec![0; length];
+        if let Ok(file) = File::open(memory.path) {
+            _ = file.read_at(&mut bytes, offset)?;
+        }
+        Ok(bytes)
+    }
+
+    fn start_gpu(&self, window: Range) -> Outcome {
+        match self.fabric.borrow().faults.of_start(window) {
+            Fate::Works => Outcome::Works,
+            Fate::Fails => Outcome::Fails("the simulated driver gave up".to_owned()),
+            Fate::Hangs => self.disk.hang(&format!("a GPU was started at {window}")),
+        }
     }
 
     fn memory_file(&self, bar: BarId) -> Option<PathBuf> {

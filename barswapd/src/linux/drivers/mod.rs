@@ -3,12 +3,14 @@
 pub mod nodes;
 mod nvidia;
 pub mod rescan;
+pub mod start;
 mod vfio;
 
 use std::fs;
 use std::os::fd::OwnedFd;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
+use std::sync::mpsc::{self, RecvTimeoutError};
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
@@ -29,6 +31,8 @@ use crate::linux::setting::NO_DRIVER;
 
 /// How often an unbind that is waiting for handles looks again.
 const HANDLE_POLL: Duration = Duration::from_millis(200);
+/// An unbind that takes longer than this is waiting for someone.
+const UNBIND_PATIENCE: Duration = Duration::from_secs(3);
 
 /// A die and its driver.
 #[derive(Clone, Serialize, Deserialize)]
@@ -76,37 +80,17 @@ impl Attach {
             attached.windows = card.bring_in(&wanted.collect::<Vec<_>>())?;
         }
         let uncleared = self.clearing.by_cpu(&attached.windows, progress)?;
-        // NVIDIA's driver refuses to load unless it can take a device, so the overrides come first.
-        for die in &self.dies {
-            for &function in &die.functions {
-                if System::default().driver(function).is_some_and(|bound| bound != die.driver) {
-                    unbind(function)?;
-                }
-                write(&sysfs(function, "driver_override"), &die.driver)?;
-            }
-        }
-        for die in self.dies.iter().filter(|die| !die.functions.is_empty()) {
-            bind(die)?;
-        }
+        offer(&self.dies)?;
+        self.dies.iter().try_for_each(bind)?;
         if self.dies.iter().any(|die| die.driver == nvidia::DRIVER) {
             nvidia::prepare_for_cuda()?;
         }
         // udev resets the owner of a new node, so it must be done before the lessee is given it.
-        if (self.rescan.is_some() || !self.dies.is_empty())
-            && Path::new("/run/udev/control").exists()
-        {
-            system_tool("udevadm").args(["settle", "--timeout=5"]).status()?;
+        if self.rescan.is_some() || !self.dies.is_empty() {
+            settle_udev()?;
         }
         for die in &self.dies {
-            let nodes = nodes::find(die)?;
-            ensure!(
-                System::default().driver(die.address).as_ref() == Some(&die.driver)
-                    && (die.driver != nvidia::DRIVER || !nodes.is_empty()),
-                "the {} driver took {} and lost it again. If a udev rule unloads it, install \
-                 99-zz-barswap.rules",
-                die.driver,
-                die.address
-            );
+            let nodes = bound_nodes(die)?;
             if die.is_resident {
                 nodes
                     .iter()
@@ -135,7 +119,7 @@ pub fn detach(task: &Detach, mut blocked: impl FnMut(String) -> Result<()>) -> R
         nodes.extend(nodes::find(die)?.into_iter().filter(|node| !task.nodes.contains(node)));
     }
     if task.only_if_idle
-        && let Some(reason) = obstacle(&task.dies, &nodes)
+        && let Some(reason) = obstacle(&task.dies, &nodes).or_else(|| unseen_holder(&task.dies))
     {
         bail!(reason);
     }
@@ -149,9 +133,33 @@ pub fn detach(task: &Detach, mut blocked: impl FnMut(String) -> Result<()>) -> R
         }
         std::thread::sleep(HANDLE_POLL);
     }
-    task.dies.iter().flat_map(|die| &die.functions).try_for_each(|&function| unbind(function))?;
+    unbind_all(&task.dies, blocked)?;
     task.remove.iter().try_for_each(Card::remove)?;
     rescan::bring_back(&task.bring_back)
+}
+
+/// An unbind cannot be interrupted, so a thread does it while this one looks for the cause of a wait.
+fn unbind_all(dies: &[Binding], mut blocked: impl FnMut(String) -> Result<()>) -> Result<()> {
+    let functions: Vec<_> = dies.iter().flat_map(|die| die.functions.clone()).collect();
+    if functions.is_empty() {
+        return Ok(());
+    }
+    let (finish, finished) = mpsc::channel();
+    std::thread::spawn(move || finish.send(functions.into_iter().try_for_each(unbind)));
+    let mut known = None;
+    loop {
+        match finished.recv_timeout(UNBIND_PATIENCE) {
+            Err(RecvTimeoutError::Timeout) => {}
+            unbound => return unbound?,
+        }
+        if let Some(reason) = unseen_holder(dies).filter(|it| known.as_ref() != Some(it)) {
+            blocked(known.insert(reason).clone())?;
+        }
+    }
+}
+
+fn unseen_holder(dies: &[Binding]) -> Option<String> {
+    dies.iter().any(|die| die.driver == nvidia::DRIVER).then(nvidia::held_through_control).flatten()
 }
 
 /// What would make NVIDIA's unbind hang, which says nothing of why.
@@ -170,8 +178,44 @@ fn obstacle(dies: &[Binding], nodes: &[DeviceNode]) -> Option<String> {
     ))
 }
 
+/// NVIDIA's driver refuses to load unless it can take a device, so this comes before any [`bind`].
+fn offer(dies: &[Binding]) -> Result<()> {
+    for die in dies {
+        for &function in &die.functions {
+            if System::default().driver(function).is_some_and(|bound| bound != die.driver) {
+                unbind(function)?;
+            }
+            write(&sysfs(function, "driver_override"), &die.driver)?;
+        }
+    }
+    Ok(())
+}
+
+fn settle_udev() -> Result<()> {
+    if Path::new("/run/udev/control").exists() {
+        system_tool("udevadm").args(["settle", "--timeout=5"]).status()?;
+    }
+    Ok(())
+}
+
+/// Fails unless the die still has its driver.
+fn bound_nodes(die: &Binding) -> Result<Vec<DeviceNode>> {
+    let Binding { address, driver, .. } = die;
+    let nodes = nodes::find(die)?;
+    ensure!(
+        System::default().driver(*address).as_ref() == Some(driver)
+            && (driver != nvidia::DRIVER || !nodes.is_empty()),
+        "the {driver} driver took {address} and lost it again, or has hung on it. If a udev rule \
+         unloads it, install 99-zz-barswap.rules"
+    );
+    Ok(nodes)
+}
+
 fn bind(die: &Binding) -> Result<()> {
     let Binding { address, driver, .. } = die;
+    if die.functions.is_empty() {
+        return Ok(());
+    }
     if !Path::new("/sys/bus/pci/drivers").join(driver).exists() {
         load_module(driver)?;
     }

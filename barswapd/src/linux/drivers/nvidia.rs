@@ -1,12 +1,16 @@
 //! What NVIDIA's driver leaves to a distribution's scripts, which run only when it loads.
 
 use std::fs;
+use std::os::unix::fs::{FileTypeExt, MetadataExt};
 use std::path::Path;
 
 use anyhow::Result;
 use barswap_core::pci::PciAddress;
+use nix::sys::stat::{major, minor};
 
-use super::{load_module, nodes, sysfs};
+use super::{load_module, nodes, sysfs, write};
+use crate::linux::bpf::{NVIDIA_CONTROL_MINORS, NVIDIA_MAJOR};
+use crate::linux::processes;
 
 pub const DRIVER: &str = "nvidia";
 const UVM: &str = "nvidia-uvm";
@@ -33,6 +37,12 @@ pub fn prepare_for_cuda() -> Result<()> {
     Ok(())
 }
 
+/// Sends udev the events of the driver's loading again, for the rules of NVIDIA's packages.
+pub fn announce() -> Result<()> {
+    let senders = ["/sys/bus/pci/drivers/nvidia/uevent", "/sys/module/nvidia/uevent"];
+    senders.into_iter().try_for_each(|file| write(file.as_ref(), "add"))
+}
+
 /// Makes a node that is missing, with the owner and mode that the driver's options ask for.
 pub fn publish(path: &Path, major: u32, minor: u32) -> Result<()> {
     let options = fs::read_to_string("/proc/driver/nvidia/params").unwrap_or_default();
@@ -51,6 +61,26 @@ pub fn held_by_drm(die: PciAddress) -> Option<String> {
     (modeset.trim() == "Y" && sysfs(die, "drm").exists()).then(|| {
         format!(
             "nvidia-drm holds {die}, as it was loaded with modeset=1 (run `sudo rmmod nvidia_drm`)"
+        )
+    })
+}
+
+/// An ioctl on /dev/nvidiactl can take hold of any GPU, and nothing shows which. So this names the
+/// processes that have that node open, and no GPU's own.
+pub fn held_through_control() -> Option<String> {
+    let has_control_alone = |&pid: &i32| {
+        let files = processes::open_files(pid).map(|(_, file)| file);
+        let devices = files.filter(|it| it.file_type().is_char_device()).map(|it| it.rdev());
+        let mut own = devices.filter(|&it| major(it) == u64::from(NVIDIA_MAJOR)).peekable();
+        let is_control = |device| NVIDIA_CONTROL_MINORS.map(u64::from).contains(&minor(device));
+        own.peek().is_some() && own.all(is_control)
+    };
+    let pids: Vec<_> = processes::all().filter(has_control_alone).collect();
+    let cure = pids.iter().find_map(|&pid| cure_for(&processes::command(pid))).unwrap_or_default();
+    (!pids.is_empty()).then(|| {
+        format!(
+            "/dev/nvidiactl, which can hold any die, is open in {}{cure}",
+            processes::names(&pids)
         )
     })
 }

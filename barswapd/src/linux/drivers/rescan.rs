@@ -162,24 +162,3 @@ pub fn bring_back(cards: &[Card]) -> Result<()> {
     }
     cards.iter().flat_map(|card| &card.functions).try_for_each(|&(function, _)| unbind(function))
 }
-
-/// To make room for a card, the kernel takes the 64-bit prefetchable window from every bridge on
-/// the root bus, whatever is using it.
-pub fn check_neighbours(layout: &Layout) -> Result<()> {
-    let (machine, managed) = (layout.machine(), layout.managed());
-    for device in machine.devices.iter().filter(|device| !managed.contains(&device.address)) {
-        let Some(port) = machine.ancestors(device.address).last() else { continue };
-        let window = port.bridge.filter(|bridge| bridge.wide_prefetch).and_then(|b| b.prefetch);
-        if window.is_some_and(|window| device.assigned_ranges().any(|bar| window.covers(bar))) {
-            bail!(
-                "the rescan backend would cut off {} ({}): to make room for a card, the kernel takes \
-                 away the prefetchable window of root port {}. Disable that device in the \
-                 firmware's settings, or use the direct backend",
-                device.address,
-                device.id.name(),
-                port.address
-            );
-        }
-    }
-    Ok(())
-}

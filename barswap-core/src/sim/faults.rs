@@ -1,0 +1,48 @@
+//! The ways in which a range of a simulated machine can be dead.
+
+use crate::Range;
+
+/// A neighbour's small BAR works in any of these, as one does on the real rig.
+#[derive(Clone, Debug, Default)]
+pub struct Faults {
+    /// A die there reads as all ones.
+    pub dead: Vec<Range>,
+    /// An access to a die there hangs the machine.
+    pub hangs: Vec<Range>,
+    /// A die there can be read, but its driver cannot start it.
+    pub driver_fails: Vec<Range>,
+    /// A die there can be read, but the machine hangs when its driver starts it.
+    pub driver_hangs: Vec<Range>,
+}
+
+/// What comes of using a die at some addresses.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Fate {
+    Works,
+    Fails,
+    Hangs,
+}
+
+impl Faults {
+    pub fn of_access(&self, addresses: Range) -> Fate {
+        fate(addresses, &self.dead, &self.hangs)
+    }
+
+    pub fn of_start(&self, addresses: Range) -> Fate {
+        match self.of_access(addresses) {
+            Fate::Works => fate(addresses, &self.driver_fails, &self.driver_hangs),
+            worse => worse,
+        }
+    }
+}
+
+fn fate(addresses: Range, failing: &[Range], hanging: &[Range]) -> Fate {
+    let is_in = |ranges: &[Range]| ranges.iter().any(|range| range.overlaps(addresses));
+    if is_in(hanging) {
+        Fate::Hangs
+    } else if is_in(failing) {
+        Fate::Fails
+    } else {
+        Fate::Works
+    }
+}

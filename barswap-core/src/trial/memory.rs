@@ -1,0 +1,93 @@
+//! What one boot's trials leave for the next.
+
+use std::collections::BTreeSet;
+use std::io::ErrorKind;
+use std::path::Path;
+
+use serde::{Deserialize, Serialize};
+
+use crate::Range;
+use crate::file::{self, FileError};
+use crate::machine::findings::{DeadRange, Findings, Sign};
+use crate::pci::PciAddress;
+
+pub const RANGES_FILE: &str = "/var/lib/barswap/ranges.json";
+
+const VERSION: u32 = 1;
+/// The real rig has one range that hangs it. With this many, the addresses are not the cause.
+const MAX_HANGS: usize = 3;
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Memory {
+    pub dead: Vec<DeadRange>,
+    /// The places in which a driver has started a GPU. That takes seconds, so it is not repeated.
+    pub started: Vec<Range>,
+    /// The dies that a driver started nowhere. They are not moved again to find that out.
+    pub never_started: BTreeSet<PciAddress>,
+    /// The boot in which barswapd is relying on `started`. It is `None` after a clean stop.
+    pub running_in: Option<String>,
+}
+
+#[derive(Serialize, Deserialize)]
+struct Stored<T> {
+    version: u32,
+    #[serde(flatten)]
+    memory: T,
+}
+
+impl Memory {
+    /// It is empty if there is no such file.
+    ///
+    /// # Errors
+    /// If the file is damaged, or of another version.
+    pub fn load(path: &Path) -> Result<Self, FileError> {
+        match file::load(path, Self::parse) {
+            Err(FileError::Unreadable { source, .. }) if source.kind() == ErrorKind::NotFound => {
+                Ok(Self::default())
+            }
+            loaded => loaded,
+        }
+    }
+
+    fn parse(text: &str) -> Result<Self, String> {
+        let explain = |error| format!("it is damaged ({error}); delete it to try every range anew");
+        let stored: Stored<serde_json::Value> = serde_json::from_str(text).map_err(explain)?;
+        if stored.version != VERSION {
+            return Err(format!(
+                "it is from a newer barswap (version {}); run that one",
+                stored.version
+            ));
+        }
+        serde_json::from_value(stored.memory).map_err(explain)
+    }
+
+    /// # Errors
+    /// Never in practice, since every key is text.
+    pub fn to_json(&self) -> serde_json::Result<String> {
+        serde_json::to_string_pretty(&Stored { version: VERSION, memory: self })
+    }
+
+    pub fn add(&mut self, dead: DeadRange) {
+        let mut findings = Findings { dead: std::mem::take(&mut self.dead), ..Findings::default() };
+        findings.add(dead);
+        self.dead = findings.dead;
+    }
+
+    /// A boot that ended without a clean stop may have hung when a program first opened a GPU. So
+    /// the next starts each GPU itself, where a hang names its range.
+    pub fn enter(&mut self, boot: &str) {
+        if self.running_in.as_deref().is_some_and(|earlier| earlier != boot) {
+            self.started.clear();
+        }
+    }
+
+    pub fn has_hung_too_often(&self) -> bool {
+        self.dead.iter().filter(|dead| dead.sign == Sign::Hang).count() >= MAX_HANGS
+    }
+
+    /// Whether forgetting it would make barswapd try something that has failed.
+    pub fn has_failures(&self) -> bool {
+        !self.dead.is_empty() || !self.never_started.is_empty()
+    }
+}
