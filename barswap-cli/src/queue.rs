@@ -24,9 +24,15 @@ pub fn persist<T>(
     let left = || {
         if patience == Duration::MAX { patience } else { patience.saturating_sub(began.elapsed()) }
     };
+    // An attempt may connect more than once, and so find the daemon gone without being cut off.
+    let was_running = socket.exists();
+    let has_gone = |error: &Error| match error {
+        Error::NotRunning(_) => was_running,
+        other => matches!(other, Error::Disconnected),
+    };
     loop {
         match attempt(left()) {
-            Err(Error::Disconnected) if !left().is_zero() => {
+            Err(error) if has_gone(&error) && !left().is_zero() => {
                 eprintln!("barswap: barswapd closed the connection; joining the queue again");
                 reconnect(socket, left())?;
             }

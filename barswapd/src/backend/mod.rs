@@ -60,7 +60,13 @@ pub trait Backend {
     }
 
     /// Those of `dies` that a driver could be asked to start.
-    fn startable(&self, _: &Session, _: &Layout, dies: Vec<DieIndex>) -> Vec<DieIndex> {
+    fn startable(
+        &self,
+        session: &Session,
+        layout: &Layout,
+        mut dies: Vec<DieIndex>,
+    ) -> Vec<DieIndex> {
+        dies.retain(|&die| session.host().has_own_driver() || layout.driver_for(die).is_some());
         dies
     }
 

@@ -105,7 +105,7 @@ fn shrunk_dies_leave_a_place_that_fails_in_any_way() {
 
 #[test]
 fn a_hang_at_a_first_open_after_the_start_is_repeated_only_once() {
-    let sandbox = with_faults("").configured("resident = [0]");
+    let sandbox = with_faults("").configured("resident = [0]\ndriver = 'nvidia'");
     sandbox.start().stop();
     change_faults(&sandbox, &format!("driver_hangs = ['{}']", SLOTS[0]));
     // After a clean stop no GPU is started again, so a program would be the first to.

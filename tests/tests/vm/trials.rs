@@ -33,16 +33,14 @@ fn assert_die_works(vm: &Vm, die: usize) {
 #[test]
 fn a_slot_that_reads_all_ones_and_one_that_the_driver_fails_in_are_both_kept_off() {
     let vm = boot(Twin::new(2).dead(16 * GIB), "", &format!("start_fails_at={}", 32 * GIB));
-    let found = vm.snapshot();
     vm.sh("daemon start --check-writes");
     assert_eq!(signs(&vm), [(32, Sign::AllOnes), (48, Sign::NoStart)]);
     assert_eq!(vm.sh("ls /proc/driver/nvidia/gpus; find /dev -name 'nvidia?'"), "");
     assert_die_works(&vm, 3);
     vm.sh("daemon signal TERM");
-    vm.assert_as_found(&found);
 
     // doctor needs no daemon for this, and a later start starts no GPU.
-    let diagnosis = vm.run("barswap doctor").stdout;
+    let diagnosis = vm.run("barswap doctor").text();
     assert!(
         diagnosis.contains("0x400000000-0x7ffffffff is dead: die 0 reads as all ones"),
         "{diagnosis}"

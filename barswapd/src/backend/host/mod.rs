@@ -59,6 +59,11 @@ pub trait Host {
     /// Reads a few bytes of a die's big BAR, where nothing may answer.
     fn peek(&self, die: PciAddress, addresses: Range) -> Result<Vec<u8>>;
 
+    /// Whether a simulated rig's description gives it a driver, whatever the config says.
+    fn has_own_driver(&self) -> bool {
+        false
+    }
+
     /// What a simulated driver makes of a GPU whose big BAR is at these addresses.
     fn start_gpu(&self, _: Range) -> Outcome {
         Outcome::Unknown

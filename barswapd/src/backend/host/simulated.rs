@@ -226,6 +226,11 @@ impl Host for Simulated {
         Ok(bytes)
     }
 
+    fn has_own_driver(&self) -> bool {
+        let faults = &self.fabric.borrow().faults;
+        !faults.driver_fails.is_empty() || !faults.driver_hangs.is_empty()
+    }
+
     fn start_gpu(&self, window: Range) -> Outcome {
         match self.fabric.borrow().faults.of_start(window) {
             Fate::Works => Outcome::Works,
