@@ -115,8 +115,7 @@ impl Host {
             }
             Self::Unknown => {
                 "turn on Above 4G Decoding in the firmware's settings. Only Intel's Ivy Bridge and \
-                 Haswell desktops are known to forward undeclared addresses; to try them anyway, put \
-                 `allow_undeclared_space = true` in barswap's config"
+                 Haswell desktops are known to do without it, and `lspci -nn` shows whether this is one"
             }
         })
     }

@@ -106,7 +106,7 @@ pub(crate) fn check_possible(scheduler: &Scheduler, need: &Need) -> Result<(), R
         "the rescan backend maps one card at a time. Ask for fewer dies".to_owned()
     } else if count > most && layout.slots().len() == 1 {
         let dies =
-            if named.is_empty() { "--count 1".to_owned() } else { format!("--die {}", named[0]) };
+            if named.is_empty() { "--dies 1".to_owned() } else { format!("--die {}", named[0]) };
         format!("this machine has one slot, so ask for one die at a time, as with {dies}")
     } else if count > most {
         let most = counted(most, "die");

@@ -229,9 +229,21 @@ impl Search<'_, '_> {
                 placement.waits =
                     self.rooms.present.at_once([&leases[..]], placement.needs_turns()) == 0;
             }
+            Err(_) if self.needs_a_second_slot(&placement.dies) => {
+                let count = placement.dies.len();
+                let why =
+                    format!("it takes {count} dies, and this machine's one slot holds only one");
+                placement.obstacle = Some(why);
+            }
             Err(why) => placement.obstacle = Some(format!("{why_not_directly}, and {why}")),
         }
         placement
+    }
+
+    /// A card's dies take their turn together, so with one slot not even turns help them.
+    fn needs_a_second_slot(&self, dies: &[DieIndex]) -> bool {
+        self.rooms.idle.layout().slots().len() == 1
+            && by_card(self.rig, dies).any(|card| card.len() > 1)
     }
 
     fn through_rpc(&mut self, Placement { dies, fit, .. }: &Placement) -> Result<Rpc, String> {
