@@ -17,7 +17,9 @@
 
 struct described {
 	struct list_head link;
-	struct pci_dev *dev;	/* not counted: the notifier drops this entry first */
+	struct pci_dev *dev;	/* not counted: the notifier makes it NULL first */
+	u64 name;		/* from name_of() */
+	u8 bus;
 	unsigned long mask;
 	bool driven;		/* an endpoint with a driver, which pins the module */
 	struct resource originals[PLACES];
@@ -37,15 +39,33 @@ static struct described *find(struct pci_dev *dev)
 	return NULL;
 }
 
+/* The address and the model, which a device keeps through a removal and a rescan. */
+static u64 name_of(struct pci_dev *dev)
+{
+	u64 address = (u32)pci_domain_nr(dev->bus) << 16 | pci_dev_id(dev);
+
+	return address << 32 | (u32)dev->vendor << 16 | dev->device;
+}
+
 static struct described *add(struct pci_dev *dev)
 {
-	struct described *next, *entry = kzalloc(sizeof(*entry), GFP_KERNEL);
+	struct described *next, *entry;
 
+	/* A rescan places a device inside described windows, so its first places are kept. */
+	list_for_each_entry(entry, &devices, link) {
+		if (!entry->dev && entry->name == name_of(dev)) {
+			entry->dev = dev;
+			return entry;
+		}
+	}
+	entry = kzalloc(sizeof(*entry), GFP_KERNEL);
 	if (!entry)
 		return NULL;
 	entry->dev = dev;
+	entry->name = name_of(dev);
+	entry->bus = dev->bus->number;
 	list_for_each_entry(next, &devices, link)
-		if (next->dev->bus->number > dev->bus->number)
+		if (next->bus > entry->bus)
 			break;
 	list_add_tail(&entry->link, &next->link);
 	return entry;
@@ -228,6 +248,12 @@ int barswap_forget(void)
 		if (entry->driven)
 			return -EBUSY;
 	barswap_drop_reservations();
+	list_for_each_entry_safe(entry, next, &devices, link) {
+		if (!entry->dev) {
+			list_del(&entry->link);
+			kfree(entry);
+		}
+	}
 	list_for_each_entry(entry, &devices, link)
 		for_each_set_bit(place, &entry->mask, PLACES)
 			detach(entry, place);
@@ -265,8 +291,7 @@ void barswap_follow_described(struct pci_dev *dev, unsigned long event)
 	case BUS_NOTIFY_REMOVED_DEVICE:
 		for_each_set_bit(place, &entry->mask, PLACES)
 			detach(entry, place);
-		list_del(&entry->link);
-		kfree(entry);
+		entry->dev = NULL;
 		break;
 	}
 }

@@ -165,7 +165,9 @@ fn the_checks_warn_of_what_would_get_in_the_way() {
     let warnings: Vec<_> = warnings.map(|check| check.check).collect();
     assert_eq!(warnings, ["bus", "root-window", "acs", "programs"]);
     assert_eq!(diagnosis.lacking, 3);
-    assert!(diagnosis.remedies[0].text.contains("the rescan backend"));
+    let lockdown = diagnosis.checks.iter().find(|check| check.check == "lockdown").unwrap();
+    assert_eq!(lockdown.verdict, Verdict::Note);
+    assert!(lockdown.text.contains("enrols the key"));
 }
 
 #[test]

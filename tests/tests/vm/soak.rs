@@ -135,12 +135,15 @@ fn a_rescanned_card_comes_back(vm: &Vm, port: PciAddress, switch: PciAddress) {
 fn no_word_goes_astray_through_swaps_resets_and_a_rescan() {
     let rig = Rig::new().cpus(2).riser(&[Card::PAIR; 3], &["edu"]).cards(1, Card::PAIR);
     let vm = rig.test_driver().setting(ALLOW_UNDECLARED).example("checker").boot();
-    vm.sh("daemon start");
     let [port, switch, _] = bridges_of_card(&vm, 3)[..] else { panic!("a card has one switch") };
+    let places = || vm.sh(&format!("cat {DEVICES}/{switch}/*/*/resource"));
+    let first_places = places();
+    vm.sh("daemon start");
     clients_see_only_their_own_words(&vm);
     changed_bridges_are_noticed(&vm);
     a_rescanned_card_comes_back(&vm, port, switch);
     vm.sh("daemon signal TERM");
+    assert_eq!(places(), first_places);
     vm.assert_each_die_was_used_only_as_itself();
     vm.assert_kernel_is_sound();
 }
