@@ -114,7 +114,8 @@ fn works_whole_and_gives_root_nothing_else(kernel: Kernel) {
 
     let base =
         |what: &str| vm.json(&format!("barswap reserve {what} --json"))["dies"][0]["base"].as_u64();
-    let (raw, driven) = (base("--raw --die 0").unwrap(), base("--die 1").unwrap());
+    let leased = |dies| base(dies).expect("a leased die has a window");
+    let (raw, driven) = (leased("--raw --die 0"), leased("--die 1"));
     root_gains_nothing_else(&vm, raw, driven);
     vm.status().leases.iter().for_each(|it| drop(vm.sh(&format!("barswap release {}", it.lease))));
 
