@@ -104,7 +104,7 @@ fn dracuts_initramfs_holds_the_driver_back_and_a_hang_costs_one_reboot() {
     vm.sh("ln -s /dev/null /etc/systemd/system/barswap-resident.service");
     vm.reboot();
     let initrd = vm.sh("journalctl -b -o cat | sed '/Switching root/q'");
-    assert!(initrd.contains("dracut") && initrd.contains("insert module 'nvidia'"), "{initrd}");
+    assert!(initrd.contains("dracut") && initrd.contains("could not insert 'nvidia'"), "{initrd}");
     assert_eq!(vm.sh("dmesg | grep -c 'a BAR is unassigned' || true"), "0");
     vm.wait_until("dmesg | grep 'die 0 is minor'");
     vm.sh("rm /etc/systemd/system/barswap-resident.service; systemctl enable gpu; sync -f /etc");
