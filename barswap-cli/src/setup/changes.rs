@@ -2,10 +2,11 @@
 
 use std::path::Path;
 use std::process::Stdio;
-use std::{env, fmt};
+use std::{env, fmt, fs};
 
 use anyhow::{Result, ensure};
 use barswap_core::config::{ATTEMPT_FILE, DEFAULT_CONFIG};
+use barswap_core::machine::findings::DeadRange;
 use barswap_core::text::printable;
 use barswap_core::trial::{Memory, RANGES_FILE};
 use nix::unistd::Group;
@@ -95,15 +96,21 @@ pub fn to_set_up(
     if let Some(user) = user.filter(|user| !members.unwrap_or_default().contains(user)) {
         changes.push(Change::Member { user, add: true });
     }
-    changes.extend(Path::new(ATTEMPT_FILE).exists().then_some(Change::TryAgain));
-    match Memory::load(RANGES_FILE.as_ref()) {
-        Ok(memory) if !memory.has_failures() => {}
-        memory => {
-            let dead = memory.unwrap_or_default().dead.iter().map(ToString::to_string).collect();
-            changes.push(Change::Forget { dead });
-        }
-    }
     Ok(with_commands(changes, record))
+}
+
+/// What names a bad range goes only on request, since trying that range may hang the machine.
+pub fn to_try_again(forget_ranges: bool) -> impl Iterator<Item = Change> {
+    let names_a_range = |attempt: &[u8]| {
+        let second_line = attempt.split(|&byte| byte == b'\n').nth(1).unwrap_or_default();
+        serde_json::from_slice::<DeadRange>(second_line).is_ok()
+    };
+    let is_in_the_way = fs::read(ATTEMPT_FILE).is_ok_and(|it| forget_ranges || !names_a_range(&it));
+    let forget = (forget_ranges && Path::new(RANGES_FILE).exists()).then(|| {
+        let memory = Memory::load(RANGES_FILE.as_ref()).unwrap_or_default();
+        Change::Forget { dead: memory.dead.iter().map(ToString::to_string).collect() }
+    });
+    is_in_the_way.then_some(Change::TryAgain).into_iter().chain(forget)
 }
 
 pub fn to_undo(record: &Record) -> Result<Vec<Change>> {

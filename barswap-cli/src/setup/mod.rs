@@ -68,6 +68,10 @@ pub struct Args {
     /// Do not register barswap-runtime with Docker and podman
     #[arg(long, conflicts_with = "undo")]
     no_runtime: bool,
+
+    /// Have barswapd try the dead ranges of addresses again, as after a change of board or firmware
+    #[arg(long, conflicts_with = "undo")]
+    forget_ranges: bool,
 }
 
 #[derive(Default, Serialize)]
@@ -131,6 +135,7 @@ fn propose(socket: &Path, args: &Args, record: &Record) -> Result<Proposal> {
     let wanted =
         wanted.chain(containers::wanted(choice.has_dies_to_share_out() && !args.no_runtime)?);
     let mut changes = changes::to_set_up(wanted, &choice, record)?;
+    changes.extend(changes::to_try_again(args.forget_ranges));
     if choice.needs_signed_module {
         changes.extend(enrol(!args.yes || io::stdin().is_terminal(), &mut notes)?);
     }

@@ -76,7 +76,7 @@ pub enum Hindrance {
     ResidentsInTheWay,
     #[error(
         "every place for its big BAR is dead or avoided ({}); `sudo barswap doctor` says why, and \
-         `sudo barswap setup` forgets the dead ranges",
+         `sudo barswap setup --forget-ranges` has the dead ones tried again",
         joined(.0, ", ")
     )]
     Avoided(Vec<Range>),

@@ -85,9 +85,4 @@ impl Memory {
     pub fn has_hung_too_often(&self) -> bool {
         self.dead.iter().filter(|dead| dead.sign == Sign::Hang).count() >= MAX_HANGS
     }
-
-    /// Whether forgetting it would make barswapd try something that has failed.
-    pub fn has_failures(&self) -> bool {
-        !self.dead.is_empty() || !self.never_started.is_empty()
-    }
 }

@@ -44,6 +44,10 @@ pub fn bind(session: &mut Session, scheduler: &Scheduler) -> Result<()> {
     session.unbound = obstacles.map(|(die, error)| (die, format!("{error:#}"))).collect();
     dies.retain(|die| !session.unbound.contains_key(&die.index));
 
+    if dies.iter().any(|die| !die.functions.is_empty()) {
+        // One that fell asleep while it was being placed wakes with its old BARs.
+        session.hardware.repair(scheduler)?;
+    }
     let is_told = prepare_bind(&mut session.hardware, scheduler, &dies)?;
     // The kernel should know a shrunk die's size even while it has no driver.
     if !is_told && has_module && !session.found.shrinking.controls.is_empty() && !session.is_told {

@@ -1,5 +1,7 @@
 //! Carrying out the trials that a layout needs, before any die is granted or bound for good.
 
+use std::collections::BTreeSet;
+
 use anyhow::{Result, bail, ensure};
 use barswap_core::layout::{Layout, Seat};
 use barswap_core::machine::findings::DeadRange;
@@ -11,6 +13,7 @@ use barswap_core::trial::{Inquiry, Outcome, Step, Trial};
 use barswap_core::{DieIndex, Range, routing};
 use log::{debug, warn};
 
+use super::settings::Settings;
 use super::{Hardware, Session, Started};
 use crate::journal::Found;
 use crate::journal::attempt::Attempt;
@@ -96,7 +99,7 @@ impl<'a> Trying<'a> {
                 Step::Read => {
                     trials.iter().map(|it| read(&mut session.hardware, layout, it)).collect()
                 }
-                Step::Start => match session.backend().start_gpus(session, layout, &trials)? {
+                Step::Start => match bench.start_gpus(session, &trials)? {
                     Started::Each(outcomes) => outcomes,
                     Started::NoDriver(reason) => {
                         warn!("no driver can try the addresses yet: {reason}");
@@ -106,6 +109,7 @@ impl<'a> Trying<'a> {
                 },
             };
             for (trial, outcome) in trials.into_iter().zip(outcomes) {
+                let outcome = bench.discount(&mut session.hardware, &trial, outcome)?;
                 self.note(layout, trial, outcome);
             }
         }
@@ -152,6 +156,25 @@ impl Bench<'_> {
         changed.extend(seat);
         self.moved.extend(seat);
         Ok(hardware.carry_out(|bus| routing::plan_change(bus, layout, seating, &changed))?)
+    }
+
+    /// udev's rules may have let a die sleep while it was being placed. It wakes with its old BARs.
+    fn start_gpus(&self, session: &mut Session, trials: &[Trial]) -> Result<Started> {
+        Settings::hold_all_but(session.host(), self.layout, &BTreeSet::new())?;
+        session.hardware.carry_out(|bus| routing::plan_all(bus, self.layout, &self.seating))?;
+        session.backend().start_gpus(session, self.layout, trials)
+    }
+
+    /// A failure says nothing of a range if something has moved the die out of it.
+    fn discount(&self, bus: &mut Hardware, trial: &Trial, outcome: Outcome) -> Result<Outcome> {
+        if matches!(outcome, Outcome::Fails(_))
+            && let Some((bar, address)) =
+                routing::misplaced_bar(bus, self.layout, &self.seating, trial.seat.die)?
+        {
+            warn!("a trial does not count, since something has moved {bar} to {address:#x}");
+            return Ok(Outcome::Unknown);
+        }
+        Ok(outcome)
     }
 
     /// Parks every die that a trial has moved, at the home that it had before.

@@ -5,7 +5,7 @@ use barswap_core::machine::findings::Sign;
 use barswap_core::trial::RANGES_FILE;
 use barswap_tests::vm::{CONFIG, GIB, Rig, Twin, Vm};
 
-use crate::guest::Guest;
+use crate::guest::{DEVICES, Guest};
 
 const PARAMETERS: &str = "/sys/module/nvidia/parameters";
 
@@ -50,7 +50,9 @@ fn a_slot_that_reads_all_ones_and_one_that_the_driver_fails_in_are_both_kept_off
     vm.sh("daemon start");
     assert_eq!((signs(&vm).len(), binds()), (2, before));
 
-    let changes = vm.json("barswap setup --yes --no-shrink --json")["changes"].to_string();
+    vm.sh(&format!("barswap setup --yes --no-shrink; test -e {RANGES_FILE}"));
+    let setup = vm.json("barswap setup --yes --no-shrink --forget-ranges --json");
+    let changes = setup["changes"].to_string();
     assert!(changes.contains("forget") && changes.contains("is dead"), "{changes}");
     vm.sh(&format!("daemon signal TERM; test ! -e {RANGES_FILE}"));
     vm.assert_twin_is_unharmed();
@@ -69,6 +71,29 @@ fn a_kill_while_the_driver_hangs_in_a_slot_leaves_a_mark_that_names_it() {
     assert_eq!(signs(&vm), [(48, Sign::Hang)]);
     assert_die_works(&vm, 0);
     vm.assert_each_die_was_used_only_as_itself();
+    vm.assert_kernel_is_sound();
+}
+
+/// Ubuntu's udev rule lets each die sleep, at a moment of its own. The kernel then saves the die's
+/// BARs, and writes them back when it wakes.
+#[test]
+fn a_die_that_falls_asleep_while_it_is_placed_condemns_no_range() {
+    let vm = boot(Twin::new(1), "shrink = true\nresident = true", "");
+    let last_die = vm.sh(&format!("grep -l 0x102d {DEVICES}/*/device | tail -n 1"));
+    let control = last_die.replace("0/device", "0/power/control");
+    // The second start remembers the first one's trials, and binds without any.
+    for _ in 0..2 {
+        vm.sh(&format!(
+            "daemon start --write-latency 40ms & starting=$!
+            timeout 60 sh -c 'until ls -l /proc/$(cat /run/daemon/pid)/fd | grep inotify; do :; done'
+            echo auto >{control}; wait $starting"
+        ));
+        assert_eq!(signs(&vm), []);
+        assert_unavailable(&vm, &[], "");
+        assert_die_works(&vm, 1);
+        vm.sh("daemon signal TERM; barswapd --give-back");
+    }
+    vm.assert_twin_is_unharmed();
     vm.assert_kernel_is_sound();
 }
 

@@ -41,6 +41,7 @@ fn install_setup_and_a_reboot_give_sixteen_gpus_and_one_server_uses_eight_or_mor
     assert_eq!(vm.sh_slowly(states), "running\nactive\nactive");
     assert_eq!(vm.sh("cat /sys/module/nvidia/parameters/NVreg_DynamicPowerManagement"), "0");
     assert_are_ordinary_gpus(&vm, 16);
+    assert_eq!(vm.status().dead, []);
     assert_eq!(vm.json("SUDO_USER=member barswap setup --json")["changes"], serde_json::json!([]));
 
     let writes = vm.status().counters.config_writes;
