@@ -39,12 +39,6 @@ struct barswap_register {
 	__u32 value;
 };
 
-struct barswap_mapping {
-	__s32 pid;
-	__u32 unused;
-	__u64 address;	/* where to start looking; set to the end of what was found */
-};
-
 /* Windows of different dies can have the same range. 0 is the owner of an OPEN_WINDOW's. */
 struct barswap_owned {
 	struct barswap_range range;
@@ -63,8 +57,6 @@ struct barswap_owned {
 #define BARSWAP_OPEN_WINDOW	_IOW(BARSWAP_IOCTL_TYPE, 0x43, struct barswap_range)
 /* Cuts off every window that overlaps a range: from its return, each access gets SIGBUS. */
 #define BARSWAP_REVOKE		_IOW(BARSWAP_IOCTL_TYPE, 0x44, struct barswap_range)
-/* Returns a descriptor for the next character device that a process has mapped, or ENOENT. */
-#define BARSWAP_DUP_MAPPING	_IOWR(BARSWAP_IOCTL_TYPE, 0x45, struct barswap_mapping)
 /* As OPEN_WINDOW, with an owner of the caller's choice. */
 #define BARSWAP_OPEN_OWNED	_IOW(BARSWAP_IOCTL_TYPE, 0x46, struct barswap_owned)
 /* Cuts off every window of an owner. With owner 0, only those that overlap the range. */

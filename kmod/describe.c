@@ -176,6 +176,9 @@ static void move(struct described *entry, int place, const struct barswap_range 
 	res->start = range->start;
 	res->end = range->start + range->size - 1;
 	res->flags = flags;
+	/* The kernel must never write a far address into the BAR, as it would when the die wakes. */
+	if (range->start >> boot_cpu_data.x86_phys_bits)
+		res->flags |= IORESOURCE_PCI_FIXED;
 	WARN_ON(request_resource(root, res));
 }
 

@@ -42,7 +42,4 @@ int barswap_open_window(const struct barswap_range *range, u64 owner);
 /* With no owner, it cuts off every window in the range. */
 int barswap_revoke(const struct barswap_range *range, const u64 *owner);
 
-/* This one needs no lock, and must have none: it waits for another process's memory map. */
-int barswap_dup_mapping(struct barswap_mapping *request, void __user *reply);
-
 #endif

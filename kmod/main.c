@@ -15,7 +15,8 @@ DEFINE_MUTEX(barswap_lock);
 
 static int check_bounds(const struct barswap_range *range, u64 alignment)
 {
-	u64 reach = BIT_ULL(boot_cpu_data.x86_phys_bits);
+	/* That is the CPU's limit, unless the paging module has added its far addresses. */
+	u64 reach = iomem_resource.end + 1;
 
 	if (!range->size || !IS_ALIGNED(range->start | range->size, alignment))
 		return -EINVAL;
@@ -62,7 +63,6 @@ union request {
 	struct barswap_device device;
 	struct barswap_register word;
 	struct barswap_range range;
-	struct barswap_mapping mapping;
 	struct barswap_owned owned;
 };
 
@@ -109,8 +109,6 @@ static long barswap_ioctl(struct file *file, unsigned int command, unsigned long
 		return -ENOTTY;
 	if (copy_from_user(&request, (void __user *)pointer, _IOC_SIZE(command)))
 		return -EFAULT;
-	if (command == BARSWAP_DUP_MAPPING)
-		return barswap_dup_mapping(&request.mapping, (void __user *)pointer);
 
 	mutex_lock(&barswap_lock);
 	switch (command) {

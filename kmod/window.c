@@ -68,7 +68,9 @@ static vm_fault_t window_fault(struct vm_fault *fault)
 	vm_fault_t result = VM_FAULT_SIGBUS;
 
 	down_read(&window->faults);
-	if (!window->revoked && fault->pgoff < PHYS_PFN(window->range.size))
+	/* A far address means nothing once paging has stopped. */
+	if (!window->revoked && fault->pgoff < PHYS_PFN(window->range.size) &&
+	    window->range.start <= iomem_resource.end)
 		result = vmf_insert_pfn(fault->vma, fault->address,
 					PHYS_PFN(window->range.start) + fault->pgoff);
 	up_read(&window->faults);
