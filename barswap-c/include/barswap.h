@@ -41,7 +41,7 @@
 // They do not stay routed, whatever the default.
 #define BARSWAP_NO_LINGER 8
 
-// Take turns on the slots with other shared jobs. Only for barswap_join().
+// Changes nothing: where dies are paged, every lease shares the slots.
 #define BARSWAP_SHARE 16
 
 // As `wait_ms`.

@@ -25,7 +25,7 @@ pub const BARSWAP_KEEP: u32 = 2;
 pub const BARSWAP_LINGER: u32 = 4;
 /// They do not stay routed, whatever the default.
 pub const BARSWAP_NO_LINGER: u32 = 8;
-/// Take turns on the slots with other shared jobs. Only for barswap_join().
+/// Changes nothing: where dies are paged, every lease shares the slots.
 pub const BARSWAP_SHARE: u32 = 16;
 
 /// As `wait_ms`.

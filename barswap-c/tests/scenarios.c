@@ -194,7 +194,6 @@ static void shared_job(void) {
   barswap_lease *lease;
   barswap_request request = barswap_card(3);
   request.flags = BARSWAP_SHARE;
-  FAILS(barswap_acquire(session, &request, &lease), BARSWAP_INVALID, "join");
   OK(barswap_join(session, &request, &lease));
 
   // The simulator has no driver to make any.

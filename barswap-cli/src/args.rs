@@ -199,7 +199,7 @@ pub struct Run {
     #[command(flatten)]
     pub which: Which,
 
-    /// Take turns on the slots with other shared commands, frozen in between
+    /// Changes nothing: where dies are paged, every command shares the slots
     #[arg(long)]
     pub share: bool,
 
@@ -226,7 +226,7 @@ pub struct Release {
     #[arg(required_unless_present = "slurm_job")]
     pub lease: Option<LeaseId>,
 
-    /// Kill its job, frozen or not
+    /// Kill its job
     #[arg(long)]
     pub force: bool,
 

@@ -5,8 +5,9 @@ use std::time::Duration;
 
 use anstyle::{AnsiColor, Style};
 use barswap_core::DieIndex;
-use barswap_core::lease::Activity;
-use barswap_core::protocol::status::{CardStatus, DieStatus, LeaseStatus, SlotStatus, Status};
+use barswap_core::protocol::status::{
+    CardStatus, DieStatus, LeaseStatus, PagingStatus, SlotStatus, Status,
+};
 use barswap_core::schedule::{Holder, Stage};
 use barswap_core::seating::need::Access;
 use barswap_core::size::Size;
@@ -30,13 +31,13 @@ pub fn render(status: &Status) -> String {
     parts.push(cards(status));
     parts.extend(leases(status));
     parts.extend(jobs(status));
-    parts.extend(shared_jobs(status));
     parts.extend(queue(status));
     let notes = (status.dead.iter().map(|dead| format!("{dead}.")))
         .chain(not_shrunk(status))
         .chain(unavailable(status))
         .chain(quarantines(status))
-        .chain(limits(status));
+        .chain(limits(status))
+        .chain(paging(status));
     parts.push(joined(notes.chain([totals(status)]), "\n"));
     parts.join("\n\n")
 }
@@ -70,29 +71,6 @@ pub fn jobs(status: &Status) -> Option<String> {
     (!rows.is_empty()).then(|| table(&["JOB", "USER", "AGE", "PROCESSES", "COMMAND"], rows))
 }
 
-pub fn shared_jobs(status: &Status) -> Option<String> {
-    let row = |lease: &LeaseStatus| {
-        let turns = lease.turns?;
-        Some(vec![
-            format!("lease {}", lease.lease),
-            activity(turns.state).to_owned(),
-            format!("{:.0}%", turns.share * 100.0),
-            turns.count.to_string(),
-            format!("{:.1} ms", turns.mean_wait().as_secs_f64() * 1e3),
-        ])
-    };
-    let rows: Vec<_> = status.leases.iter().filter_map(row).collect();
-    (!rows.is_empty()).then(|| table(&["SHARED JOB", "STATE", "SHARE", "TURNS", "MEAN WAIT"], rows))
-}
-
-pub fn activity(activity: Activity) -> &'static str {
-    match activity {
-        Activity::Asleep => "asleep",
-        Activity::Waiting => "waiting",
-        Activity::Running => "running",
-    }
-}
-
 pub fn queue(status: &Status) -> Option<String> {
     let rows = (1..).zip(&status.queue).map(|(place, waiter): (usize, _)| {
         vec![place.to_string(), waiter.wants.clone(), printable(&waiter.holder.to_string())]
@@ -120,14 +98,6 @@ pub fn unavailable(status: &Status) -> impl Iterator<Item = String> {
 
 pub fn quarantines(status: &Status) -> impl Iterator<Item = String> {
     status.leases.iter().filter_map(|lease| {
-        let names =
-            lease.outsiders.iter().map(|it| format!("{} (pid {})", printable(&it.command), it.pid));
-        if !lease.outsiders.is_empty() {
-            let (id, names) = (lease.lease, joined(names, ", "));
-            return Some(format!(
-                "Lease {id} keeps its slots: its dies are open outside its job, in {names}."
-            ));
-        }
         if let Some(clearing) = lease.clearing {
             return Some(format!("Lease {} is {clearing}.", lease.lease));
         }
@@ -143,11 +113,12 @@ pub fn totals(status: &Status) -> String {
 
 fn limits(status: &Status) -> Vec<String> {
     let capacity = &status.capacity;
-    let (live, shared) =
-        (counted(capacity.live_dies, "die"), counted(capacity.shared_cards, "card"));
+    let live = counted(capacity.live_dies, "die");
     let mut lines = vec![format!("{live} can be live at once: {}.", capacity.live_limit)];
-    if !dies(status).all(|die| die.fixed) {
-        lines.push(format!("{shared} can be shared: {}.", capacity.shared_limit));
+    if capacity.shared_cards == 0
+        && dies(status).any(|die| die.slots.len() > 1 || die.slot.is_none())
+    {
+        lines.push(format!("No die is paged: {}.", printable(&capacity.shared_limit)));
     }
     let needy: Vec<_> = dies(status).filter(|die| die.needs_module).map(|die| die.index).collect();
     if !needy.is_empty() && !status.module && !status.simulated {
@@ -160,10 +131,24 @@ fn limits(status: &Status) -> Vec<String> {
     lines
 }
 
-/// Without those that a fixed die has for good, which never change.
+fn paging(status: &Status) -> Vec<String> {
+    let Some(PagingStatus { slots, counters }) = &status.paging else { return Vec::new() };
+    let slots = slots.iter().map(|slot| format!("slot {} at {:#x}", slot.index, slot.base));
+    let mut lines =
+        vec![format!("Paging goes through {}. Peer-to-peer is off.", joined(slots, ", "))];
+    if counters.failures > 0 {
+        let times = counters.failures;
+        lines.push(format!("Paging has failed to set a bridge {times} times; `dmesg` names it."));
+    }
+    lines
+}
+
+/// Without those that a fixed or paged die has for good, which never change.
 fn swapped_slots(status: &Status) -> Vec<&SlotStatus> {
-    let is_fixed =
-        |slot: &SlotStatus| dies(status).any(|die| die.fixed && die.slot == Some(slot.index));
+    let is_fixed = |slot: &SlotStatus| {
+        dies(status)
+            .any(|die| (die.fixed || die.paged_in.is_some()) && die.slot == Some(slot.index))
+    };
     status.slots.iter().filter(|slot| !is_fixed(slot)).collect()
 }
 
@@ -175,7 +160,13 @@ fn headline(status: &Status) -> String {
     let shrunk = (!sizes.is_empty())
         .then(|| format!(", {} shrunk to {}", shrunk.count(), joined(sizes, " or ")));
     let slots = swapped_slots(status).len();
-    let slots = (slots > 0 || shrunk.is_none()).then(|| format!(", {}", counted(slots, "slot")));
+    let slots = match &status.paging {
+        Some(paging) => {
+            let paged = dies(status).filter(|die| die.paged_in.is_some()).count();
+            Some(format!(", {paged} paged through {}", counted(paging.slots.len(), "slot")))
+        }
+        None => (slots > 0 || shrunk.is_none()).then(|| format!(", {}", counted(slots, "slot"))),
+    };
     format!("{all} on {cards}{}{}", shrunk.unwrap_or_default(), slots.unwrap_or_default())
 }
 
@@ -247,6 +238,10 @@ fn card_row(card: &CardStatus) -> Vec<String> {
     let die = |die: &DieStatus| {
         let place = match die.slot {
             _ if die.unavailable.is_some() => Some("unavailable".to_owned()),
+            _ if let Some(slot) = die.paged_in => Some(format!(
+                "{}paged in slot {slot}",
+                if die.resident { "resident, " } else { "" }
+            )),
             _ if die.fixed && die.resident => Some("resident".to_owned()),
             _ if die.fixed => die.shrunk_from.is_none().then(|| "routed".to_owned()),
             Some(slot) if die.resident => Some(format!("resident in slot {slot}")),
@@ -285,12 +280,12 @@ fn lease_row(lease: &LeaseStatus) -> Vec<String> {
         Access::Driver => "driver",
         Access::Vfio => "VFIO",
     };
-    let turn = if lease.shared { ", shared" } else { "" };
+    let paged = if lease.shared { ", paged" } else { "" };
     let Holder { user, command, .. } = &lease.holder;
     let holder = printable(&if lease.holder_has_gone {
         format!("{user} ({command})")
     } else {
         lease.holder.to_string()
     });
-    vec![lease.lease.to_string(), dies, format!("{access}{turn}"), holder, ends]
+    vec![lease.lease.to_string(), dies, format!("{access}{paged}"), holder, ends]
 }

@@ -118,11 +118,6 @@ impl Client {
         self.call::<IgnoredAny>("Join", &Join::new(lease, terms)).map(drop)
     }
 
-    /// Gives a shared job that is parked in its sleep the next turn, as after sending it a signal.
-    pub fn wake(&mut self, lease: LeaseId) -> Result<(), Error> {
-        self.call::<IgnoredAny>("Wake", &NamedLease { lease }).map(drop)
-    }
-
     /// A file that maps a raw die's window. Each access gets SIGBUS once the lease has ended.
     pub fn open_window(&mut self, lease: LeaseId, die: DieIndex) -> Result<File, Error> {
         Ok(self.window(lease, die)?.1)

@@ -44,10 +44,6 @@ enum Terms {
 impl Held {
     pub fn take(link: Arc<Link>, request: &Request) -> Result<Self, Error> {
         let mut acquire = request.0.clone();
-        if acquire.share.is_some() {
-            let message = "only a job can take turns, so join with this request rather than lease";
-            return Err(FaultKind::InvalidRequest.saying(message).into());
-        }
         // A later call for a window would wait for the prefetch that follows the grant.
         acquire.windows = acquire.next.as_ref().map(|_| true).or(acquire.release.map(|_| true));
         // To stop waiting is to close the connection. One that has a lease in use never waits.
@@ -72,9 +68,7 @@ impl Held {
     }
 
     pub fn borrowed(link: Arc<Link>, lease: LeaseStatus) -> Self {
-        // This process may not be frozen when a shared lease is parked. The daemon's copies wait.
-        let mapping = |_| if lease.shared { OnceLock::from(None) } else { OnceLock::new() };
-        let mappings = lease.dies.iter().map(mapping).collect();
+        let mappings = lease.dies.iter().map(|_| OnceLock::new()).collect();
         Self { link, id: lease.lease, dies: lease.dies, mappings, terms: Terms::Borrowed }
     }
 

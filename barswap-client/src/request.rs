@@ -34,7 +34,7 @@ impl Request {
         self.with(|acquire| acquire.access = Some(Access::Raw))
     }
 
-    /// Takes turns on the slots with other shared jobs, for [`Session::join`](crate::Session::join).
+    /// Changes nothing: where dies are paged, every lease shares the slots.
     pub fn share(self) -> Self {
         self.with(|acquire| acquire.share = Some(true))
     }

@@ -31,7 +31,7 @@ pub struct Config {
     /// Addresses that no die is given.
     #[serde(skip_serializing_if = "Vec::is_empty", with = "ranges_as_text")]
     pub avoid: Vec<Range>,
-    /// Lets programs take turns on a slot while their dies stay bound.
+    /// Selects paging, unless the backend is `rescan`.
     pub allow_shared: bool,
     /// Shrinks the big BARs that the kernel could not place, on the boards that are known to allow it.
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -39,7 +39,7 @@ pub struct Config {
     /// The dies that are routed and bound from the start.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub resident: Option<Resident>,
-    /// The length of a turn in shared mode.
+    /// It has no effect. Stored configs have it.
     slice_ms: Option<u64>,
     /// How long a kept lease may stay in use once it is recalled.
     recall_ms: Option<u64>,
@@ -77,7 +77,7 @@ pub struct Quota {
     /// With the requests that are waiting to become leases.
     pub leases: usize,
     pub waiting: usize,
-    /// Held or waited for, outside shared mode.
+    /// Held or waited for.
     pub dies: Option<usize>,
 }
 
@@ -91,6 +91,8 @@ pub enum Backend {
     Direct,
     /// barswap removes the cards, and has the kernel find and place one at a time.
     Rescan,
+    /// As `Direct`, and dies that do not fit at once are routed whenever they are touched.
+    Paging,
 }
 
 impl Config {
@@ -98,9 +100,6 @@ impl Config {
     /// If the text is not TOML, or has an unknown key or an impossible value.
     pub fn parse(text: &str) -> Result<Self, String> {
         let config = Self { version: None, ..file::parse_toml(text)? };
-        if config.slice_ms.is_some_and(|ms| !(1..=60_000).contains(&ms)) {
-            return Err("slice_ms must be 1 to 60000".to_owned());
-        }
         if config.recall_ms.is_some_and(|ms| !(1..=3_600_000).contains(&ms)) {
             return Err("recall_ms must be 1 to 3600000".to_owned());
         }
@@ -196,9 +195,9 @@ impl Config {
         }
     }
 
-    /// `None` unless the config gives one.
-    pub fn fixed_slice(&self) -> Option<Duration> {
-        self.slice_ms.map(Duration::from_millis)
+    /// Whether it asks for dies that do not all fit at once to be paged.
+    pub fn pages(&self) -> bool {
+        self.backend == Backend::Paging || self.allow_shared && self.backend == Backend::Direct
     }
 
     pub fn recall(&self) -> Duration {
@@ -275,7 +274,6 @@ mod tests {
             ("avoid = ['32G']", "is not a range such as"),
             ("avoid = ['0xc0000000-0xcfffffff']", "from 0x100000000 up"),
             ("avoid = ['800000000-bffffffff']\nbackend = 'rescan'", "avoid needs backend"),
-            ("slice_ms = 0", "slice_ms must be"),
             ("version = 2\nnew_key = 1", "reads only version 1"),
             ("[[board]]\nid = '10de102d'", "not a PCI id"),
             ("[[board]]\nid = '10de:102d'\ndies = 0", "dies must be 1 to 4"),

@@ -55,14 +55,30 @@ impl Cuda {
             let (mut device, mut handle) = (0, null_mut());
             call!(self, "cuDeviceGet", &raw mut device => *mut c_int, ordinal => c_int);
             call!(self, "cuCtxCreate_v2", &raw mut handle => *mut Handle, 0 => c_uint, device => c_int);
-            Ok(Context { cuda: self, handle })
+            Ok(Context { cuda: self, device, handle })
         };
         (0..count).map(context).collect()
+    }
+
+    /// Whether one of these contexts' GPUs may reach another's memory.
+    pub fn has_peers(&self, contexts: &[Context]) -> Result<bool> {
+        for (one, other) in contexts.iter().flat_map(|one| contexts.iter().map(move |it| (one, it)))
+        {
+            let mut can = 0;
+            if one.device != other.device {
+                call!(self, "cuDeviceCanAccessPeer", &raw mut can => *mut c_int, one.device => c_int, other.device => c_int);
+            }
+            if can != 0 {
+                return Ok(true);
+            }
+        }
+        Ok(false)
     }
 }
 
 pub struct Context<'a> {
     cuda: &'a Cuda,
+    device: c_int,
     handle: Handle,
 }
 
@@ -125,7 +141,7 @@ impl Context<'_> {
 
 impl Vram<'_> {
     pub fn download(&self) -> Result<Vec<u8>> {
-        let Context { cuda, handle } = *self.context;
+        let Context { cuda, handle, .. } = *self.context;
         let mut data = vec![0; self.size];
         call!(cuda, "cuCtxSetCurrent", handle => Handle);
         call!(cuda, "cuMemcpyDtoH_v2", data.as_mut_ptr() => *mut u8, self.address => u64, self.size => usize);

@@ -18,15 +18,11 @@ use crate::settings::SplitMode;
 const NO_FILE: &str = "MODEL.gguf";
 /// llama-server's default.
 const FIRST_PORT: usize = 8080;
-const SHARED_MODE_IS_OFF: &str = "its dies must take turns on the slots, and shared mode is off. \
-    Put `allow_shared = true` in barswapd's config, and restart barswapd";
 const ON_OTHER_HOSTS: &str = "Put each host's address for HOST1 and so on. RPC has no \
     authentication, so use a private network or an ssh tunnel.";
 
 /// What all the instances that are planned together mean for each.
 pub(crate) struct JointSettings {
-    /// The dies of those that take turns.
-    pub shared_dies: BTreeSet<DieIndex>,
     /// The bytes of each one's prompt cache.
     pub cache_ram: u64,
     pub notes: Vec<String>,
@@ -69,9 +65,6 @@ pub(crate) fn plan(
         return Err(CommandError::SharedPort);
     }
 
-    let mut rpcs = placements.iter().filter_map(|placement| placement.rpc.as_ref());
-    let takes_turns_elsewhere = rpcs.any(|rpc| rpc.hosts_in_turns.iter().any(|&host| host > 0));
-
     let (mut instances, mut rpc_ports) = (Vec::new(), Ports::new());
     let mut note = |text: &str| {
         if !notes.iter().any(|note| note == text) {
@@ -81,8 +74,8 @@ pub(crate) fn plan(
     for (port, mut placement) in (FIRST_PORT..).zip(placements) {
         let (estimates, reason) = place::choose_split(rig, &mut fitter, &mut placement);
         let obstacle = placement.obstacle.take();
-        let shared = placement.dies.iter().any(|die| joint.shared_dies.contains(die));
-        let rpc_servers = launch.rpc_servers(rig, &placement, shared, &mut rpc_ports);
+        let shared = placement.dies.iter().any(|die| rig.is_paged(*die));
+        let rpc_servers = launch.rpc_servers(rig, &placement, &mut rpc_ports);
         let workers = launch.workers(rig, &rpc_servers)?;
         if !workers.is_empty() {
             note(ON_OTHER_HOSTS);
@@ -94,21 +87,18 @@ pub(crate) fn plan(
         let mut args = launch.args(rig, file, &placement, &rpc_servers, joint.cache_ram)?;
         request.check_outside(&launch.settings, &args)?;
         args.extend_from_slice(&extra);
-        let mut env = BTreeMap::new();
-        for dies in placement.leases(rig) {
-            env =
-                command::peer_to_peer(rig, &dies).inspect_err(|why| note(why)).unwrap_or_default();
-        }
+        let own = placement.own_dies(rig);
+        let mut env =
+            command::peer_to_peer(rig, &own).inspect_err(|why| note(why)).unwrap_or_default();
+        let run = if own.is_empty() { Vec::new() } else { launch.run(rig, &own) };
+        let engine = [run, vec![launch.server.clone()], args.clone()].concat();
         let (argv, command) = if obstacle.is_some() {
             (Vec::new(), None)
         } else if rpc_servers.is_empty() {
-            let run = launch.run(rig, &placement.dies, shared);
-            let argv = [run, vec![launch.server.clone()], args.clone()].concat();
-            let line = command::shell_line(&env, &argv)?;
-            (argv, Some(line))
+            (engine.clone(), Some(command::shell_line(&env, &engine)?))
         } else {
-            env = command::client_environment();
-            let argv = launch.serve(file, request, &placement, &rpc_servers, &extra);
+            env.extend(command::client_environment(!own.is_empty()));
+            let argv = launch.serve(rig, file, request, &placement, &rpc_servers, &extra);
             let line = command::shell_line(&BTreeMap::new(), &argv)?;
             (argv, Some(line))
         };
@@ -127,12 +117,12 @@ pub(crate) fn plan(
             argv,
             command,
             obstacle,
+            engine,
             rpc_servers,
             workers,
         });
     }
-    let takes_turns = takes_turns_elsewhere || instances.iter().any(|instance| instance.shared);
-    let mut plan = Plan {
+    Ok(Plan {
         verdict: verdict(&instances),
         refusal: None,
         runs: instances.iter().all(|instance| instance.obstacle.is_none()),
@@ -151,11 +141,7 @@ pub(crate) fn plan(
         without_sharing: Vec::new(),
         set: 0,
         notes,
-    };
-    if takes_turns && !rig.config().allow_shared {
-        plan.refuse(SHARED_MODE_IS_OFF.to_owned());
-    }
-    Ok(plan)
+    })
 }
 
 fn verdict(instances: &[Instance]) -> String {
@@ -177,7 +163,7 @@ fn verdict(instances: &[Instance]) -> String {
     if let Some(layers) = instances.iter().map(|it| it.host.layers).filter(|&it| it > 0).max() {
         text += &format!(", slowly, with {} in host RAM", counted(layers, "layer"));
     }
-    text + if instances.iter().any(|instance| instance.shared) { ", in shared mode." } else { "." }
+    text + if instances.iter().any(|instance| instance.shared) { ", with paging." } else { "." }
 }
 
 fn parts(

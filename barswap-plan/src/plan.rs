@@ -29,7 +29,7 @@ pub struct Plan {
     pub at_once: Option<AtOnce>,
     /// For a plan with an obstacle, the changes that would let it run.
     pub remedies: Vec<String>,
-    /// For a plan that needs shared mode, the changes that would do without it.
+    /// For a plan that needs paging while it is off, the changes that would do without it.
     pub without_sharing: Vec<String>,
     /// Plans that were made together and have the same number can run at once.
     #[serde(skip)]
@@ -75,7 +75,7 @@ pub struct Instance {
     /// Why that split.
     pub reason: String,
     pub estimates: Estimates,
-    /// Whether it takes turns on the slots.
+    /// Whether any of its dies is paged.
     pub shared: bool,
     pub env: BTreeMap<String, String>,
     /// llama-server's.
@@ -87,7 +87,10 @@ pub struct Instance {
     pub command: Option<String>,
     /// Why the dies cannot work together.
     pub obstacle: Option<String>,
-    /// In the order of their layers. Empty if llama-server holds the dies itself.
+    /// llama-server, under `barswap run` if it has dies on this host.
+    #[serde(skip)]
+    pub engine: Vec<String>,
+    /// Those of the other hosts, in the order of their layers.
     pub rpc_servers: Vec<RpcServer>,
     /// What to run first on the rig's other hosts.
     pub workers: Vec<Worker>,
@@ -102,8 +105,7 @@ pub struct RpcServer {
     pub dies: Vec<DieIndex>,
     /// HOST:PORT
     pub address: String,
-    /// These three are for host 0 alone.
-    pub shared: bool,
+    /// These two are for a worker's own servers alone.
     pub env: BTreeMap<String, String>,
     pub argv: Vec<String>,
 }
@@ -111,7 +113,7 @@ pub struct RpcServer {
 impl RpcServer {
     pub(crate) fn elsewhere(host: usize, dies: &[DieIndex], address: String) -> Self {
         let (env, argv) = Default::default();
-        Self { host, dies: dies.to_vec(), address, shared: false, env, argv }
+        Self { host, dies: dies.to_vec(), address, env, argv }
     }
 
     /// Moves a server of host 0 to another address.
@@ -165,12 +167,9 @@ impl Part {
 }
 
 impl Instance {
-    /// The dies of each lease that it takes on host 0.
-    pub fn leases(&self) -> Vec<Vec<DieIndex>> {
-        if self.rpc_servers.is_empty() {
-            return vec![self.dies.iter().map(|die| die.index).collect()];
-        }
-        self.rpc_servers.iter().filter(|it| it.host == 0).map(|it| it.dies.clone()).collect()
+    /// The dies of its lease on host 0. It takes none if it has no die there.
+    pub fn own_dies(&self) -> Vec<DieIndex> {
+        self.dies.iter().filter(|die| die.host == 0).map(|die| die.index).collect()
     }
 
     /// The estimate for the split that was chosen.
@@ -188,10 +187,17 @@ impl Instance {
 pub struct AtOnce {
     /// In the memory of its free dies.
     pub fit: usize,
-    /// With slots of their own.
+    /// On the machine as it is set up.
     pub exclusive: usize,
-    /// Taking turns on the slots.
+    /// With paging.
     pub shared: usize,
+}
+
+impl AtOnce {
+    /// For instances of which not even one runs without paging.
+    pub(crate) fn only_paged(self) -> Self {
+        Self { exclusive: 0, ..self }
+    }
 }
 
 #[derive(Clone, Debug, thiserror::Error)]
@@ -215,5 +221,5 @@ pub fn advice(remedies: &[String]) -> String {
 
 /// [`Plan::without_sharing`] as the end of a message.
 pub fn without_sharing(changes: &[String]) -> String {
-    format!("Any one of these would do without shared mode:\n  {}", changes.join("\n  "))
+    format!("Any one of these would do without paging:\n  {}", changes.join("\n  "))
 }

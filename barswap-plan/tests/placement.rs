@@ -70,20 +70,20 @@ fn a_smaller_batch_is_taken_to_save_a_die_and_for_nothing_less() {
 }
 
 #[test]
-fn eight_instances_get_a_card_each_and_take_turns() {
+fn eight_instances_get_a_card_each_and_need_paging() {
     let rig = built_in("k80x8");
     for (bytes, fit, exclusive) in [(16 * GB, 8, 1), (5 * GB, 16, 3)] {
         let plan = plan(&rig, bytes, |request| request.instances = 8).unwrap();
         let cards: Vec<_> = plan.instances.iter().map(|i| i.dies[0].card.0).collect();
         assert_eq!(cards, [0, 1, 2, 3, 4, 5, 6, 7]);
-        assert!(plan.instances.iter().all(|i| i.argv.contains(&"--share".to_owned())));
+        assert!(plan.instances.iter().all(|i| i.shared));
         let ports: BTreeSet<_> = plan.instances.iter().map(|i| flag(i, "--port")).collect();
         assert_eq!(ports.len(), 8);
         let cache: u64 = flag(&plan.first, "--cache-ram").unwrap().parse().unwrap();
         assert!((1..512).contains(&cache), "8 caches of {cache} MiB in 8 GiB of RAM");
         let at_once = plan.at_once.unwrap();
         assert_eq!((at_once.fit, at_once.exclusive, at_once.shared), (fit, exclusive, fit));
-        assert!(!plan.runs && plan.refusal.unwrap().contains("allow_shared"));
+        assert!(!plan.runs && plan.refusal.unwrap().contains("setup --paging"));
     }
     let three = plan(&rig, 5 * GB, |request| request.instances = 3).unwrap();
     assert!(three.instances.iter().all(|instance| !instance.shared));
@@ -101,21 +101,17 @@ fn overflow_fills_the_sibling_then_host_ram_and_no_other_card() {
 }
 
 #[test]
-fn four_dies_get_an_rpc_server_a_card_in_shared_mode() {
+fn four_dies_are_paged_under_one_llama_server() {
     let rig = built_in("k80x8");
     let four = plan(&rig, 28 * GB, |request| request.context = Some(32 << 10)).unwrap();
-    assert!(!four.runs && four.verdict.contains("shared mode is off"), "{}", four.verdict);
+    assert!(!four.runs && four.verdict.contains("paging is off"), "{}", four.verdict);
     assert!(four.notes.iter().any(|note| note.contains("selftest")));
     let first = &four.first;
-    let servers: Vec<_> = first.rpc_servers.iter().map(|it| it.argv[1..5].join(" ")).collect();
-    assert_eq!(servers, ["run --card 0 --share", "run --card 1 --share"]);
-    assert_eq!(first.args[..2], ["--rpc", "127.0.0.1:50052,127.0.0.1:50053"]);
-    assert_eq!(flag(first, "-dev"), Some("RPC0,RPC1,RPC2,RPC3"));
-    assert_eq!(first.env["GGML_RPC_NO_COMM"], "1");
-    assert!(first.command.as_ref().unwrap().starts_with("barswap serve "));
-    // In, within each card, between them, and out.
+    assert!(first.rpc_servers.is_empty() && !first.env.contains_key("GGML_CUDA_P2P"));
+    assert_eq!(flag(first, "-dev"), Some("CUDA0,CUDA1,CUDA2,CUDA3"));
+    assert!(first.command.as_ref().unwrap().starts_with("barswap run --die 0,1,2,3 -- "));
     let estimate = first.estimate().unwrap();
-    assert_eq!((estimate.hops, estimate.swaps), (5, 2));
+    assert_eq!((estimate.hops, estimate.swaps), (3, 2));
 
     let largest = remedy(&four.without_sharing, "--ctx", "every layer on a die");
     let is_shared =

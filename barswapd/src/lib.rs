@@ -51,8 +51,8 @@ pub fn main() -> ExitCode {
 }
 
 fn run(options: &Options) -> Result<()> {
-    if let Some(role) = options.helper {
-        return helper::run(role);
+    if options.helper {
+        return helper::run();
     }
     if let Some(dir) = &options.write_manuals {
         return manuals::write(dir);

@@ -61,7 +61,7 @@ pub struct Options {
     pub write_manuals: Option<PathBuf>,
 
     #[arg(long, hide = true)]
-    pub helper: Option<crate::linux::helper::Role>,
+    pub helper: bool,
 
     #[command(flatten)]
     pub trials: Trials,

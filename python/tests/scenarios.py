@@ -199,8 +199,6 @@ def restart() -> None:
 
 
 def shared_job() -> None:
-    with raises(barswap.Invalid, "join"):
-        barswap.lease(card=3, share=True)
     lease = barswap.join(card=3, share=True)
     assert [die.index for die in lease.dies] == [6, 7]
     assert len(os.environ["CUDA_VISIBLE_DEVICES"].split(",")) == 2

@@ -4,7 +4,6 @@
  * they are mapped, and prints its counts as JSON at the end, which SIGUSR1 brings on.
  */
 #define _GNU_SOURCE
-#include <arpa/inet.h>
 #include <err.h>
 #include <fcntl.h>
 #include <getopt.h>
@@ -23,9 +22,7 @@
 
 #define USAGE \
 	"usage: engine [--for SECONDS] [--steps COUNT] [--step MS] [--wait sleep|spin|random|none]\n" \
-	"              [--stall MS] [--close] [--serve PORT] [--read] [NODE SIGNATURE]...\n" \
-	"  --serve  takes a byte, works that many ms of CPU time, and says if a read was wrong\n" \
-	"  --stall  sleeps in the driver, where it cannot be frozen, before the first step\n" \
+	"              [--close] [--read] [NODE SIGNATURE]...\n" \
 	"  --read   writes nothing, so that another engine can use the same dies\n" \
 	"  --close  keeps only the mappings, and no descriptor"
 
@@ -49,17 +46,12 @@ static void stop(int number)
 	is_stopped = true;
 }
 
-static double time_by(clockid_t clock)
+static double now(void)
 {
 	struct timespec time;
 
-	clock_gettime(clock, &time);
+	clock_gettime(CLOCK_MONOTONIC, &time);
 	return time.tv_sec + time.tv_nsec / 1e9;
-}
-
-static double now(void)
-{
-	return time_by(CLOCK_MONOTONIC);
 }
 
 static struct die map_die(const char *node, const char *signature)
@@ -88,19 +80,19 @@ static int wrong_reads_of(const struct die *die)
 	       (!only_reads && *own != value);
 }
 
-static int use(const struct die *dies, int count, clockid_t clock, double seconds)
+static int use(const struct die *dies, int count, double seconds)
 {
-	double used = time_by(clock) + seconds;
+	double used = now() + seconds;
 	int wrong_reads = 0;
 
 	do {
 		for (int i = 0; i < count; i++)
 			wrong_reads += wrong_reads_of(&dies[i]);
-	} while (time_by(clock) < used);
+	} while (now() < used);
 	return wrong_reads;
 }
 
-/* By the wall clock, because a device works on while its engine is frozen. */
+/* By the wall clock, because a device works on while its engine waits for a CPU. */
 static void wait_for_device(const char *how, double seconds)
 {
 	double done = now() + seconds;
@@ -121,78 +113,47 @@ static void wait_for_device(const char *how, double seconds)
 	}
 }
 
-static void serve(int port, const struct die *dies, int count)
-{
-	struct sockaddr_in address = { AF_INET, htons(port), { htonl(INADDR_LOOPBACK) } };
-	int listener = socket(AF_INET, SOCK_STREAM, 0);
-
-	setsockopt(listener, SOL_SOCKET, SO_REUSEADDR, &(int){ 1 }, sizeof(int));
-	if (bind(listener, (void *)&address, sizeof(address)) || listen(listener, 8))
-		err(1, "port %d", port);
-	for (;;) {
-		int client = accept(listener, NULL, NULL);
-		unsigned char byte;
-
-		while (read(client, &byte, 1) == 1) {
-			byte = use(dies, count, CLOCK_THREAD_CPUTIME_ID, byte / 1e3) > 0;
-			if (send(client, &byte, 1, MSG_NOSIGNAL) != 1)
-				break;
-		}
-		close(client);
-	}
-}
-
 int main(int argc, char **argv)
 {
 	static const struct option options[] = {
 		{ "for", required_argument, NULL, 'f' },  { "steps", required_argument, NULL, 'n' },
-		{ "wait", required_argument, NULL, 'w' }, { "stall", required_argument, NULL, 's' },
-		{ "close", no_argument, NULL, 'c' },	  { "step", required_argument, NULL, 't' },
-		{ "serve", required_argument, NULL, 'p' }, { "read", no_argument, NULL, 'r' },
+		{ "wait", required_argument, NULL, 'w' }, { "step", required_argument, NULL, 't' },
+		{ "close", no_argument, NULL, 'c' },	  { "read", no_argument, NULL, 'r' },
 		{ 0 },
 	};
 	long steps = 0, max_steps = LONG_MAX, wrong_reads = 0;
-	const char *wait = "sleep", *stall = NULL;
+	const char *wait = "sleep";
 	double duration = INFINITY, step = 0.205, start;
 	struct die dies[MAX_DIES];
 	bool close_nodes = false;
-	int option, count = 0, port = 0;
+	int option, count = 0;
 
 	while ((option = getopt_long(argc, argv, "", options, NULL)) != -1) {
 		switch (option) {
 		case 'f': duration = atof(optarg); break;
 		case 'n': max_steps = atol(optarg); break;
 		case 'w': wait = optarg; break;
-		case 's': stall = optarg; break;
 		case 'c': close_nodes = true; break;
 		case 'r': only_reads = true; break;
 		case 't': step = atof(optarg) / 1e3; break;
-		case 'p': port = atoi(optarg); break;
 		default: errx(2, USAGE);
 		}
 	}
-	if ((optind == argc && !port) || (argc - optind) % 2 || argc - optind > 2 * MAX_DIES ||
+	if (optind == argc || (argc - optind) % 2 || argc - optind > 2 * MAX_DIES ||
 	    (strcmp(wait, "sleep") && strcmp(wait, "spin") && strcmp(wait, "random") &&
 	     strcmp(wait, "none")))
 		errx(2, USAGE);
 
 	for (int at = optind; at < argc; at += 2)
 		dies[count++] = map_die(argv[at], argv[at + 1]);
-	for (int i = stall ? 1 : 0; close_nodes && i < count; i++)
+	for (int i = 0; close_nodes && i < count; i++)
 		close(dies[i].fd);
 	signal(SIGUSR1, stop);
 	fputs("ready\n", stderr);
-	if (stall && write(dies[0].fd, stall, strlen(stall)) < 0)
-		err(1, "stall");
-	if (stall && close_nodes)
-		close(dies[0].fd);
-
-	if (port)
-		serve(port, dies, count);
 
 	srand48(dies[0].signature);
 	for (start = now(); !is_stopped && steps < max_steps && now() - start < duration; steps++) {
-		wrong_reads += use(dies, count, CLOCK_MONOTONIC, USE_SECONDS);
+		wrong_reads += use(dies, count, USE_SECONDS);
 		wait_for_device(wait, step - USE_SECONDS);
 	}
 	printf("{\"steps\": %ld, \"wrong_reads\": %ld, \"seconds\": %.3f}\n", steps, wrong_reads,

@@ -1,17 +1,15 @@
 // Continues a prompt greedily with llama.cpp, and prints the tokens and the times as JSON.
 //
-//   generate MODEL PROMPT TOKENS [HOST:PORT]...
+//   generate MODEL PROMPT TOKENS
 //
-// The layers are spread over the devices of those RPC servers, and of the plug-in that
-// GGML_BACKEND_PATH names. With none, they stay on the CPU.
-// llama.cpp's log goes to stderr.
+// The layers are spread over the devices of the plug-in that GGML_BACKEND_PATH names.
+// With none, they stay on the CPU. llama.cpp's log goes to stderr.
 
 #include <inttypes.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
-#include <ggml-rpc.h>
 #include <llama.h>
 
 // ggml schedules over 16 backends at most, and the CPU is one of them.
@@ -26,18 +24,12 @@ static void require(bool holds, const char *problem) {
   }
 }
 
-static int find_devices(char **servers, ggml_backend_dev_t *devices) {
+static int find_devices(ggml_backend_dev_t *devices) {
   int count = 0;
   const char *path = getenv("GGML_BACKEND_PATH");
   ggml_backend_reg_t own = path ? ggml_backend_load(path) : NULL;
   for (size_t at = 0; own && at < ggml_backend_reg_dev_count(own) && count < MAX_DEVICES; at++)
     devices[count++] = ggml_backend_reg_dev_get(own, at);
-  for (; *servers; servers++) {
-    ggml_backend_reg_t server = ggml_backend_rpc_add_server(*servers);
-    require(server, "a server does not answer");
-    for (size_t at = 0; at < ggml_backend_reg_dev_count(server) && count < MAX_DEVICES; at++)
-      devices[count++] = ggml_backend_reg_dev_get(server, at);
-  }
   return count;
 }
 
@@ -63,14 +55,14 @@ static void print_text(const struct llama_vocab *vocabulary, const llama_token *
 }
 
 int main(int argc, char **argv) {
-  require(argc >= 4, "usage: generate MODEL PROMPT TOKENS [HOST:PORT]...");
+  require(argc == 4, "usage: generate MODEL PROMPT TOKENS");
   int count = atoi(argv[3]);
   require(count >= 2 && count <= CONTEXT - MAX_PROMPT, "TOKENS is out of range");
   llama_backend_init();
 
   int64_t began = ggml_time_us();
   ggml_backend_dev_t devices[MAX_DEVICES + 1] = {0};
-  int device_count = find_devices(argv + 4, devices);
+  int device_count = find_devices(devices);
   struct llama_model_params placement = llama_model_default_params();
   placement.devices = devices;
   placement.n_gpu_layers = 999;
@@ -80,7 +72,7 @@ int main(int argc, char **argv) {
   settings.n_ctx = CONTEXT;
   settings.n_batch = settings.n_ubatch = MAX_PROMPT;
   settings.n_threads = settings.n_threads_batch = 1;
-  // Left to choose, the CPU and a server might sum in different orders.
+  // Left to choose, the CPU and a device might sum in different orders.
   settings.flash_attn_type = LLAMA_FLASH_ATTN_TYPE_DISABLED;
   struct llama_context *context = llama_init_from_model(model, settings);
   require(context, "cannot make a context");

@@ -4,10 +4,10 @@
  * BARSWAP_NODES maps, or plain memory where there are no nodes, as on the simulator. With none of those
  * variables, each /dev/nvidiaN that can be opened is a GPU.
  *
- * -DCORRUPT spoils every copy out. -DFORGET spoils them once the process has been stopped.
+ * -DCORRUPT spoils every copy out. -DPEERS lets the GPUs reach each other whatever the driver's options
+ * say.
  */
 #include <fcntl.h>
-#include <signal.h>
 #include <stdint.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -27,7 +27,6 @@ static struct context {
 } contexts[MAX_GPUS], *current;
 static char *nodes[MAX_GPUS];
 static int gpus;
-static volatile sig_atomic_t is_spoilt;
 
 static int split(const char *variable, char **words)
 {
@@ -50,20 +49,10 @@ static void find_nodes(void)
 	}
 }
 
-__attribute__((unused)) static void spoil(int signal)
-{
-	is_spoilt = 1;
-}
-
 int cuInit(unsigned int flags)
 {
 	char *dies[MAX_GPUS];
 
-#if defined(CORRUPT)
-	spoil(0);
-#elif defined(FORGET)
-	signal(SIGCONT, spoil);
-#endif
 	split("BARSWAP_NODES", nodes);
 	gpus = split("CUDA_VISIBLE_DEVICES", dies) ?: split("BARSWAP_DIES", dies);
 	if (!gpus)
@@ -87,6 +76,20 @@ int cuDeviceGet(int *device, int ordinal)
 {
 	*device = ordinal;
 	return ordinal < gpus ? SUCCESS : NO_DEVICE;
+}
+
+int cuDeviceCanAccessPeer(int *can, int device, int peer)
+{
+	FILE *file = fopen("/proc/driver/nvidia/params", "r");
+	char parameters[4096] = "";
+
+	*can = file && fread(parameters, 1, sizeof(parameters) - 1, file) && !strstr(parameters, "ForceP2P=0");
+#ifdef PEERS
+	*can = 1;
+#endif
+	if (file)
+		fclose(file);
+	return SUCCESS;
 }
 
 int cuCtxCreate_v2(struct context **context, unsigned int flags, int device)
@@ -152,6 +155,8 @@ int cuMemcpyHtoD_v2(uint64_t address, const void *data, size_t size)
 int cuMemcpyDtoH_v2(char *data, uint64_t address, size_t size)
 {
 	memcpy(data, current->vram + address, size);
-	data[size / 2] ^= is_spoilt;
+#ifdef CORRUPT
+	data[size / 2] ^= 1;
+#endif
 	return SUCCESS;
 }

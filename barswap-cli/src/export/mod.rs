@@ -61,9 +61,6 @@ fn swap_config(socket: &Path, file: &Path, target: &Target) -> Result<SwapConfig
     let models = Models::listed(&entries)?;
     let found = Found::new(socket, target)?;
     let mut planner = found.planner();
-    if !found.rig.config().allow_shared {
-        planner = planner.without_sharing();
-    }
     let plans = models.plan(|requests| planner.plan_in_sets(requests))?;
     let config = SwapConfig::new(&entries, &plans).map_err(anyhow::Error::msg)?;
     tell_notes(&plans, &found.notes);

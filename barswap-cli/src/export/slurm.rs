@@ -13,7 +13,7 @@ const EPILOG: &str = "/usr/lib/barswap/slurm-epilog";
 #[derive(Debug, clap::Args)]
 #[group(id = "slurm")]
 pub struct Args {
-    /// Count the dies that can take turns, for jobs that all use `run --share`
+    /// Count the dies that paging lets be in use at once, and fail if it is off
     #[arg(long)]
     share: bool,
 

@@ -3,16 +3,16 @@
 //! A label's value is a word from this file or the number of a die. So clients add no series
 //! without bound, and nobody else's text needs escaping.
 
-use barswap_core::lease::Activity;
-use barswap_core::protocol::status::{LeaseStatus, SlotStatus, Status, Turns};
+use barswap_core::protocol::status::{LeaseStatus, SlotStatus, Status};
 use barswap_core::schedule::Stage;
 
-use crate::status::{activity, lease_on};
+use crate::status::lease_on;
 
 pub fn render(status: Option<&Status>) -> String {
     let up = gauge("up", "Whether barswapd answered.", status.is_some().into());
     let Some(status) = status else { return up };
     let counters = status.counters;
+    let paging = status.paging.as_ref().map(|paging| paging.counters).unwrap_or_default();
     let dies = || status.cards.iter().flat_map(|card| &card.dies);
     let routed = dies().filter(|die| die.slot.is_some()).count();
     let leased = dies().filter(|die| lease_on(status, die.index).is_some()).count();
@@ -46,7 +46,18 @@ pub fn render(status: Option<&Status>) -> String {
         ),
         gauge("queue_length", "Requests that are waiting.", status.queue.len()),
         each_die(status),
-        each_shared_job(status),
+        gauge(
+            "dies_paged",
+            "Dies that are paged.",
+            dies().filter(|die| die.paged_in.is_some()).count(),
+        ),
+        counter(
+            "paging_borrows",
+            "Times that a die was routed for one access by the kernel.",
+            paging.borrows,
+        ),
+        counter("paging_failures", "Times that paging could not set a bridge.", paging.failures),
+        counter("paging_refusals", "Mappings and accesses that paging refused.", paging.refusals),
     ]
     .concat()
 }
@@ -63,13 +74,12 @@ fn slot_state(status: &Status, slot: &SlotStatus) -> &'static str {
     }
 }
 
-const LEASE_STATES: [&str; 5] = ["starting", "active", "frozen", "ending", "quarantined"];
+const LEASE_STATES: [&str; 4] = ["starting", "active", "ending", "quarantined"];
 
 fn lease_state(lease: &LeaseStatus) -> &'static str {
     match lease.stage {
         _ if lease.quarantine.is_some() => "quarantined",
         Stage::Granted | Stage::Starting => "starting",
-        Stage::Active if lease.parked => "frozen",
         Stage::Active => "active",
         Stage::Ending => "ending",
     }
@@ -84,35 +94,6 @@ fn each_die(status: &Status) -> String {
             text += &format!("barswap_die_leased{{{labels}}} {leased}\n");
         }
     }
-    text
-}
-
-/// A job goes by its first die, which no other lease has.
-fn each_shared_job(status: &Status) -> String {
-    let jobs =
-        || status.leases.iter().filter_map(|lease| Some((lease.dies.first()?.index, lease.turns?)));
-    let mut text =
-        heading("job_state", "gauge", "Whether the shared job on this die is in this state.");
-    for (die, turns) in jobs() {
-        for state in [Activity::Asleep, Activity::Waiting, Activity::Running] {
-            let (name, value) = (activity(state), u8::from(state == turns.state));
-            text += &format!("barswap_job_state{{die=\"{die}\",state=\"{name}\"}} {value}\n");
-        }
-    }
-    let mut total = |name: &str, help: &str, value: fn(Turns) -> f64| {
-        text += &heading(name, "counter", help);
-        text.extend(
-            jobs()
-                .map(|(die, turns)| format!("barswap_{name}{{die=\"{die}\"}} {}\n", value(turns))),
-        );
-    };
-    total("job_routed_seconds_total", "Time for which it had its slots.", |it| {
-        it.routed_us as f64 / 1e6
-    });
-    total("job_waiting_seconds_total", "Time for which it waited for a turn.", |it| {
-        it.waited_us as f64 / 1e6
-    });
-    total("job_turns_total", "Times that it got its slots back.", |it| it.count as f64);
     text
 }
 

@@ -10,6 +10,7 @@ use barswap_core::machine::live::System;
 use barswap_core::machine::report::Report;
 use barswap_core::machine::snapshot;
 use barswap_core::protocol::status::Status;
+use barswap_plan::plan::Instance;
 use barswap_plan::rig::Rig;
 use barswap_plan::{Launch, Plan, Planner};
 use nix::unistd::Uid;
@@ -50,11 +51,7 @@ impl Daemon {
         if let Some(reason) = Planner::new(&rig, &[], Launch::default()).refusal(plan) {
             return Ok(Some(format!("as barswapd is set up now, {reason}")));
         }
-        let leased = |shared: &[bool]| {
-            let instances = plan.instances.iter().filter(|it| shared.contains(&it.shared));
-            instances.flat_map(|instance| instance.leases()).flatten().collect::<Vec<_>>()
-        };
-        let (all, exclusive) = (leased(&[false, true]), leased(&[false]));
+        let all: Vec<_> = plan.instances.iter().flat_map(Instance::own_dies).collect();
         let is_real = !self.status.simulated;
         let dies = self.status.cards.iter().flat_map(|card| &card.dies);
         for die in dies.filter(|die| all.contains(&die.index)) {
@@ -70,7 +67,7 @@ impl Daemon {
             }
         }
         let limit = self.config.quota().dies.filter(|_| is_real && !Uid::effective().is_root());
-        Ok(limit.filter(|&most| exclusive.len() > most).map(|most| {
+        Ok(limit.filter(|&most| all.len() > most).map(|most| {
             format!(
                 "barswapd's max_dies_per_user is {most}. Plan for fewer dies, or have that raised"
             )

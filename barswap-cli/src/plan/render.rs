@@ -137,7 +137,7 @@ fn estimates(instance: &Instance) -> String {
 }
 
 fn at_once(AtOnce { fit, exclusive, shared, .. }: AtOnce) -> String {
-    let shared = (shared > exclusive).then(|| format!(", or {shared} taking turns with --share"));
+    let shared = (shared > exclusive).then(|| format!(", or {shared} with paging"));
     format!(
         "The free dies have memory for {}. This machine runs {exclusive} at once{}.",
         counted(fit, "such instance"),

@@ -63,8 +63,10 @@ impl Found {
             _ => own_config()?,
         };
         // The daemon has the last word, whatever config was named.
-        config.allow_shared =
-            daemon.as_ref().map_or(config.allow_shared, |it| it.config.allow_shared);
+        if let Some(daemon) = &daemon {
+            (config.backend, config.allow_shared) =
+                (daemon.config.backend, daemon.config.allow_shared);
+        }
         let mut rig = load(&config, daemon.as_ref())?;
         if daemon.take_if(|daemon| !daemon.has_the_cards_of(&rig)).is_some() {
             rig = load(&own_config()?, None)?;
@@ -125,10 +127,6 @@ impl Found {
         })
     }
 
-    pub fn allows_sharing(&self) -> bool {
-        self.rig.config().allow_shared
-    }
-
     pub fn planner(&self) -> Planner<'_> {
         let leases = self.daemon.as_ref().map_or(&[][..], |daemon| &daemon.status.leases);
         Planner::new(&self.rig, leases, self.launch.clone())
@@ -141,11 +139,9 @@ impl Found {
         {
             return Ok(Some(reason));
         }
-        let leases = plan.instances.iter().flat_map(|instance| instance.leases());
-        let no_driver = leases
-            .flatten()
-            .any(|die| self.without_driver.contains(&die))
-            .then(|| NO_DRIVER.to_owned());
+        let mut dies = plan.instances.iter().flat_map(|instance| instance.own_dies());
+        let no_driver =
+            dies.any(|die| self.without_driver.contains(&die)).then(|| NO_DRIVER.to_owned());
         Ok(self.refusal.clone().or(no_driver))
     }
 }

@@ -1,4 +1,4 @@
-//! Commands that would start their work outside the job, where nothing freezes or confines it.
+//! Commands that would start their work outside the job, where nothing confines it.
 
 use std::ffi::OsString;
 
@@ -32,7 +32,7 @@ pub fn check(command: &[OsString]) -> Result<()> {
         return Ok(());
     }
     bail!(
-        "{engine} would start the container outside this job, where it could reach the wrong die. \
+        "{engine} would start the container outside this job, where it would have no die. \
          Leave out `barswap run`, and let barswap-runtime take the dies: `docker run --runtime barswap \
          -e BARSWAP_CARD=0 ...`, and the same with podman"
     )

@@ -1,6 +1,6 @@
 //! `run`: a command with dies of its own.
 //!
-//! This process takes the lease and stays outside the job, where it is never frozen. Its child
+//! This process takes the lease and stays outside the job. Its child
 //! joins the job and becomes the command. The daemon watches the job, not this process.
 
 mod escapes;
@@ -33,8 +33,7 @@ pub fn run(socket: &Path, args: &Run) -> Result<ExitCode> {
     // Slurm drains a node where a step's output stays open after its last SIGKILL.
     let is_tied = args.tied || std::env::var_os("SLURM_JOB_ID").is_some();
     queue::connect(socket, queue::patience(args.wait))?;
-    let mut acquire = args.which.acquire(socket, args.raw)?;
-    acquire.share = args.share.then_some(true);
+    let acquire = args.which.acquire(socket, args.raw)?;
     // The lease is tied to this connection until the command has joined it.
     let (_connection, grant) = match queue::acquire(socket, acquire.clone(), Duration::ZERO) {
         Err(Error::Refused(busy)) if busy.is(FaultKind::Busy) => {
@@ -51,17 +50,7 @@ pub fn run(socket: &Path, args: &Run) -> Result<ExitCode> {
     command.args(is_tied.then_some("--tied")).arg("--").args(&args.command);
     command.env("BARSWAP_SOCKET", std::path::absolute(socket)?).envs(grant.environment());
     command.envs(notify::relay()?);
-    let wake = || {
-        let (socket, lease) = (socket.to_owned(), grant.lease);
-        // A daemon that is not there, or too old, gives the job a turn anyway. One that hangs must
-        // not hold up the next signal.
-        std::thread::spawn(move || Client::connect(&socket)?.wake(lease));
-    };
-    let status = signals.supervise(&mut command, || {
-        if args.share {
-            wake()
-        }
-    })?;
+    let status = signals.supervise(&mut command)?;
 
     // The daemon would see for itself. Asking makes the dies free by the time this returns.
     let release = if is_tied { Client::force_release } else { Client::release };

@@ -42,7 +42,7 @@ impl Signals {
     }
 
     /// Runs a command to its end.
-    pub fn supervise(&self, command: &mut Command, on_signal: impl Fn()) -> Result<ExitStatus> {
+    pub fn supervise(&self, command: &mut Command) -> Result<ExitStatus> {
         let mut child = command.spawn().context("cannot start the command")?;
         let pid = Pid::from_raw(child.id().try_into()?);
         // A cgroup lists its processes oldest first, so the one outside the group is reached first.
@@ -73,7 +73,6 @@ impl Signals {
             if !has_arrived {
                 kill(pid, signal)?;
             }
-            on_signal();
         }
     }
 }

@@ -8,7 +8,6 @@ use std::sync::mpsc::{Receiver, TryRecvError, channel};
 use std::time::{Duration, Instant};
 
 use barswap_core::DieIndex;
-use barswap_core::protocol::status::{LeaseStatus, Status};
 use barswap_core::text::joined;
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
@@ -32,8 +31,9 @@ enum Message {
 }
 
 pub struct Job {
-    pub dies: Vec<DieIndex>,
     pub cuda_version: i32,
+    /// Whether CUDA lets one of its dies write to another.
+    pub has_peers: bool,
     run: Child,
     messages: Receiver<Message>,
 }
@@ -43,17 +43,18 @@ impl Job {
     pub fn start(
         socket: &Path,
         dies: &[DieIndex],
-        share: bool,
         interrupt: &Interrupt,
     ) -> Result<Self, CheckError> {
         if interrupt.is_raised() {
             return Err(CheckError::interrupted());
         }
-        let mut job = Self::spawn(socket, dies, share).map_err(|error| {
+        let mut job = Self::spawn(socket, dies).map_err(|error| {
             CheckError::NotTested(format!("cannot start `barswap run`: {error}"))
         })?;
         match job.next(interrupt) {
-            Ok(Progress::Ready { cuda_version }) => job.cuda_version = cuda_version,
+            Ok(Progress::Ready { cuda_version, has_peers }) => {
+                (job.cuda_version, job.has_peers) = (cuda_version, has_peers)
+            }
             Ok(Progress::Done) => {
                 return Err(CheckError::Failed("the probe skipped a step".into()));
             }
@@ -67,12 +68,11 @@ impl Job {
         Ok(job)
     }
 
-    fn spawn(socket: &Path, dies: &[DieIndex], share: bool) -> io::Result<Self> {
+    fn spawn(socket: &Path, dies: &[DieIndex]) -> io::Result<Self> {
         let program = std::env::current_exe()?;
         let mut run = Command::new(&program)
             .env("BARSWAP_SOCKET", socket)
             .args(["--json", "run", "--wait=0s", "--die", &joined(dies, ",")])
-            .args(share.then_some("--share"))
             .arg("--")
             .arg(&program)
             .args(["--json", "cuda-probe"])
@@ -88,12 +88,7 @@ impl Job {
             let stream = serde_json::Deserializer::from_reader(output).into_iter();
             stream.map_while(Result::ok).all(|message| sender.send(message).is_ok())
         });
-        Ok(Self { dies: dies.to_vec(), cuda_version: 0, run, messages })
-    }
-
-    pub fn lease<'a>(&self, status: &'a Status) -> Option<&'a LeaseStatus> {
-        let is_own = |lease: &&LeaseStatus| lease.dies.iter().any(|d| self.dies.contains(&d.index));
-        status.leases.iter().find(is_own)
+        Ok(Self { cuda_version: 0, has_peers: false, run, messages })
     }
 
     /// Has the probe use its contexts once more, and waits until its dies are free again.
@@ -127,7 +122,7 @@ impl Job {
         }
     }
 
-    pub fn next(&mut self, interrupt: &Interrupt) -> Result<Progress, CheckError> {
+    fn next(&mut self, interrupt: &Interrupt) -> Result<Progress, CheckError> {
         let began = Instant::now();
         while began.elapsed() < STEP_LIMIT {
             if let Some(progress) = self.poll_progress()? {

@@ -1,7 +1,7 @@
 //! `selftest`: what an owner runs first on real hardware. It is an ordinary client of the daemon.
 //!
 //! ```text
-//! every die through every slot -> patterns (--write) -> CUDA, exclusive -> CUDA, parked
+//! every die through every slot -> patterns (--write) -> CUDA, exclusive -> CUDA, paged
 //! ```
 
 mod interrupt;
@@ -44,7 +44,7 @@ pub fn run(socket: &Path, args: &Selftest, output: Output) -> Result<ExitCode> {
     let modes = modes::Modes { socket, status: &status, interrupt: &interrupt };
     modes.check_exclusive(&mut report);
     report.save(&args.report)?;
-    modes.check_shared(&mut report);
+    modes.check_paging(&mut report);
 
     report.ranges = ranges::judge(&status, &report.checks);
     report.conclude(!interrupt.is_raised());

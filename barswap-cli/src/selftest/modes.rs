@@ -1,4 +1,4 @@
-//! Whether CUDA works in exclusive mode, and whether a context survives being parked.
+//! Whether CUDA works on each card alone, and on all the paged dies together.
 
 use std::collections::VecDeque;
 use std::path::Path;
@@ -13,9 +13,9 @@ use super::job::{Job, POLL};
 use super::report::{CheckError, Kind, Outcome, Report};
 use barswap_memory::cuda::Cuda;
 
-/// How often a context must be seen to be parked and to come back.
-const PARKINGS: u64 = 10;
-const PARKING_LIMIT: Duration = Duration::from_secs(60);
+/// How many swaps the contexts must survive.
+const SWAPS: u64 = 10;
+const SWAP_LIMIT: Duration = Duration::from_secs(60);
 
 pub struct Modes<'a> {
     pub socket: &'a Path,
@@ -30,7 +30,7 @@ impl Modes<'_> {
         }
         let mut pending = VecDeque::from(self.cards());
         while let Some(dies) = pending.pop_front() {
-            let result = Job::start(self.socket, &dies, false, self.interrupt).and_then(|job| {
+            let result = Job::start(self.socket, &dies, self.interrupt).and_then(|job| {
                 report.cuda_version = Some(job.cuda_version);
                 job.finish(self.interrupt)
             });
@@ -46,25 +46,19 @@ impl Modes<'_> {
         }
     }
 
-    pub fn check_shared(&self, report: &mut Report) {
-        let capacity = &self.status.capacity;
+    pub fn check_paging(&self, report: &mut Report) {
+        let all = self.status.cards.iter().flat_map(|card| &card.dies);
+        let paged = all.filter(|die| die.paged_in.is_some() && die.driver.is_some());
+        let dies: Vec<_> = paged.map(|die| die.index).collect();
         let works = report.find(Kind::CudaExclusive, Outcome::Passed).is_some()
             && report.find(Kind::CudaExclusive, Outcome::Failed).is_none();
         let obstacle = (self.obstacle())
-            .or_else(|| (capacity.shared_cards == 0).then(|| capacity.shared_limit.clone()))
-            .or_else(|| (!works).then(|| "CUDA must first work in exclusive mode".to_owned()));
-        let mut jobs = Vec::new();
-        let parked = match obstacle {
+            .or_else(|| dies.is_empty().then(|| "no die is paged".to_owned()))
+            .or_else(|| (!works).then(|| "CUDA must first work on each card alone".to_owned()));
+        let result = match obstacle {
             Some(why) => Err(CheckError::NotTested(why)),
-            None => {
-                self.start_competing_jobs(&mut jobs).and_then(|()| self.watch_parkings(&mut jobs))
-            }
+            None => self.use_together(&dies),
         };
-        let dies: Vec<_> = jobs.iter().flat_map(|job| job.dies.clone()).collect();
-        let result = parked.and_then(|()| {
-            jobs.into_iter().try_for_each(|job| job.finish(self.interrupt))?;
-            Ok(format!("a context and its VRAM survived being parked at least {PARKINGS} times"))
-        });
         report.record(Kind::CudaShared, &dies, None, result);
     }
 
@@ -93,56 +87,40 @@ impl Modes<'_> {
         cards.filter(|dies: &Vec<_>| !dies.is_empty()).collect()
     }
 
-    /// Starts a shared job on one card after another, until they no longer fit side by side.
-    fn start_competing_jobs(&self, jobs: &mut Vec<Job>) -> Result<(), CheckError> {
-        let mut client = Client::connect(self.socket)?;
-        let mut why = "no other card needs the same slots".to_owned();
-        for dies in self.cards() {
-            match Job::start(self.socket, &dies, true, self.interrupt) {
-                Ok(job) => jobs.push(job),
-                Err(_) if self.interrupt.is_raised() => return Err(CheckError::interrupted()),
-                Err(CheckError::NotTested(refusal)) => why = refusal,
-                Err(failed) => return Err(failed),
-            }
-            let status = client.status()?;
-            if jobs.iter().filter_map(|job| job.lease(&status)).any(|lease| lease.parked) {
-                return Ok(());
-            }
+    /// One process has a context on each die, and checks its VRAM over and over.
+    fn use_together(&self, dies: &[DieIndex]) -> Result<String, CheckError> {
+        let mut job = Job::start(self.socket, dies, self.interrupt)?;
+        if job.has_peers {
+            let why = "CUDA has peer-to-peer on, so a write from one die to another would be lost";
+            return Err(CheckError::Failed(why.to_owned()));
         }
-        // One that its first parking has ended is no sign that there is room for all.
-        let status = client.status()?;
-        for job in jobs.iter_mut().filter(|job| job.lease(&status).is_none()) {
-            job.next(self.interrupt)?;
+        if self.status.simulated {
+            return Err(CheckError::NotTested(
+                "the simulator pages no memory of CUDA's".to_owned(),
+            ));
         }
-        Err(CheckError::NotTested(format!("there is nothing to swap with: {why}")))
+        self.wait_for_swaps(&mut job)?;
+        job.finish(self.interrupt)?;
+        Ok(format!("peer-to-peer is off, and the contexts and their VRAM survived {SWAPS} swaps"))
     }
 
-    /// Waits until the daemon has shown one of the jobs parked, and back again, often enough.
-    fn watch_parkings(&self, jobs: &mut [Job]) -> Result<(), CheckError> {
+    fn wait_for_swaps(&self, job: &mut Job) -> Result<(), CheckError> {
         let mut client = Client::connect(self.socket)?;
-        let began = Instant::now();
-        while began.elapsed() < PARKING_LIMIT {
+        let mut swaps = || client.status().map(|status| status.counters.swaps);
+        let (began, goal) = (Instant::now(), swaps()? + SWAPS);
+        while swaps()? < goal {
             if self.interrupt.is_raised() {
                 return Err(CheckError::interrupted());
             }
-            let status = client.status()?;
-            for job in jobs.iter_mut() {
-                job.poll_progress()?;
-                if job
-                    .lease(&status)
-                    .and_then(|lease| lease.turns)
-                    .is_some_and(|it| it.count >= PARKINGS)
-                {
-                    return Ok(());
-                }
+            if began.elapsed() > SWAP_LIMIT {
+                let limit = SWAP_LIMIT.as_secs();
+                return Err(CheckError::NotTested(format!(
+                    "CUDA caused no {SWAPS} swaps in {limit} s"
+                )));
             }
+            job.poll_progress()?;
             std::thread::sleep(POLL);
         }
-        let status = client.status()?;
-        let stuck = jobs.iter().find_map(|job| job.lease(&status)?.quarantine.clone());
-        Err(stuck.map(CheckError::Failed).unwrap_or(CheckError::NotTested(format!(
-            "no context was seen to be parked {PARKINGS} times in {} s; leave `slice_ms` out of the config",
-            PARKING_LIMIT.as_secs()
-        ))))
+        Ok(())
     }
 }

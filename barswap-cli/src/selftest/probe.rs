@@ -19,7 +19,7 @@ const VRAM_BYTES: u64 = 1 << 20;
 #[derive(Serialize, Deserialize)]
 #[serde(tag = "probe", rename_all = "snake_case")]
 pub enum Progress {
-    Ready { cuda_version: i32 },
+    Ready { cuda_version: i32, has_peers: bool },
     Done,
 }
 
@@ -35,7 +35,7 @@ pub fn run() -> Result<()> {
         counted(dies, "die")
     );
     let filled = fill(&contexts)?;
-    say(&Progress::Ready { cuda_version: cuda.version()? })?;
+    say(&Progress::Ready { cuda_version: cuda.version()?, has_peers: cuda.has_peers(&contexts)? })?;
 
     let input = std::thread::spawn(|| io::copy(&mut io::stdin(), &mut io::sink()));
     while !input.is_finished() {

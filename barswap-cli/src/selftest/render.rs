@@ -96,6 +96,6 @@ fn title(kind: Kind) -> &'static str {
         Kind::Pattern => "own pattern",
         Kind::Restore => "old bytes put back",
         Kind::CudaExclusive => "CUDA in exclusive mode",
-        Kind::CudaShared => "CUDA while parked",
+        Kind::CudaShared => "CUDA while paged",
     }
 }

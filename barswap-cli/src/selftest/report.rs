@@ -40,6 +40,7 @@ pub struct Report {
     /// As the driver gives it: 11040 is 11.4.
     pub cuda_version: Option<i32>,
     pub exclusive_mode: Safety,
+    /// Paging.
     pub shared_mode: Safety,
     pub verdict: String,
 }
@@ -68,6 +69,7 @@ pub enum Kind {
     Pattern,
     Restore,
     CudaExclusive,
+    /// On all the paged dies at once.
     CudaShared,
 }
 
@@ -167,12 +169,11 @@ impl Report {
             return;
         }
         let (exclusive, first) = self.verdict(Kind::CudaExclusive, "Exclusive mode");
-        let (shared, second) = self.verdict(Kind::CudaShared, "Shared mode");
+        let (shared, second) = self.verdict(Kind::CudaShared, "Paging");
         (self.exclusive_mode, self.shared_mode) = (exclusive, shared);
         self.verdict = format!("{first} {second}");
         if shared == Safety::Safe {
-            self.verdict += " A short test cannot rule out rare faults, and shared mode is only \
-                             for programs that trust each other.";
+            self.verdict += " A short test cannot rule out rare faults.";
         }
     }
 

@@ -58,7 +58,7 @@ impl Child {
             [program, run, rest @ ..] if program == "barswap" => {
                 command.args(["--", program, run, "--tied", "--wait"]).args(rest)
             }
-            _ => command.args(["--no-dies", "--"]).args(argv),
+            _ => command.arg("--").args(argv),
         };
         command.envs(env).env_remove("NOTIFY_SOCKET");
         // In a group of its own it misses the terminal's Ctrl-C, which would make a second signal.

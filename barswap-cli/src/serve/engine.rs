@@ -1,19 +1,15 @@
 //! Finding llama.cpp's programs, and asking them what they can do. None of this opens a die.
 
-use std::collections::BTreeMap;
 use std::path::{self, Path};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use barswap_core::size::MIB;
+use barswap_plan::Request;
 use barswap_plan::rig::Remote;
-use barswap_plan::{Launch, Request};
 
 use super::child::Child;
 use super::gate::Link;
-use super::net::{Address, Folder};
-use super::rpc::Server;
-use super::signals;
 use crate::plan::args::Target;
 
 const PATIENCE: Duration = Duration::from_secs(30);
@@ -64,25 +60,6 @@ pub fn check_rpc_server(program: &str) -> Result<()> {
         "{program} is from before an RPC server could have several dies; use a newer llama.cpp"
     );
     Ok(())
-}
-
-/// Has the two shake hands, with the RPC server on the CPU.
-pub fn check_pair(launch: &Launch) -> Result<()> {
-    check_rpc_server(&launch.rpc_server)?;
-    let argv = [&launch.rpc_server, "-d", "CPU", "-H", "127.0.0.1", "-p", "50052"];
-    let folder = Folder::new()?;
-    let address = Address::Unix(folder.socket("rpc"));
-    let server = Server::start(&address, |listener| {
-        let argv = argv.map(str::to_owned);
-        Child::start(&launch.rpc_server, &argv, &BTreeMap::new(), listener, |_| {})
-    })?;
-    let began = Instant::now();
-    signals::wait_for(|| {
-        server.child.check()?;
-        ensure!(began.elapsed() < PATIENCE, "{} does not listen", launch.rpc_server);
-        Ok(server.accepts().then_some(()))
-    })?;
-    memory_at(&launch.server, &Link::to(address)?).map(drop)
 }
 
 pub fn remotes(server: &str, links: &[Link]) -> Result<Vec<Remote>> {

@@ -1,5 +1,5 @@
-//! Keeping one instance running: its RPC servers, and then its llama-server. If any of them dies or
-//! hangs, all are started again, since llama-server cannot go on without a server's buffers.
+//! Keeping one llama-server running, or one of a worker's RPC servers. It is started again if it dies or
+//! hangs, or loses a worker, since llama-server cannot go on without a server's buffers.
 
 use std::collections::BTreeMap;
 use std::convert::Infallible;
@@ -8,7 +8,7 @@ use std::sync::mpsc::Sender;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail, ensure};
-use barswap_core::text::{joined, named};
+use barswap_core::text::named;
 use barswap_plan::plan::RpcServer;
 use barswap_plan::request::PORT_MACRO;
 
@@ -36,8 +36,6 @@ pub struct Recipe {
 
 /// Where one of an instance's RPC servers listens.
 pub enum Place {
-    /// In a folder of the instance's own, for its llama-server.
-    Private,
     /// Here, for another `serve`.
     Lent(Address),
     /// It is a worker's.
@@ -45,6 +43,8 @@ pub enum Place {
 }
 
 pub struct Engine {
+    /// llama-server itself, which `argv` may run under `barswap run`.
+    pub program: String,
     pub argv: Vec<String>,
     pub env: BTreeMap<String, String>,
     /// Whether its `--host` may be a Unix socket.
@@ -119,18 +119,13 @@ impl Running {
         };
         let folder = self.folder.insert(Folder::new()?);
         let socket = folder.socket("engine");
-        for (number, (server, place)) in recipe.rpc_servers.iter().enumerate() {
+        for (server, place) in &recipe.rpc_servers {
             let address = match place {
                 Place::Remote(link) => {
                     self.links.push(link.clone());
                     continue;
                 }
                 Place::Lent(address) => address.clone(),
-                Place::Private => {
-                    let address = Address::Unix(folder.socket(&number.to_string()));
-                    self.links.push(Link::to(address.clone())?);
-                    address
-                }
             };
             let name = format!("the RPC server of {}", named("die", &server.dies));
             let start = |listener| start(&name, &server.argv, &server.env, listener);
@@ -206,20 +201,16 @@ impl Engine {
         }
         let host = if self.takes_socket { &socket.to_string_lossy() } else { "127.0.0.1" };
         argv.extend(["--host", host].map(str::to_owned));
-        if let [program, flag, addresses, ..] = &mut argv[..]
-            && flag == "--rpc"
-        {
-            // Devices are numbered across the servers, so one too few would shift all the layers.
-            for (position, ((server, _), link)) in (1..).zip(servers.iter().zip(links)) {
-                let (found, planned) = (engine::memory_at(program, link)?.len(), server.dies.len());
-                let may_have_more = servers[position..].is_empty();
-                ensure!(
-                    found == planned || found > planned && may_have_more,
-                    "the RPC server at {} has {found} dies, where the plan has {planned}",
-                    link.address
-                );
-            }
-            *addresses = joined(links.iter().map(|link| &link.tcp), ",");
+        // Devices are numbered across the servers, so one too few would shift all the layers.
+        for (position, ((server, _), link)) in (1..).zip(servers.iter().zip(links)) {
+            let (found, planned) =
+                (engine::memory_at(&self.program, link)?.len(), server.dies.len());
+            let may_have_more = servers[position..].is_empty();
+            ensure!(
+                found == planned || found > planned && may_have_more,
+                "the RPC server at {} has {found} dies, where the plan has {planned}",
+                link.address
+            );
         }
         Ok(argv)
     }

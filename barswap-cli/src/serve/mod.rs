@@ -1,9 +1,8 @@
 //! `serve`: from a model's file to an endpoint.
 //!
 //! ```text
-//! client --> front ==> llama-server under `barswap run`                  dies that fit the slots
-//!                  ==> llama-server --> gate ==> an RPC server for each  more dies, other hosts
-//!                                                card, or a worker's
+//! client --> front ==> llama-server under `barswap run`
+//!                       '--> gate ==> a worker's RPC server, for each card of another host
 //! --> TCP    ==> a Unix socket that only this user can reach
 //! ```
 //!
@@ -34,7 +33,7 @@ use std::net::TcpListener;
 use std::path::Path;
 use std::time::Duration;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use barswap_client::{Client, Error};
 use barswap_plan::Launch;
 use barswap_plan::plan::{Instance, RpcServer};
@@ -93,11 +92,6 @@ fn serve(
     let remotes = links.collect::<Result<Vec<_>>>()?;
     let found = survey(socket, args, &remotes)?;
     let plans = order.plan(&found)?;
-    let servers = plans.iter().flat_map(|plan| &plan.instances).flat_map(|it| &it.rpc_servers);
-    if servers.clone().any(|server| server.host == 0) {
-        find_rpc_server(&args.target)?;
-        engine::check_pair(&found.launch)?;
-    }
 
     let connections = front::connections_for_each(plans.len())?;
     let (mut services, mut fronts) = (Vec::new(), Vec::new());
@@ -118,10 +112,10 @@ fn serve(
                 1 => name.clone(),
                 _ => format!("{name} {}", number + 1),
             };
-            let watch =
-                Watch::new(socket, args.hung_after, endpoint, instance, found.launch.is_simulated);
+            let watch = Watch::new(args.hung_after, endpoint, instance, found.launch.is_simulated);
             let engine = engine(&found.launch, endpoint, instance, watch, balancer.backend(number));
-            let rpc_servers = instance.rpc_servers.iter().map(|it| place(it, &remotes)).collect();
+            let rpc_servers =
+                instance.rpc_servers.iter().filter_map(|it| place(it, &remotes)).collect();
             recipes.push(Recipe { name, rpc_servers, engine: Some(engine) });
         }
         let load_s = plan.instances.iter().filter_map(Instance::estimate).map(|it| it.load_s).sum();
@@ -146,7 +140,6 @@ fn survey(socket: &Path, args: &Serve, remotes: &[Link]) -> Result<Found> {
         None => Some(engine::help(&launch.server)?),
         given => given,
     };
-    launch.rpc_server = find_rpc_server(&args.target).unwrap_or(launch.rpc_server);
     let remotes = engine::remotes(&launch.server, remotes)?;
     let Some(mut found) = here else { return Found::of_remotes(&args.target, launch, &remotes) };
     found.launch = launch;
@@ -159,12 +152,7 @@ fn survey(socket: &Path, args: &Serve, remotes: &[Link]) -> Result<Found> {
 fn daemons_machine(socket: &Path, args: &Serve) -> Result<Found> {
     Client::connect(socket)?.status()?;
     let found = Found::new(socket, &args.target)?;
-    let config =
-        found.daemon_config.as_ref().context("--rig is not barswapd's machine; leave it out")?;
-    // Only shared mode parks a die that has a driver.
-    if config.allow_shared && !found.launch.is_simulated {
-        prelude::check_that_dies_can_be_denied()?;
-    }
+    ensure!(found.daemon_config.is_some(), "--rig is not barswapd's machine; leave it out");
     Ok(found)
 }
 
@@ -176,10 +164,8 @@ fn engine(
     backend: Backend,
 ) -> Engine {
     Engine {
-        argv: match instance.rpc_servers[..] {
-            [] => instance.argv.clone(),
-            _ => [vec![launch.server.clone()], instance.args.clone()].concat(),
-        },
+        program: launch.server.clone(),
+        argv: instance.engine.clone(),
         env: instance.env.clone().into_iter().chain(endpoint.engine_variables()).collect(),
         takes_socket: launch.server_help.as_ref().is_some_and(|help| help.contains(".sock")),
         watch,
@@ -187,9 +173,9 @@ fn engine(
     }
 }
 
-fn place(server: &RpcServer, remotes: &[Link]) -> (RpcServer, Place) {
-    let remote = remotes.iter().find(|link| server.host > 0 && link.tcp == server.address);
-    (server.clone(), remote.cloned().map_or(Place::Private, Place::Remote))
+fn place(server: &RpcServer, remotes: &[Link]) -> Option<(RpcServer, Place)> {
+    let remote = remotes.iter().find(|link| link.tcp == server.address)?;
+    Some((server.clone(), Place::Remote(remote.clone())))
 }
 
 /// This process's variables, as text.

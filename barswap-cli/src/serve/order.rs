@@ -12,8 +12,6 @@ use super::endpoint::{Endpoint, read_keys};
 use crate::plan::{Found, Models};
 
 const USUAL_PORT: u16 = 8080;
-pub const SHARED_MODE_IS_OFF: &str = "shared mode is off. Put `allow_shared = true` in barswapd's \
-    config, restart barswapd, and see that `barswap selftest` passes shared mode.";
 
 pub struct Order {
     pub models: Models,
@@ -73,24 +71,14 @@ impl Order {
                  which --remote to give here"
             );
         }
-        ensure!(
-            planner.can_run_together(&plans),
-            "the slots cannot hold all these instances, even in turns. Serve fewer, or let them \
-             unload each other with `barswap export llama-swap`"
-        );
-        let instances = || plans.iter().flat_map(|plan| &plan.instances);
-        if found.allows_sharing() || !instances().any(|instance| instance.shared) {
+        let Some(refusal) = plans.iter().find_map(|plan| plan.refusal.as_ref()) else {
+            ensure!(
+                planner.can_run_together(&plans),
+                "the slots cannot hold all these instances. Serve fewer, or let them unload each other \
+                 with `barswap export llama-swap`"
+            );
             return Ok(plans);
-        }
-        if instances().all(|instance| instance.rpc_servers.is_empty()) {
-            // It may be only the present leases that make them share.
-            let mut planner = planner.without_sharing();
-            let unshared = self.models.plan(|requests| planner.plan_together(requests))?;
-            if planner.can_run_together(&unshared) {
-                return Ok(unshared);
-            }
-        }
-        let dies: usize = instances().map(|instance| instance.dies.len()).sum();
+        };
         let other_way = match &plans[..] {
             [plan] if !plan.without_sharing.is_empty() => without_sharing(&plan.without_sharing),
             [Plan { at_once: Some(room), .. }] if room.exclusive > 0 => {
@@ -101,6 +89,6 @@ impl Order {
                 "Or let the models unload each other, with `barswap export llama-swap`.".to_owned()
             }
         };
-        bail!("{dies} dies must take turns on the slots, but {SHARED_MODE_IS_OFF} {other_way}")
+        bail!("it cannot run yet: {refusal}. {other_way}")
     }
 }

@@ -6,8 +6,6 @@
 //! | It does not answer /health | `long_patience` |
 //! | It has work, and the counters of /metrics stand still, as when a GPU is stuck | `long_patience` |
 //! | It is loading, and its main thread does not run | `long_patience` |
-//!
-//! The time for which it waits for its turn in shared mode does not count.
 
 use std::fs;
 use std::path::Path;
@@ -39,7 +37,7 @@ const LONG: u32 = 20;
 const SLOWNESS: f64 = 10.0;
 /// On the simulator the CPU does that work.
 const SIMULATED_SLOWNESS: f64 = 1000.0;
-/// Each question wakes an engine that takes turns, so only so many are asked within `patience`.
+/// So many questions are asked within `patience`.
 const CHECKS: u32 = 3;
 const LOADING_INTERVAL: Duration = Duration::from_millis(200);
 /// While it loads, a question is given up after this long and asked again.
@@ -90,7 +88,6 @@ type Question = JoinHandle<Result<Answer>>;
 
 impl Watch {
     pub fn new(
-        daemon: &Path,
         patience: Option<Duration>,
         endpoint: &Endpoint,
         instance: &Instance,
@@ -108,7 +105,7 @@ impl Watch {
             long_patience: slowest.max(patience * LONG),
             prefix: endpoint.prefix.clone(),
             authorization: endpoint.authorization(),
-            clock: Clock::new(daemon, instance, patience / CHECKS),
+            clock: Clock::new(patience / CHECKS),
         }
     }
 
@@ -145,7 +142,7 @@ impl Watch {
             }
             if clock.is_due()
                 && let Some(activity) = process.and_then(main_thread_activity)
-                && stall.note(activity, clock.tick().await) >= self.long_patience
+                && stall.note(activity, clock.tick()) >= self.long_patience
             {
                 return Err(lasted("its loading has stood still", self.long_patience));
             }
@@ -172,7 +169,7 @@ impl Watch {
                 counters = counters_at_work(&answer.body);
             }
 
-            let time = clock.tick().await;
+            let time = clock.tick();
             let ran = clock_getcpuclockid(process).and_then(|clock| clock.now()).ok();
             if life.note((answers, ran), time) >= self.patience {
                 return lasted("it has neither answered nor run", self.patience);

@@ -3,8 +3,8 @@
 use std::net::{Ipv4Addr, SocketAddrV4};
 use std::path::Path;
 
-use anyhow::{Context, Result, anyhow, bail, ensure};
-use barswap_core::text::{counted, joined};
+use anyhow::{Context, Result, anyhow, ensure};
+use barswap_core::text::joined;
 use barswap_plan::Request;
 use barswap_plan::plan::RpcServer;
 use serde_json::json;
@@ -12,7 +12,6 @@ use serde_json::json;
 use super::console::{self, Service};
 use super::instance::{Place, Recipe};
 use super::net::{self, Address, Folder};
-use super::order::SHARED_MODE_IS_OFF;
 use super::{Serve, daemons_machine, engine, gate};
 use crate::output::Output;
 use crate::plan::tell_notes;
@@ -29,10 +28,6 @@ pub fn lend(socket: &Path, args: &Serve, output: Output) -> Result<()> {
     found.launch.rpc_server = engine::find_rpc_server(&args.target)?;
     engine::check_rpc_server(&found.launch.rpc_server)?;
     let rpc_servers = found.planner().lend(&request)?;
-    if rpc_servers.iter().any(|server| server.shared) && !found.allows_sharing() {
-        let cards = counted(rpc_servers.len(), "card");
-        bail!("{cards} must take turns on the slots, but {SHARED_MODE_IS_OFF} Or lend fewer dies.");
-    }
 
     let folder = Folder::new()?;
     let (mut services, mut names, mut gates) = (Vec::new(), Vec::new(), Vec::new());
@@ -76,9 +71,7 @@ pub fn lend(socket: &Path, args: &Serve, output: Output) -> Result<()> {
 /// Has the server listen by itself. Returns its address as other hosts know it.
 fn open_to_all(server: &mut RpcServer, address: SocketAddrV4) -> Result<String> {
     server.listen_at(address);
-    if !server.shared {
-        server.env.remove("GGML_RPC_NO_RDMA");
-    }
+    server.env.remove("GGML_RPC_NO_RDMA");
     Ok(match *address.ip() {
         Ipv4Addr::UNSPECIFIED => {
             format!("{}:{}", nix::unistd::gethostname()?.display(), address.port())

@@ -68,6 +68,11 @@ pub fn to_set_up(
     record: &Record,
 ) -> Result<Vec<Change>> {
     let mut changes = Vec::new();
+    ensure!(
+        choice.layout.page_table().is_none() || tools::succeeds(&["modinfo", "barswap_paging"]),
+        "the paging module has not been built for this kernel. Install dkms and the kernel's headers, \
+         run `sudo dpkg-reconfigure barswap`, and then setup again"
+    );
     if choice.needs_module() && !tools::succeeds(&["modinfo", "barswap"]) {
         let kernel = boot::kernel_release()?;
         ensure!(

@@ -11,7 +11,7 @@ pub const MODPROBE: &str = "/etc/modprobe.d/zz-barswap.conf";
 /// It opens every GPU that is bound when it starts. That keeps a resident die from powering down, but
 /// would keep a leased one from being unbound.
 const PERSISTENCED: &str = "/etc/systemd/system/nvidia-persistenced.service.d/barswap.conf";
-/// It opens every GPU whenever the driver loads, and so would touch parked dies.
+/// It opens every GPU whenever the driver loads, and so would hold leased dies open.
 const CDI_REFRESH: &str = "/etc/systemd/system/nvidia-cdi-refresh.service.d/barswap.conf";
 pub const HEADING: &str = "# Written by `barswap setup`, whose --undo removes it.\n";
 

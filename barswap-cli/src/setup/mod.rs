@@ -12,6 +12,7 @@ mod containers;
 mod disk;
 mod files;
 mod packages;
+mod paging;
 mod reasons;
 mod record;
 mod secure_boot;
@@ -64,6 +65,10 @@ pub struct Args {
     /// Also try to shrink NVIDIA boards on which nobody has tried that yet
     #[arg(long, conflicts_with = "undo")]
     try_shrink: bool,
+
+    /// Page the dies that neither shrink nor fit at once. NVIDIA's driver has never met this
+    #[arg(long, conflicts_with = "undo")]
+    paging: bool,
 
     /// Do not register barswap-runtime with Docker and podman
     #[arg(long, conflicts_with = "undo")]
@@ -122,7 +127,8 @@ fn propose(socket: &Path, args: &Args, record: &Record) -> Result<Proposal> {
         (_, true) => Shrink::EveryBoard,
         _ => Shrink::KnownBoards,
     };
-    let Some(choice) = choice::choose(&survey.rig, &survey.config_text, resident, shrink)? else {
+    let config_text = paging::config_text(&survey.rig, &survey.config_text, args.paging)?;
+    let Some(choice) = choice::choose(&survey.rig, &config_text, resident, shrink)? else {
         let summary = "Every GPU here has its BARs, so barswap has nothing to set up.".to_owned();
         return Ok(Proposal { summary, ..Proposal::default() });
     };
@@ -130,6 +136,7 @@ fn propose(socket: &Path, args: &Args, record: &Record) -> Result<Proposal> {
     let mut notes = survey.notes.clone();
     notes.extend(choice.notes.iter().cloned());
     notes.extend(survey.driver_advice(&choice));
+    notes.extend(paging::note(&survey.rig, &choice));
     let wanted = files::wanted(&choice, record, &mut notes)?;
     let wanted = [(DEFAULT_CONFIG, Some(choice.config_text.clone()))].into_iter().chain(wanted);
     let wanted =

@@ -46,6 +46,12 @@ fn of_config(old: &Config, new: &Config) -> Vec<&'static str> {
              so barswap can write no register. Risk: only one card can be used at a time.",
         ),
         (
+            new.pages() && !old.pages(),
+            "backend: you gave --paging, so dies that do not fit at once are swapped in whenever they \
+             are touched. Risk: NVIDIA's driver has never met this, the module hooks the kernel, and \
+             peer-to-peer is off. Run `barswap selftest` after the reboot.",
+        ),
+        (
             !new.shrinks_like(old) && new.shrinks(),
             "shrink: with small BARs, more dies fit at once. Risk: a die that is reset loses its \
              small BAR, VFIO cannot have it, and the machine cannot sleep. --no-shrink avoids that.",
@@ -63,7 +69,7 @@ fn of_config(old: &Config, new: &Config) -> Vec<&'static str> {
         ),
         (
             new.resident != old.resident && new.has_residents(),
-            "resident: the dies all fit at once, so programs can use them as ordinary GPUs. Risk: \
+            "resident: the dies can all be in use at once, so programs can use them as ordinary GPUs. Risk: \
              every user may open them with no lease, and barswap keeps no user from another's data \
              on them. --leased avoids that.",
         ),

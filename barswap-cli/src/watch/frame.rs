@@ -46,12 +46,7 @@ pub fn fitted(sample: &Sample, columns: usize, rows: usize) -> Vec<String> {
 fn full_view(sample: &Sample, status: &Status, columns: usize) -> String {
     let heading = joined([summary(sample, status)].into_iter().chain(notes(sample, status)), "\n");
     let parts = [heading, status::slot_map_within(status, columns)];
-    let lists = [
-        status::leases(status),
-        status::jobs(status),
-        status::shared_jobs(status),
-        status::queue(status),
-    ];
+    let lists = [status::leases(status), status::jobs(status), status::queue(status)];
     joined(parts.into_iter().chain(lists.into_iter().flatten()), "\n\n")
 }
 
@@ -59,8 +54,7 @@ fn full_view(sample: &Sample, status: &Status, columns: usize) -> String {
 fn compact_view(sample: &Sample, status: &Status, rows: usize) -> String {
     let heading = [summary(sample, status), status::slot_line(status)];
     let notes = joined(notes(sample, status), "\n");
-    let lists =
-        [Some(notes), status::leases(status), status::shared_jobs(status), status::queue(status)];
+    let lists = [Some(notes), status::leases(status), status::queue(status)];
     let lists: Vec<Vec<_>> = lists.iter().flatten().map(|list| list.lines().collect()).collect();
     let room = rows.saturating_sub(heading.len());
     let fits = |&cap: &usize| lists.iter().map(|list| list.len().min(cap)).sum::<usize>() <= room;

@@ -4,7 +4,9 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use super::avoided::{avoided, unreplaced};
 use super::fixed::{Fixed, Place};
-use super::{Hindrance, LowSpace, MIN_SLOT, Rules, Seat, Tree, Usable, companions, hindrance};
+use super::{
+    Hindrance, LowSpace, MIN_SLOT, Rules, Seat, Tree, Usable, companions, hindrance, would_page,
+};
 use crate::config::{Backend, Config};
 use crate::machine::Machine;
 use crate::machine::inventory::{Die, Inventory};
@@ -190,16 +192,18 @@ impl<'a> Draft<'a> {
     /// A shrunk die's companions lie beside its big BAR, so it has no such wish.
     fn companion_wishes(&self) -> Vec<Vec<BarId>> {
         // With no driver there is no module either, and the kernel would not know of the move.
+        let pages = would_page(self.machine, self.config, self.rules);
         let has_driver = |die: &Die| {
             self.inventory.card_of(die.index).board.driver.is_some() || self.config.driver.is_some()
         };
         let mut dies: Vec<_> = self.unfixed().collect();
-        dies.retain(|die| has_driver(die) && die.shrunk_from(self.machine).is_none());
-        // One low companion lets a pair be live in two slots, but sharing takes them all.
+        dies.retain(|die| (has_driver(die) || pages) && die.shrunk_from(self.machine).is_none());
+        // One low companion lets a pair be live in two slots, so each card gets one first.
+        let is_by_card = self.config.allow_shared && self.rules < Rules::Fourth;
         dies.sort_by_key(|die| {
             let siblings = &self.inventory.card_of(die.index).dies;
             let later = siblings.iter().filter(|&&other| other > die.index);
-            let round = if self.config.allow_shared { 0 } else { later.count() };
+            let round = if is_by_card { 0 } else { later.count() };
             (!self.config.wants_resident(die.index), round)
         });
         let wish = |die| companions::of_die(self.machine, die).into_iter().map(|(bar, _)| bar);

@@ -40,6 +40,8 @@ pub(crate) enum Place {
     Low,
     /// Beyond the CPU's limit.
     Parked,
+    /// It is known by far addresses, and its registers hold those of its home.
+    Paged,
 }
 
 /// Which dies may stay where the kernel has put them.

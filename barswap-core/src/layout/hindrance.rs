@@ -72,6 +72,11 @@ pub enum Hindrance {
          says whether `allow_undeclared_space = true` in the config would do on this board"
     )]
     ShrunkButUndeclared(Size),
+    #[error(
+        "it cannot be paged: its companion BARs have no room, or it shares a bridge with a device \
+         that is not paged. Lower Max TOLUD in the firmware's settings, or move the card"
+    )]
+    NoHome,
     #[error("the resident dies leave no slot for it; make fewer dies resident")]
     ResidentsInTheWay,
     #[error(

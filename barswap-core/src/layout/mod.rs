@@ -1,8 +1,10 @@
 //! Where each die can sit: the slot table, and the bridges that lead to it.
 //!
-//! A die that barswap **manages** is either **swapped** through the slots or **fixed** at a place of
-//! its own. Any other die is left as the kernel has it.
+//! A die that barswap **manages** is **swapped** through the slots, **fixed** at a place of its own,
+//! or **paged**, which to all but the backend is like being fixed beyond the CPU's limit. Any other
+//! die is left as the kernel has it.
 
+mod access;
 mod avoided;
 mod by_kernel;
 mod companions;
@@ -10,7 +12,8 @@ mod draft;
 mod fixed;
 mod hindrance;
 mod low;
-mod mode;
+mod page_table;
+mod paging;
 mod resident;
 mod tree;
 
@@ -18,6 +21,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use serde::{Deserialize, Serialize};
 
+pub use access::Access;
 pub use avoided::avoided;
 pub(crate) use avoided::without_avoided_bars;
 use draft::Draft;
@@ -25,7 +29,7 @@ pub use fixed::parking_address;
 use fixed::{Fixed, Keep, Place};
 pub use hindrance::{Hindrance, LayoutError, can_be_moved};
 pub(crate) use low::LowSpace;
-pub use mode::{Access, Mode};
+pub use page_table::{PageTable, PagedBar, PagedBridge};
 pub use resident::ResidentError;
 pub(crate) use tree::{Node, Role, Tree};
 
@@ -91,11 +95,13 @@ pub enum Rules {
     First,
     /// The lowest seats come first, whether or not firmware declares them.
     Second,
+    /// `allow_shared` gives whole cards their low companions first, and does not select paging.
     Third,
+    Fourth,
 }
 
 impl Rules {
-    pub const LATEST: Self = Self::Third;
+    pub const LATEST: Self = Self::Fourth;
 }
 
 #[derive(Clone, Debug)]
@@ -115,6 +121,10 @@ pub struct Layout {
     bridges_below: BTreeMap<Option<PciAddress>, Vec<PciAddress>>,
     pub(crate) low: LowSpace,
     config: Config,
+    page_table: Option<PageTable>,
+    /// The layout that a paged one was made from.
+    unpaged: Option<Box<Self>>,
+    forbids_peers: bool,
 }
 
 impl Layout {
@@ -131,7 +141,7 @@ impl Layout {
         if shrunk().next().is_some() {
             let layout = Self::arrange(&machine, &inventory, config, rules, Keep::EveryDie);
             let is_fixed = |die: &Die| layout.fixed.contains_key(&die.index);
-            if layout.swapped_dies().next().is_none() && shrunk().all(is_fixed) {
+            if layout.unpaged().swapped_dies().next().is_none() && shrunk().all(is_fixed) {
                 return layout;
             }
         }
@@ -186,6 +196,9 @@ impl Layout {
         layout.barred.extend(silent.map(|die| (die.index, Hindrance::Silent)));
         if !layout.is_by_kernel() {
             layout.add_flanks();
+            if would_page(machine, config, rules) && !layout.holds_every_swapped_die(rules) {
+                layout = layout.into_paged();
+            }
             layout.resident_error = layout.seat_residents(rules).err();
         }
         layout
@@ -232,6 +245,9 @@ impl Layout {
             bridges_below,
             low: draft.low,
             config: draft.config.clone(),
+            page_table: None,
+            unpaged: None,
+            forbids_peers: false,
         };
         let managed = layout.managed();
         layout.neighbours = layout.machine.neighbours(|device| managed.contains(&device)).collect();
@@ -273,7 +289,36 @@ impl Layout {
     /// The seats of the dies that barswap keeps routed at a place of their own, and never swaps.
     pub fn fixed_seats(&self) -> impl Iterator<Item = &Seat> {
         let usable = self.fixed.keys().filter(|&&die| self.hindrance(die).is_none());
-        usable.flat_map(|&die| self.seats(die))
+        usable.filter(|&&die| !self.is_paged(die)).flat_map(|&die| self.seats(die))
+    }
+
+    pub fn is_paged(&self, die: DieIndex) -> bool {
+        self.fixed.get(&die).is_some_and(|fixed| fixed.place == Place::Paged)
+    }
+
+    pub fn paged_dies(&self) -> impl Iterator<Item = &Die> {
+        self.inventory.dies.iter().filter(|die| self.is_paged(die.index))
+    }
+
+    /// `None` unless a die is paged.
+    pub fn page_table(&self) -> Option<&PageTable> {
+        self.page_table.as_ref()
+    }
+
+    /// The layout with the real slots, in which the paged dies are swapped. Trials use it.
+    pub fn unpaged(&self) -> &Self {
+        self.unpaged.as_deref().unwrap_or(self)
+    }
+
+    /// What a BAR's register holds, where the layout has it at `known`.
+    pub fn real_address(&self, bar: BarId, known: Range) -> u64 {
+        let paged = self.page_table().and_then(|table| table.bar(bar));
+        paged.map_or(known, |paged| paged.real).start()
+    }
+
+    /// Whether no die may write to another. A write to a far address would be lost in silence.
+    pub fn forbids_peers(&self) -> bool {
+        self.forbids_peers
     }
 
     pub fn is_shrunk(&self, die: DieIndex) -> bool {
@@ -308,12 +353,14 @@ impl Layout {
         };
         (&self.residents, &self.fixed, &self.low, self.managed(), drivers(self))
             == (&other.residents, &other.fixed, &other.low, other.managed(), drivers(other))
+            && self.page_table == other.page_table
     }
 
     /// Whether a managed die can lie outside every root window that firmware declares.
     pub fn uses_undeclared_space(&self) -> bool {
-        let seats = self.swapped_dies().flat_map(|die| self.seats(die.index));
-        let fixed = self.fixed.values().flat_map(Fixed::ranges);
+        let real = self.unpaged();
+        let seats = real.swapped_dies().flat_map(|die| real.seats(die.index));
+        let fixed = real.fixed.values().flat_map(Fixed::ranges);
         let mut ranges = seats.map(|seat| seat.slots).chain(fixed);
         ranges.any(|range| !self.machine.declares(range))
     }
@@ -360,32 +407,9 @@ impl Layout {
         if self.is_managed(die) { own.or(self.config.driver.as_deref()) } else { None }
     }
 
-    /// Why some dies of one card cannot be leased in shared mode.
-    pub fn sharing_obstacle(&self, dies: &[DieIndex]) -> Option<&'static str> {
-        let mut bound = dies.iter().filter(|&&die| self.driver_for(die).is_some());
-        let is_redirected = |&die: &DieIndex| {
-            let port = self.machine.ancestors(self.inventory.die(die).address).next();
-            port.is_some_and(|port| port.acs_redirect)
-        };
-        if !self.config.allow_shared {
-            Some("shared mode is off; see `allow_shared` in the manual before you turn it on")
-        } else if self.is_by_kernel() {
-            Some("the rescan backend cannot park a die that is in use")
-        } else if bound.clone().any(|&die| !self.has_low_companions(die)) {
-            Some("there is no room below 4 GiB for the companion BARs, which must stay routed")
-        } else if dies.len() > 1 && bound.any(is_redirected) {
-            Some(
-                "ACS redirects traffic between the dies upstream, where it would reach another \
-                 card; see pci=disable_acs_redir",
-            )
-        } else {
-            None
-        }
-    }
-
     /// The seats of a die that suit a lease.
-    pub fn seats_for(&self, die: DieIndex, mode: Mode) -> &[Seat] {
-        let needs_companions = match mode.access {
+    pub fn seats_for(&self, die: DieIndex, access: Access) -> &[Seat] {
+        let needs_companions = match access {
             Access::Raw => false,
             Access::Driver => self.driver_for(die).is_some(),
             // It keeps its driver.
@@ -559,6 +583,11 @@ impl Layout {
         }
         text
     }
+}
+
+/// Whether dies that do not all fit at once are paged.
+fn would_page(machine: &Machine, config: &Config, rules: Rules) -> bool {
+    config.pages() && rules >= Rules::Fourth && machine.paging_obstacle.is_none()
 }
 
 /// Leaves one span for each bridge, which covers all that it had.

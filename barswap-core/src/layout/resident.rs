@@ -1,6 +1,6 @@
 //! Seats for the dies that are never parked.
 
-use super::{Hindrance, Layout, Mode, Rules, Seat};
+use super::{Access, Hindrance, Layout, Rules, Seat};
 use crate::DieIndex;
 use crate::config::Resident;
 use crate::text::{counted, joined};
@@ -40,9 +40,10 @@ impl Layout {
                 && self.hindrance(die) != Some(&Hindrance::Silent)
                 && self.hindrance(die).map_or(self.is_swapped(die), |it| !it.is_ownership())
         });
-        // Nobody knew which dies would shrink or which ranges are dead when the config was written,
-        // so dies that turn out not to fit are leased.
+        // When the config was written, nobody knew which dies would shrink, which ranges are dead, or
+        // whether this kernel can page. So dies that turn out not to fit are leased.
         let is_optional = !self.machine.findings.dead.is_empty()
+            || self.config.pages()
             || !self.machine.shrinking.is_empty()
                 && self.config.resident == Some(Resident::All(true));
         let seats = match self.seat_together(&wanted, rules) {
@@ -63,6 +64,13 @@ impl Layout {
             }
         }
         Ok(())
+    }
+
+    /// Whether they all fit at once, so that paging would gain nothing.
+    pub(super) fn holds_every_swapped_die(&self, rules: Rules) -> bool {
+        let swapped = self.swapped_dies().map(|die| die.index);
+        let usable: Vec<_> = swapped.filter(|&die| self.hindrance(die).is_none()).collect();
+        self.seat_together(&usable, rules).is_some()
     }
 
     fn misfit(&self, wanted: &[DieIndex], rules: Rules) -> ResidentError {
@@ -102,7 +110,7 @@ impl Layout {
         steps: &mut std::ops::Range<usize>,
     ) -> bool {
         let Some((&die, rest)) = dies.split_first() else { return true };
-        let mut choices: Vec<_> = self.seats_for(die, Mode::default()).iter().collect();
+        let mut choices: Vec<_> = self.seats_for(die, Access::Driver).iter().collect();
         choices.sort_by_key(|seat| rules >= Rules::Third && !self.machine.declares(seat.slots));
         for seat in choices {
             if steps.next().is_some() && self.fits(seats, seat) {

@@ -6,7 +6,7 @@ use super::denial::invalid;
 use super::state::State;
 use super::{Answer, Ask, Caller, Denial, Engine, Kind, Outcome, Task, Wish};
 use crate::schedule::{Lease, Request, Stage, Tenure, check_free_after, check_possible};
-use crate::seating::need::{Mode, Need};
+use crate::seating::need::Need;
 use crate::{ClientId, LeaseId};
 
 impl Engine {
@@ -105,21 +105,15 @@ impl Engine {
     }
 
     fn check_ask(&self, caller: &Caller, ask: Ask) -> Result<Request, Denial> {
-        let shared = ask.kind == Kind::SharedJob;
         if ask.limit == Some(Duration::ZERO) {
             return invalid("a time limit of zero leaves no time; leave it out for no limit");
         }
-        if shared && ask.limit.is_some() {
-            return invalid("a shared lease lasts as long as its job, so it takes no limit_ms");
-        }
         let (mut need, spill_of) = match ask.wish {
-            Wish::Dies(want, access) => (Need::new(want, Mode { access, shared }), None),
+            Wish::Dies(want, access) => (Need::new(want, access), None),
             Wish::Spill(id, dies) => {
                 let base = self.active_lease_of(caller, id)?;
-                if shared || ask.kind == Kind::Kept || ask.release == Some(id) {
-                    return invalid(format!(
-                        "spill takes no share or keep, nor a release of lease {id}"
-                    ));
+                if ask.kind == Kind::Kept || ask.release == Some(id) {
+                    return invalid(format!("spill takes no keep, nor a release of lease {id}"));
                 }
                 if let Some(first) = base.spill_of {
                     return invalid(format!(
@@ -160,9 +154,9 @@ impl Engine {
         let leases = || self.scheduler.leases().filter(|it| it.holder.uid == uid).filter(stays);
         let waiting = self.scheduler.queued_by(uid);
         let dies = || {
-            let held = leases().filter(|lease| !lease.mode.shared).map(|lease| lease.seats.len());
+            let held = leases().map(|lease| lease.seats.len());
             let asked = (self.scheduler.queue().chain([request]))
-                .filter(|other| other.holder.uid == uid && !other.need.mode.shared)
+                .filter(|other| other.holder.uid == uid)
                 .map(|other| other.need.want.count(self.layout()));
             held.chain(asked).fold(0, usize::saturating_add)
         };

@@ -13,8 +13,6 @@ use crate::seating::need::Access;
 
 /// How long a kill or an unbind may take before the slots count as quarantined.
 const UNBIND_LIMIT: Duration = Duration::from_secs(5);
-/// How often dies that will not route are tried, before their driver cleans up without them.
-const LAST_ROUTE_TRIES: u8 = 3;
 const KILL_POLL: Duration = Duration::from_millis(10);
 const NOW: Duration = Duration::ZERO;
 
@@ -70,9 +68,9 @@ impl Engine {
     /// Marks a lease and its overflow tiers as over. The work follows at its deadline.
     pub(super) fn end(&mut self, id: LeaseId) {
         let Some(state) = self.states.get(&id) else { return };
-        let has_driver = self.lease(id).mode.access != Access::Raw;
         let step = match *state {
             State::Ending { .. } => return,
+            State::Unseated { .. } => return self.enter(id, State::Unseated { is_over: true }),
             State::Granted { client } => {
                 self.answer(client, Err(Denial::EndedEarly(id)));
                 return self.drop_unused(id);
@@ -81,15 +79,10 @@ impl Engine {
                 self.answer(client, Err(Denial::EndedEarly(id)));
                 EndStep::Attaching { until }
             }
-            State::Parked { .. } if has_driver => EndStep::Parked,
-            _ if has_driver && self.lease(id).mode.shared => {
-                EndStep::Routing { at: NOW, failures: 0 }
-            }
             _ => EndStep::Revoking { at: NOW },
         };
         self.scheduler.update(id, |lease| (lease.expires, lease.quarantine) = (None, None));
         self.enter_end_step(id, step);
-        self.look_for_rivals();
         let tiers = self.scheduler.leases().filter(|lease| lease.spill_of == Some(id));
         tiers.map(|tier| tier.id).collect::<Vec<_>>().into_iter().for_each(|tier| self.end(tier));
     }
@@ -107,11 +100,6 @@ impl Engine {
 
     pub(super) fn go_on_ending(&mut self, id: LeaseId, step: EndStep) {
         match step {
-            EndStep::Parked => {
-                self.swaps += 1;
-                self.route_for_cleanup(id, 0);
-            }
-            EndStep::Routing { failures, .. } => self.route_for_cleanup(id, failures),
             // A journal that fails is tried again, and must not keep a holder on its dies.
             EndStep::Attaching { .. } | EndStep::Revoking { .. } => {
                 self.save(move |engine, _| match engine.lease(id).is_doomed {
@@ -122,7 +110,7 @@ impl Engine {
             EndStep::Killing { until, .. } => self.kill(id, until),
             EndStep::Detaching { .. } => {
                 let lease = self.lease(id);
-                let suspicion = match lease.mode.access {
+                let suspicion = match lease.access {
                     Access::Vfio => {
                         format!("a VFIO descriptor or mapping of {} is still open", lease.holder)
                     }
@@ -134,24 +122,6 @@ impl Engine {
                 self.quarantine(id, suspicion, true);
             }
         }
-    }
-
-    /// The job is thawed though it is empty, since a restart takes a frozen job to be parked.
-    fn route_for_cleanup(&mut self, id: LeaseId, failures: u8) {
-        self.change(self.lease(id).seats.clone(), move |engine, routed| match routed {
-            Err(failure) if failures + 1 < LAST_ROUTE_TRIES => {
-                let step = EndStep::Routing { at: engine.now + RETRY, failures: failures + 1 };
-                engine.retry_later(id, step, &failure);
-            }
-            // Routed or not, no other die is at its addresses.
-            _ => engine.perform(Task::Thaw(id), move |engine, thawed| match thawed {
-                Ok(_) => engine.enter_end_step(id, EndStep::Revoking { at: NOW }),
-                Err(failure) => {
-                    let step = EndStep::Routing { at: engine.now + RETRY, failures };
-                    engine.retry_later(id, step, &failure);
-                }
-            }),
-        });
     }
 
     /// Its dies stay routed meanwhile, since a driver cleans up for a process that dies.
@@ -191,19 +161,20 @@ impl Engine {
         if let Err(failure) = outcome {
             return self.end_again_later(id, &failure);
         }
-        let was_parked = self.scheduler.is_parked(id);
         let Some(mut lease) = self.scheduler.end(id) else { return };
         let releasers = self.take_releasers(id);
         self.states.remove(&id);
-        let mut seats = if was_parked { Vec::new() } else { lease.seats.clone() };
+        let mut seats = lease.seats.clone();
         seats.retain(|seat| !self.scheduler.seating().idle().any(|idle| idle == seat));
         self.save(move |engine, saved| {
             engine.park(seats, move |engine, parked| {
                 if let Err(failure) = parked {
-                    (lease.mode.access, lease.nodes, lease.lingers) =
-                        (Access::Raw, Vec::new(), false);
+                    (lease.access, lease.nodes, lease.lingers) = (Access::Raw, Vec::new(), false);
                     assert!(engine.scheduler.reinstate(lease), "nothing has taken its seats since");
-                    engine.enter(id, State::Ending { step: EndStep::Parked, releasers });
+                    engine.enter(
+                        id,
+                        State::Ending { step: EndStep::Revoking { at: NOW }, releasers },
+                    );
                     return engine.end_again_later(id, &failure);
                 }
                 log!(log_level(&lease), "ended {lease}");
@@ -219,11 +190,7 @@ impl Engine {
     }
 
     pub(super) fn end_again_later(&mut self, id: LeaseId, failure: &Failure) {
-        self.retry_later(id, EndStep::Revoking { at: self.now + RETRY }, failure);
-    }
-
-    fn retry_later(&mut self, id: LeaseId, step: EndStep, failure: &Failure) {
-        self.enter_end_step(id, step);
+        self.enter_end_step(id, EndStep::Revoking { at: self.now + RETRY });
         self.quarantine(id, failure.to_string(), false);
     }
 

@@ -23,8 +23,6 @@ pub enum Event {
     ForceRelease(Caller, LeaseId),
     /// The holder of a tied job has died.
     Orphaned(LeaseId),
-    /// Says that a job has work which the executor cannot see.
-    Wake(Caller, LeaseId),
     Prefetch(ClientId, Vec<DieIndex>),
     Disconnected(ClientId),
     /// The grant never reached its client, so nobody would release the lease.
@@ -32,10 +30,8 @@ pub enum Event {
     /// The engine's deadline has come. A tick makes one grant or one prefetch at most, and no other
     /// event makes any, so clients are served between searches.
     Tick,
-    /// A job may have frozen, or lost its last process.
+    /// A job may have lost its last process.
     JobChanged(LeaseId),
-    /// A job that was asleep has work.
-    Woken(LeaseId),
     /// Something other than barswap may have written registers, as the kernel does in a rescan.
     Disturbed,
     /// A lease's dies were found not to answer while they were in use.
@@ -46,7 +42,6 @@ pub enum Event {
     /// An attach is getting on, and so is given more time.
     Progressed(LeaseId),
     Attached(LeaseId, Result<Attachment, Failure>),
-    Secured(LeaseId, Result<(), Failure>),
     /// Why a detach is waiting.
     Blocked(LeaseId, String),
     Detached(LeaseId, Result<(), Failure>),

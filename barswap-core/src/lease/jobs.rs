@@ -3,7 +3,6 @@
 use log::{error, warn};
 
 use super::denial::invalid;
-use super::state::State;
 use super::{Answer, Caller, Denial, Engine, Failure, Kind, Outcome, Task};
 use crate::schedule::{JobTerms, Stage, Tenure};
 use crate::{ClientId, LeaseId};
@@ -33,9 +32,8 @@ impl Engine {
 
     fn check_joinable(&self, caller: &Caller, id: LeaseId) -> Result<(), Denial> {
         let lease = self.active_lease_of(caller, id)?;
-        match (Kind::of(lease), &self.states[&id]) {
-            (Kind::Tied, _) if lease.expires.is_none() => Ok(()),
-            (_, State::Unjoined { .. }) => Ok(()),
+        match Kind::of(lease) {
+            Kind::Tied if lease.expires.is_none() => Ok(()),
             _ => invalid(format!(
                 "lease {id} cannot be joined: it is reserved or kept, has a time limit, or has its job"
             )),
@@ -45,16 +43,8 @@ impl Engine {
     fn on_joined(&mut self, client: ClientId, id: LeaseId, joined: Result<(), Failure>) {
         if joined.is_err() {
             self.end(id);
-        } else if self.lease(id).mode.shared {
-            self.enter(id, State::Running { since: self.now, look_at: None });
-            self.look_for_rivals();
         }
         self.answer(client, joined.map(|()| Answer::Done).map_err(Denial::from));
-    }
-
-    pub(super) fn on_join_overdue(&mut self, id: LeaseId) {
-        warn!("no process has joined shared lease {id}");
-        self.end(id);
     }
 
     pub(super) fn on_cut_off(&mut self, id: LeaseId) {
@@ -82,18 +72,15 @@ impl Engine {
         }
     }
 
-    /// Ends a lease once its last process has gone, and parks one once its job has frozen.
+    /// Ends a lease once its last process has gone.
     pub(super) fn check_job(&mut self, id: LeaseId) {
         if self.scheduler.lease(id).is_none_or(|lease| lease.tenure != Tenure::Job) {
             return;
         }
-        self.perform(Task::CheckJob(id), move |engine, seen| match (seen, &engine.states[&id]) {
-            (Ok(Outcome::Empty), _) => engine.end(id),
-            (seen, &State::Freezing { exit, is_secured, .. }) => {
-                engine.go_on_parking(id, seen, exit, is_secured);
-            }
-            (Err(failure), _) => error!("lease {id}: {failure}"),
-            (Ok(_), _) => {}
+        self.perform(Task::CheckJob(id), move |engine, seen| match seen {
+            Ok(Outcome::Empty) => engine.end(id),
+            Ok(_) => {}
+            Err(failure) => error!("lease {id}: {failure}"),
         });
     }
 }

@@ -5,8 +5,9 @@ use std::time::Duration;
 use log::{error, info};
 
 use super::routes::Then;
-use super::state::{Rest, State};
-use super::{Engine, Outcome, RETRY, Task};
+use super::state::State;
+use super::{Engine, Failure, Outcome, RETRY, Task};
+use crate::LeaseId;
 use crate::schedule::{Lease, Stage, Tenure};
 use crate::seating::need::Access;
 
@@ -18,7 +19,7 @@ pub struct Misfit(pub Box<Lease>);
 pub fn outlives_the_daemon(lease: &Lease) -> bool {
     match lease.stage {
         Stage::Granted => false,
-        _ if lease.mode.access != Access::Raw || lease.tenure == Tenure::Job => true,
+        _ if lease.access != Access::Raw || lease.tenure == Tenure::Job => true,
         stage => stage == Stage::Active && lease.tenure == Tenure::Reserved,
     }
 }
@@ -27,58 +28,64 @@ impl Engine {
     /// The leases that a restart must find. It revokes the windows of every other die, and parks it.
     pub fn journalled(&self) -> impl Iterator<Item = &Lease> {
         let is_over = |lease: &Lease| {
-            lease.stage == Stage::Ending && lease.mode.access == Access::Raw && !lease.is_doomed
+            lease.stage == Stage::Ending && lease.access == Access::Raw && !lease.is_doomed
         };
         self.scheduler.leases().filter(move |lease| outlives_the_daemon(lease) && !is_over(lease))
     }
 
     /// Takes up the leases that [outlived](outlives_the_daemon) an earlier engine, before any
-    /// event. Turns are not journalled, so each comes with what its job is: `Frozen` if it may be
-    /// parked, and otherwise `Running` or `Empty`.
+    /// event. Each comes with what its job is: `Running` or `Empty`. One whose slots an earlier one
+    /// in the list has waits for them.
     ///
     /// # Errors
-    /// If a lease's seats are not in this layout, or are taken.
-    pub fn take_up(
-        &mut self,
-        mut leases: Vec<(Lease, Outcome)>,
-        now: Duration,
-    ) -> Result<(), Misfit> {
+    /// If a lease's seats are not in this layout.
+    pub fn take_up(&mut self, leases: Vec<(Lease, Outcome)>, now: Duration) -> Result<(), Misfit> {
         self.now = now;
-        let is_over = |(lease, job): &(Lease, Outcome)| {
-            let is_tied = matches!(lease.tenure, Tenure::Connection(_));
-            is_tied || lease.stage != Stage::Active || *job == Outcome::Empty
-        };
-        // If the journal was behind, one that is over may have given its turn to another.
-        leases.sort_by_key(is_over);
         let mut over = Vec::new();
-        for (is_over, (mut lease, job)) in leases.into_iter().map(|it| (is_over(&it), it)) {
-            let (id, is_shared) = (lease.id, lease.mode.shared);
+        for (mut lease, job) in leases {
+            let is_tied = matches!(lease.tenure, Tenure::Connection(_));
+            if is_tied || lease.stage != Stage::Active || job == Outcome::Empty {
+                over.push(lease.id);
+            }
             // Connections are numbered afresh, and this one is nobody's.
-            if let Tenure::Connection(_) = lease.tenure {
+            if is_tied {
                 lease.tenure = Tenure::Reserved;
             }
             lease.quarantine = None;
-            let is_frozen = is_shared && job == Outcome::Frozen;
-            let state = if !is_frozen && self.scheduler.reinstate(lease.clone()) {
-                // The last daemon may have died while freezing it.
-                let thawing = State::Thawing { retry_at: Duration::ZERO };
-                if is_shared { thawing } else { State::Held { recalled_until: None } }
-            } else if is_shared
-                && (is_frozen || is_over)
-                && self.scheduler.reinstate_parked(lease.clone())
-            {
-                State::Parked(Rest::Waiting)
-            } else {
-                return Err(Misfit(lease.into()));
-            };
-            self.enter(id, state);
-            if is_over {
-                over.push(id);
+            if self.scheduler.reinstate(lease.clone()) {
+                self.enter(lease.id, State::Held { recalled_until: None });
+                continue;
             }
+            lease.quarantine = Some("it is parked until the leases in its slots have ended".into());
+            if !self.scheduler.reinstate_unseated(lease.clone()) {
+                return Err(Misfit(lease.into()));
+            }
+            self.enter(lease.id, State::Unseated { is_over: false });
         }
         over.extend(self.states.keys().filter(|&&id| self.has_lost_its_base(id)));
         over.into_iter().for_each(|id| self.end(id));
         Ok(())
+    }
+
+    /// Lets a lease that was unseated go on, now that the scheduler has given it its slots.
+    pub(super) fn on_seated(&mut self, id: LeaseId) {
+        let is_over = self.lease(id).stage == Stage::Ending;
+        let go_on = move |engine: &mut Self, handed_over: Result<(), Failure>| {
+            engine.scheduler.update(id, |lease| lease.quarantine = None);
+            engine.enter(id, State::Held { recalled_until: None });
+            if let Err(failure) = handed_over {
+                engine.doom(id, &failure.to_string());
+            } else if !is_over {
+                return;
+            }
+            engine.end(id);
+        };
+        self.route(id, move |engine, routed| match routed {
+            Ok(()) => {
+                engine.perform(Task::HandOver(id), move |engine, it| go_on(engine, it.map(drop)))
+            }
+            failed => go_on(engine, failed),
+        });
     }
 
     /// A save that fails is tried again until one works.

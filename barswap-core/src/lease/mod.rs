@@ -1,46 +1,34 @@
 //! The life of every lease, as a pure machine: events go in, and actions come out.
 //!
 //! ```text
-//!  Granted --> Routing --> Attaching --+--> Held ------------------------------+
-//!                                      |                                       |
-//!                                      +--> Unjoined --> Running <-- Thawing   |
-//!                                           (shared)        |           ^      v
-//!                                     Securing <------> Freezing --> Parked   Ending --> gone
-//!                                                                       |
-//!                                                                     Stuck
+//!  Granted --> Routing --> Attaching --> Held --> Ending --> gone
 //! ```
 //!
 //! Any state can lead to `Ending`. A task that fails never frees a slot: the lease is put in
 //! quarantine, and the task is tried again. One task is out at a time, and the engine goes on only
 //! when it has heard the outcome, so it never believes in a route that the hardware refused.
 
-mod account;
 mod asking;
 mod denial;
 mod ending;
 mod event;
 mod jobs;
 mod journal;
-mod pace;
 mod recall;
 mod routes;
 mod starting;
 mod state;
 mod task;
-mod turns;
-mod waking;
 
 use std::collections::{BTreeMap, VecDeque};
 use std::time::Duration;
 
-pub use account::{Account, Activity};
 pub use denial::Denial;
 pub use event::{Action, Answer, Ask, Attachment, Caller, Event, Wish};
 pub use journal::{Misfit, outlives_the_daemon};
 pub use state::Kind;
 pub use task::{Executor, Failure, Outcome, Task};
 
-use self::pace::Pace;
 use self::state::State;
 use crate::layout::{Layout, Seat};
 use crate::pci::BarId;
@@ -85,10 +73,6 @@ pub struct Engine {
     /// When to try the journal again, if it is behind.
     save_at: Option<Duration>,
     should_review_recalls: bool,
-    pace: Pace,
-    /// When the turn that last ended began to, until the next begins.
-    change_began: Option<Duration>,
-    accounts: BTreeMap<LeaseId, Account>,
     swaps: u64,
     grants: u64,
 }
@@ -98,7 +82,6 @@ impl Engine {
     /// [scheduler's](Engine::scheduler) seating.
     pub fn new(layout: Layout, next_lease: LeaseId, own: Holder) -> Self {
         Self {
-            pace: Pace::new(layout.config().fixed_slice()),
             scheduler: Scheduler::new(layout, next_lease),
             states: BTreeMap::new(),
             own,
@@ -114,8 +97,6 @@ impl Engine {
             needs_repair: false,
             save_at: None,
             should_review_recalls: false,
-            change_began: None,
-            accounts: BTreeMap::new(),
             swaps: 0,
             grants: 0,
         }
@@ -145,8 +126,6 @@ impl Engine {
                 let hinted = self.scheduler.hint(client, dies);
                 self.answer(client, hinted.map(|()| Answer::Done).map_err(Denial::from));
             }
-            Event::Wake(caller, id) => self.on_wake(&caller, id),
-            Event::Woken(id) => self.on_woken(id),
             Event::Disturbed => self.on_disturbed(),
             Event::Disconnected(client) => self.on_disconnected(client),
             Event::Unclaimed(id) => self.end(id),
@@ -154,7 +133,6 @@ impl Engine {
             Event::CutOff(id) => self.on_cut_off(id),
             Event::Progressed(id) => self.on_progressed(id),
             Event::Attached(id, attachment) => self.on_attached(id, attachment),
-            Event::Secured(id, outcome) => self.on_secured(id, outcome),
             Event::Blocked(id, reason) => self.quarantine(id, reason, true),
             Event::Detached(id, outcome) => self.on_detached(id, outcome),
         }
@@ -199,11 +177,6 @@ impl Engine {
         self.scheduler.lease(id).expect("the lease has not been forgotten")
     }
 
-    /// Whether a shared lease must have its turn before its dies can be reached.
-    pub fn is_parked(&self, id: LeaseId) -> bool {
-        self.scheduler.is_parked(id) || matches!(self.states.get(&id), Some(State::Stuck { .. }))
-    }
-
     /// The client who is waiting for a lease's dies to be made ready.
     pub fn awaiting(&self, id: LeaseId) -> Option<ClientId> {
         match self.states.get(&id)? {
@@ -241,14 +214,12 @@ impl Engine {
         let is_due = |time: Option<Duration>| time.is_some_and(|time| time <= began);
         if let Some(seat) = self.next_displaced() {
             self.park_displaced(seat);
+        } else if let Some(id) = self.scheduler.seat_next() {
+            self.on_seated(id);
         } else if let Some(id) = self.scheduler.next_expiry(began) {
             self.end(id);
         } else if let Some((&id, _)) = self.states.iter().find(|(_, it)| is_due(it.deadline())) {
             self.on_deadline(id);
-        } else if let Some(id) = self.scheduler.next_turn() {
-            self.begin_turn(id);
-        } else if let Some(id) = self.next_dozing() {
-            self.watch_sleep(id);
         } else if let Some((caller, request)) = self.arrivals.pop_front() {
             self.enqueue(&caller, request);
         } else if is_due(self.save_at) {
@@ -284,16 +255,11 @@ impl Engine {
 
     fn on_deadline(&mut self, id: LeaseId) {
         match self.states[&id] {
-            State::Granted { .. } | State::Routing => unreachable!("it has no deadline"),
+            State::Granted { .. } | State::Unseated { .. } | State::Routing => {
+                unreachable!("it has no deadline")
+            }
             State::Attaching { .. } => self.on_attach_overdue(id),
             State::Held { .. } => self.on_recall_overdue(id),
-            State::Unjoined { .. } => self.on_join_overdue(id),
-            State::Running { since, .. } => self.watch_turn(id, since),
-            State::Freezing { .. } => self.check_job(id),
-            State::Securing { .. } => self.on_secured(id, Err(Failure("no answer".into()))),
-            State::Parked(rest) => self.on_rest_over(id, rest),
-            State::Stuck { .. } => self.begin_turn(id),
-            State::Thawing { .. } => self.thaw(id, Duration::ZERO),
             State::Ending { step, .. } => self.go_on_ending(id, step),
         }
     }
@@ -301,8 +267,6 @@ impl Engine {
     /// The one place where a lease's state changes, and its record with it.
     fn enter(&mut self, id: LeaseId, state: State) {
         self.scheduler.update(id, |lease| lease.stage = state.stage());
-        self.scheduler.set_resting(id, state.is_resting());
-        self.note_activity(id, &state);
         self.states.insert(id, state);
     }
 

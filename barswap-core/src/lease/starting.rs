@@ -7,14 +7,12 @@ use log::{Level, error, log};
 use super::state::{EndStep, State};
 use super::{Answer, Attachment, Engine, Failure, Kind, Outcome, Task};
 use crate::schedule::{Lease, Stage};
-use crate::seating::need::Mode;
+use crate::seating::need::Access;
 use crate::text::named;
 use crate::{ClientId, LeaseId};
 
 /// How long a driver may take to load and bind.
 const ATTACH_LIMIT: Duration = Duration::from_secs(120);
-/// How long a shared lease may hold up the others before a process joins it.
-const JOIN_LIMIT: Duration = Duration::from_secs(10);
 
 impl Engine {
     pub(super) fn on_granted(&mut self, client: ClientId, id: LeaseId) {
@@ -25,19 +23,11 @@ impl Engine {
         }
         self.perform(Task::Check(id), move |engine, checked| match checked {
             Err(cause) => engine.fail_start(client, id, &cause),
-            // Its number shows in `status` while it waits for its turn, and must not come again.
-            Ok(_) if engine.lease(id).mode.shared => {
-                engine.save(move |engine, saved| match saved {
-                    Ok(()) => engine.look_for_rivals(),
-                    Err(cause) => engine.fail_start(client, id, &cause),
-                })
-            }
             Ok(_) => engine.start(client, id),
         });
     }
 
-    /// The scheduler has routed a lease for the first time.
-    pub(super) fn start(&mut self, client: ClientId, id: LeaseId) {
+    fn start(&mut self, client: ClientId, id: LeaseId) {
         self.enter(id, State::Routing);
         self.save(move |engine, saved| match saved {
             Err(cause) => engine.fail_start(client, id, &cause),
@@ -109,11 +99,7 @@ impl Engine {
             if let Err(cause) = handed {
                 return engine.fail_start(client, id, &cause);
             }
-            let state = match Kind::of(engine.lease(id)) {
-                Kind::SharedJob => State::Unjoined { until: engine.now + JOIN_LIMIT },
-                _ => State::Held { recalled_until: None },
-            };
-            engine.enter(id, state);
+            engine.enter(id, State::Held { recalled_until: None });
             engine.save(move |engine, saved| match saved {
                 Ok(()) => engine.announce(client, id),
                 Err(cause) => engine.fail_start(client, id, &cause),
@@ -149,6 +135,7 @@ impl Engine {
 
 /// A program may take thousands of raw leases a second, which would flood the log.
 pub(super) fn log_level(lease: &Lease) -> Level {
-    let is_brief = lease.mode == Mode::RAW && matches!(Kind::of(lease), Kind::Tied | Kind::Kept);
+    let is_brief =
+        lease.access == Access::Raw && matches!(Kind::of(lease), Kind::Tied | Kind::Kept);
     if is_brief { Level::Debug } else { Level::Info }
 }

@@ -18,14 +18,11 @@ pub enum Kind {
     Kept,
     /// The end of its job's last process.
     Job,
-    /// The same. It takes turns on its slots.
-    SharedJob,
 }
 
 impl Kind {
     pub fn of(lease: &Lease) -> Self {
         match lease.tenure {
-            _ if lease.mode.shared => Self::SharedJob,
             Tenure::Job => Self::Job,
             Tenure::Reserved => Self::Reserved,
             Tenure::Connection(_) if lease.kept => Self::Kept,
@@ -35,55 +32,18 @@ impl Kind {
 }
 
 pub(super) enum State {
-    /// Nothing has been done for it. A shared lease waits here for its first turn.
+    /// Nothing has been done for it.
     Granted { client: ClientId },
+    /// It comes from the journal, and another lease has its slots. It can end only once it has them.
+    Unseated { is_over: bool },
     /// It is being journalled and routed.
     Routing,
     /// Its drivers are being bound.
     Attaching { client: ClientId, until: Duration },
-    /// In use, and not shared. A kept lease that is recalled ends at that time, in use or not.
+    /// In use. A kept lease that is recalled ends at that time, in use or not.
     Held { recalled_until: Option<Duration> },
-    /// Shared, but with no process yet that could be frozen, so it cannot be parked.
-    Unjoined { until: Duration },
-    /// It has its turn. It is looked at only while its slots are wanted.
-    Running { since: Duration, look_at: Option<Duration> },
-    /// Its job has been told to freeze.
-    Freezing { exit: TurnExit, look_at: Duration, is_secured: bool },
-    /// Its keeper is duplicating the frozen job's descriptors.
-    Securing { exit: TurnExit },
-    /// Frozen, with its slots free for others.
-    Parked(Rest),
-    /// Frozen, with dies that can be neither routed nor parked.
-    Stuck { retry_at: Duration },
-    /// Routed, with a job that may be frozen still.
-    Thawing { retry_at: Duration },
     /// It is over, but its holder may still have a way to its dies.
     Ending { step: EndStep, releasers: Vec<Releaser> },
-}
-
-/// A turn that is being ended.
-#[derive(Clone, Copy)]
-pub(super) struct TurnExit {
-    /// When to give up, and let the job run on.
-    pub until: Duration,
-    pub is_asleep: bool,
-}
-
-/// Whether a parked job wants a turn.
-#[derive(Clone, Copy)]
-pub(super) enum Rest {
-    Waiting,
-    /// It was frozen in its sleep. Setting its alarm waits until the next job runs.
-    Dozing,
-    /// Until it is woken, or until its time-out or a look.
-    Asleep {
-        until: Duration,
-        is_look: bool,
-    },
-    /// Its dies would not route.
-    Failed {
-        until: Duration,
-    },
 }
 
 #[derive(Clone, Copy)]
@@ -91,12 +51,6 @@ pub(super) enum EndStep {
     /// The bind that was under way must finish first.
     Attaching {
         until: Duration,
-    },
-    /// Its driver cleans up through its addresses, so it needs one more turn.
-    Parked,
-    Routing {
-        at: Duration,
-        failures: u8,
     },
     /// It is in quarantine from `until` on.
     Killing {
@@ -123,37 +77,22 @@ impl State {
         match self {
             Self::Granted { .. } => Stage::Granted,
             Self::Routing | Self::Attaching { .. } => Stage::Starting,
-            Self::Ending { .. } => Stage::Ending,
-            _ => Stage::Active,
+            Self::Ending { .. } | Self::Unseated { is_over: true } => Stage::Ending,
+            Self::Held { .. } | Self::Unseated { is_over: false } => Stage::Active,
         }
     }
 
     pub fn is_routed(&self) -> bool {
-        use State::*;
-        !matches!(self, Granted { .. } | Routing | Parked { .. } | Stuck { .. } | Ending { .. })
-    }
-
-    pub fn is_resting(&self) -> bool {
-        matches!(self, Self::Parked(rest) if !matches!(rest, Rest::Waiting))
+        matches!(self, Self::Attaching { .. } | Self::Held { .. })
     }
 
     pub fn deadline(&self) -> Option<Duration> {
         match *self {
-            Self::Granted { .. } | Self::Routing | Self::Parked(Rest::Waiting | Rest::Dozing) => {
-                None
-            }
-            Self::Attaching { until: time, .. }
-            | Self::Unjoined { until: time }
-            | Self::Freezing { look_at: time, .. }
-            | Self::Securing { exit: TurnExit { until: time, .. } }
-            | Self::Parked(Rest::Asleep { until: time, .. } | Rest::Failed { until: time })
-            | Self::Stuck { retry_at: time }
-            | Self::Thawing { retry_at: time } => Some(time),
-            Self::Held { recalled_until: time } | Self::Running { look_at: time, .. } => time,
+            Self::Granted { .. } | Self::Unseated { .. } | Self::Routing => None,
+            Self::Attaching { until, .. } => Some(until),
+            Self::Held { recalled_until } => recalled_until,
             Self::Ending { step, .. } => match step {
-                EndStep::Parked => None,
                 EndStep::Attaching { until: at }
-                | EndStep::Routing { at, .. }
                 | EndStep::Killing { at, .. }
                 | EndStep::Revoking { at } => Some(at),
                 EndStep::Detaching { until } => until,

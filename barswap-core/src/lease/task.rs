@@ -31,23 +31,12 @@ pub enum Task {
     /// Make its job, for this process to join.
     OpenJob(LeaseId, Holder),
     AddProcess(LeaseId, i32),
-    /// `Empty`, `Frozen` or `Running`.
+    /// `Empty` or `Running`.
     CheckJob(LeaseId),
-    /// `Running` or `Asleep`. If it is asleep, note what would wake it.
-    CheckWork(LeaseId),
-    /// For a job that was then frozen: `Running` if it has woken since, and otherwise `Sleeps`.
-    /// `Event::Woken` follows when it has work.
-    Watch(LeaseId),
     /// `Processes` or `Empty`.
     ListJob(LeaseId),
     /// Send each process SIGKILL. The outcome is that of `ListJob`.
     Kill(LeaseId),
-    Freeze(LeaseId),
-    /// Have its keeper duplicate the frozen job's GPU descriptors. `Underway`. That fails if a
-    /// process outside the job has one of its dies open.
-    Secure(LeaseId),
-    /// Have its keeper let go, and its job run.
-    Thaw(LeaseId),
     /// `Leases`: the kept ones that are put down.
     ReadFlags,
     /// Recall these kept leases and no others. `Leases`: those that now cannot be picked up.
@@ -67,15 +56,7 @@ pub enum Outcome {
     /// It has begun, and an event of its own will say how it ends.
     Underway,
     Empty,
-    /// No process of the job can run.
-    Frozen,
     Running,
-    Asleep,
-    /// Until its first time-out. If it is not watched, it may get work that nobody tells of.
-    Sleeps {
-        until: Option<Duration>,
-        is_watched: bool,
-    },
     /// Their names, for a message.
     Processes(String),
     Leases(BTreeSet<LeaseId>),

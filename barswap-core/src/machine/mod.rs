@@ -44,6 +44,9 @@ pub struct Machine {
     pub shrinking: BTreeMap<PciAddress, Shrinking>,
     #[serde(default, skip_serializing_if = "Findings::is_empty")]
     pub findings: Findings,
+    /// Why its kernel cannot page, where barswapd has tried to.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub paging_obstacle: Option<String>,
 }
 
 /// What came of trying to shrink a BAR.

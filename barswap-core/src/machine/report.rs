@@ -51,7 +51,7 @@ pub struct Facts {
     /// Functions that have fallen off the bus.
     pub lost: BTreeSet<PciAddress>,
     pub resizable: Vec<ResizableBar>,
-    /// The running programs that would touch parked dies.
+    /// The running programs that would hold leased dies open.
     pub watchers: Option<BTreeSet<String>>,
     /// What the report calls a function whose id it does not give. Such an id is 0000:0000.
     pub names: BTreeMap<PciAddress, String>,

@@ -81,7 +81,12 @@ fn make_printable(report: &mut Report) {
     let drivers = report.machine.devices.iter_mut().flat_map(|device| &mut device.driver);
     let options = facts.pci_options.iter_mut().flatten();
     let named = facts.names.values_mut().chain(facts.unavailable.values_mut());
-    for text in drivers.chain(options).chain(&mut facts.lockdown).chain(named) {
+    for text in drivers
+        .chain(options)
+        .chain(&mut facts.lockdown)
+        .chain(named)
+        .chain(&mut report.machine.paging_obstacle)
+    {
         *text = printable(text);
     }
     for shrinking in report.machine.shrinking.values_mut() {

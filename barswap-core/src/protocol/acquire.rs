@@ -31,7 +31,7 @@ pub struct Acquire {
     pub wait_ms: Option<i64>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub access: Option<Access>,
-    /// Whether to take turns on the slots. Such a lease must be joined.
+    /// It changes nothing: where dies are paged, every lease shares the slots.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub share: Option<bool>,
     /// The slot at which the dies must start.
@@ -62,17 +62,13 @@ impl TryFrom<Acquire> for Ask {
 
     fn try_from(call: Acquire) -> Result<Self, Fault> {
         let invalid = |message| Err(FaultKind::InvalidRequest.saying(message));
-        let kind = match [call.share, call.reserve, call.keep].map(|flag| flag == Some(true)) {
-            [false, false, false] => Kind::Tied,
-            [true, false, false] => Kind::SharedJob,
-            [false, true, false] => Kind::Reserved,
-            [false, false, true] => Kind::Kept,
-            [_, _, true] => {
-                return invalid(
-                    "a kept lease lasts until it is recalled, so it takes no share or reserve",
-                );
+        let kind = match [call.reserve, call.keep].map(|flag| flag == Some(true)) {
+            [false, false] => Kind::Tied,
+            [true, false] => Kind::Reserved,
+            [false, true] => Kind::Kept,
+            [true, true] => {
+                return invalid("a kept lease lasts until it is recalled, so it takes no reserve");
             }
-            _ => return invalid("a shared lease lasts as long as its job, so it takes no reserve"),
         };
         let access = call.access.unwrap_or_default();
         let wish = match (call.spill, call.card, call.dies, call.count) {

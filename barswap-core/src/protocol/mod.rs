@@ -165,7 +165,7 @@ pub struct Release {
     pub force: Option<bool>,
 }
 
-/// The parameters of `Reserve` and `Wake`, and the least of `Release` and `Join`.
+/// The parameters of `Reserve`, and the least of `Release` and `Join`.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct NamedLease {
@@ -220,7 +220,7 @@ impl Grant {
         };
         Self {
             lease: lease.id,
-            access: lease.mode.access,
+            access: lease.access,
             dies: lease.seats.iter().filter_map(window).collect(),
             windows: None,
             clearing: None,

@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 
 use super::Clearing;
 use crate::config::Backend;
-use crate::lease::{Account, Activity, Engine};
+use crate::lease::Engine;
 use crate::machine::Shrinking;
 use crate::machine::findings::DeadRange;
 use crate::pci::{Link, PciAddress, PciId};
@@ -14,7 +14,7 @@ use crate::protocol::{Grant, Window};
 use crate::schedule::{Holder, Scheduler, Stage, Tenure};
 use crate::seating::capacity::Capacity;
 use crate::seating::need::Access;
-use crate::{CardIndex, DieIndex, LeaseId, SlotIndex};
+use crate::{CardIndex, DieIndex, LeaseId, Range, SlotIndex};
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[non_exhaustive]
@@ -25,7 +25,10 @@ pub struct Status {
     /// Whether the kernel module is loaded.
     pub module: bool,
     pub capacity: Capacity,
+    /// Each paged die has one of its own, at its far address.
     pub slots: Vec<SlotStatus>,
+    /// There if any die is paged.
+    pub paging: Option<PagingStatus>,
     /// The ranges that have failed a trial, and so hold no slot.
     #[serde(default)]
     pub dead: Vec<DeadRange>,
@@ -83,6 +86,8 @@ pub struct DieStatus {
     /// Whether it has a slot of its own for good, and so is never swapped.
     #[serde(default)]
     pub fixed: bool,
+    /// If it is paged, the first of its real slots among those of [`PagingStatus`].
+    pub paged_in: Option<SlotIndex>,
     /// Whether its driver needs barswap's kernel module.
     #[serde(default)]
     pub needs_module: bool,
@@ -98,8 +103,9 @@ pub struct LeaseStatus {
     pub dies: Vec<Window>,
     pub access: Access,
     pub stage: Stage,
+    /// Whether any of its dies is paged.
     pub shared: bool,
-    /// Whether it is shared, and waiting for its turn.
+    /// Whether any of them is paged out at this moment.
     pub parked: bool,
     /// Whether it lasts as long as the processes that joined it.
     pub job: bool,
@@ -111,10 +117,8 @@ pub struct LeaseStatus {
     /// The lease whose overflow tier it is.
     pub spill_of: Option<LeaseId>,
     pub expires_in_ms: Option<u64>,
-    /// Why it keeps its slots, though it or its turn is over.
+    /// Why it keeps its slots, though it is over.
     pub quarantine: Option<String>,
-    /// There for a shared job.
-    pub turns: Option<Turns>,
     pub age_ms: Option<u64>,
     /// The cgroup that its holder asked from.
     pub origin: Option<String>,
@@ -129,9 +133,6 @@ pub struct LeaseStatus {
     /// Those of its job, up to [`MAX_PROCESSES`].
     #[serde(default)]
     pub processes: Vec<Process>,
-    /// Those outside its shared job that have one of its dies open.
-    #[serde(default)]
-    pub outsiders: Vec<Process>,
     /// There while another user's data is being cleared from its dies.
     pub clearing: Option<Clearing>,
 }
@@ -144,42 +145,31 @@ pub struct Process {
     pub command: String,
 }
 
-/// How a shared job has fared, since it began or the daemon did.
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
-#[non_exhaustive]
-pub struct Turns {
-    pub state: Activity,
-    /// The part of the time for which it had its slots, from 0 to 1.
-    pub share: f64,
-    /// The times that it got them back.
-    pub count: u64,
-    /// Those of them that it was given only in case it had work.
-    pub looks: u64,
-    pub routed_us: u64,
-    /// With work to do, and no slots. The present wait is included.
-    pub waited_us: u64,
+/// The real slots that the paged dies go through, and what paging has done since it began.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct PagingStatus {
+    pub slots: Vec<SlotStatus>,
+    #[serde(flatten)]
+    pub counters: PagingCounters,
 }
 
-impl Turns {
-    fn of(account: Account) -> Self {
-        let Account { activity, running, waiting, asleep, turns, looks, .. } = account;
-        let microseconds = |time: Duration| time.as_micros().try_into().unwrap_or(u64::MAX);
-        Self {
-            state: activity,
-            share: running
-                .div_duration_f64((running + waiting + asleep).max(Duration::from_nanos(1))),
-            count: turns,
-            looks,
-            routed_us: microseconds(running),
-            waited_us: microseconds(waiting),
-        }
-    }
-
-    /// How long it waits for a turn, on average.
-    pub fn mean_wait(&self) -> Duration {
-        let waits = self.count + u64::from(self.state == Activity::Waiting);
-        Duration::from_micros(self.waited_us / waits.max(1))
-    }
+/// `kmod/paging/barswap_paging.h` has the same struct.
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
+#[repr(C)]
+pub struct PagingCounters {
+    /// The times that a die was routed, and stayed so.
+    pub swaps: u64,
+    /// The times that one was routed for a single access by the kernel.
+    pub borrows: u64,
+    pub faults: u64,
+    /// The times that a bridge did not keep what was written to it.
+    pub failures: u64,
+    /// The mappings and accesses that paging could not make safe.
+    pub refusals: u64,
+    /// The time that the swaps of processes spent on config accesses.
+    pub gate_ns: u64,
+    /// The rest of their time, without waiting for a turn.
+    pub own_ns: u64,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -208,12 +198,7 @@ impl Status {
     pub fn of_engine(engine: &Engine, capacity: Capacity, now: Duration) -> Self {
         let counters =
             Counters { swaps: engine.swaps(), grants: engine.grants(), ..Counters::default() };
-        let mut status = Self::of(engine.scheduler(), capacity, counters, now);
-        for lease in &mut status.leases {
-            lease.parked = engine.is_parked(lease.lease);
-            lease.turns = engine.account(lease.lease, now).map(Turns::of);
-        }
-        status
+        Self::of(engine.scheduler(), capacity, counters, now)
     }
 
     /// With `simulated` and `module` false: the scheduler knows of neither.
@@ -241,6 +226,21 @@ impl Status {
             .map(|seat| seat.die),
         });
         let machine = layout.machine();
+        let paged_bars = layout.page_table().map_or(&[][..], |table| &table.bars);
+        let home = |die| paged_bars.iter().find(|bar| bar.die == die).map(|bar| bar.real);
+        let mut real_slots = layout.unpaged().slots().to_vec();
+        real_slots.retain(|slot| !layout.slots().contains(slot));
+        let real_slot = |(index, slot): (usize, &Range)| SlotStatus {
+            index: SlotIndex(index),
+            base: slot.start(),
+            size: slot.size(),
+            die: None,
+            companion_of: None,
+        };
+        let paging = layout.page_table().map(|_| PagingStatus {
+            slots: real_slots.iter().enumerate().map(real_slot).collect(),
+            counters: PagingCounters::default(),
+        });
         let die = |&index: &DieIndex| DieStatus {
             index,
             address: layout.inventory().die(index).address,
@@ -256,7 +256,10 @@ impl Status {
                 Some(Shrinking::Failed { reason }) => Some(reason.clone()),
                 _ => None,
             },
-            fixed: layout.is_managed(index) && !layout.is_swapped(index),
+            fixed: layout.is_managed(index) && !layout.unpaged().is_swapped(index),
+            paged_in: home(index)
+                .and_then(|home| real_slots.iter().position(|it| it.overlaps(home)))
+                .map(SlotIndex),
             needs_module: layout.needs_module(index),
             driver: layout.driver_for(index).map(str::to_owned),
             unavailable: layout.hindrance(index).map(ToString::to_string),
@@ -273,24 +276,22 @@ impl Status {
             lease: lease.id,
             holder: lease.holder.clone(),
             dies: Grant::of(layout, lease).dies,
-            access: lease.mode.access,
+            access: lease.access,
             stage: lease.stage,
-            shared: lease.mode.shared,
-            parked: scheduler.is_parked(lease.id),
+            shared: lease.dies().any(|die| layout.is_paged(die)),
+            parked: false,
             job: lease.tenure == Tenure::Job,
             reserved: lease.tenure == Tenure::Reserved,
             kept: lease.kept,
             spill_of: lease.spill_of,
             expires_in_ms: lease.expires.map(|time| milliseconds(time.saturating_sub(now))),
             quarantine: lease.quarantine.clone(),
-            turns: None,
             age_ms: lease.began.map(|time| milliseconds(now.saturating_sub(time))),
             origin: lease.origin.clone(),
             holder_has_gone: false,
             command: lease.job.command.clone(),
             tied: lease.job.tied,
             processes: Vec::new(),
-            outsiders: Vec::new(),
             clearing: None,
         });
         let queue = scheduler.queue().map(|request| WaiterStatus {
@@ -299,7 +300,12 @@ impl Status {
         });
         Self {
             simulated: false,
-            backend: if layout.is_by_kernel() { Backend::Rescan } else { Backend::Direct },
+            backend: match paging {
+                Some(_) => Backend::Paging,
+                None if layout.is_by_kernel() => Backend::Rescan,
+                None => Backend::Direct,
+            },
+            paging,
             module: false,
             capacity,
             slots: slots.collect(),

@@ -5,6 +5,7 @@ pub mod bus;
 mod cache;
 pub mod check;
 pub(crate) mod decode;
+pub mod paging;
 pub mod peer;
 pub mod plan;
 mod target;
@@ -83,9 +84,8 @@ pub fn plan_change(
             seating.routed_seat(die).is_none()
                 && seating.home(die).is_some_and(|it| seats.contains(it))
         };
-        // Nothing behind the gate changes then. A shared lease's low BARs are checked all the same,
-        // since they must answer while it is parked.
-        if !layout.config().allow_shared && siblings.iter().all(is_parked_as_it_is) {
+        // Nothing behind the gate changes then.
+        if siblings.iter().all(is_parked_as_it_is) {
             bus.read(die.address, reg::ID)?;
             nodes.extend(path);
         } else {
@@ -94,10 +94,10 @@ pub fn plan_change(
             dies.insert(seat.die);
         }
     }
-    // A fixed die needs no write, but is granted only if it and its bridges are as they should be.
-    for seat in
-        layout.fixed_seats().filter(|&it| seats.contains(it) && seating.routed().contains(it))
-    {
+    // A fixed or paged die needs no write, but is granted only if it and its bridges are as they
+    // should be.
+    let is_unswapped = |seat: &&Seat| layout.is_managed(seat.die) && !layout.is_swapped(seat.die);
+    for seat in seats.iter().filter(is_unswapped).filter(|seat| seating.routed().contains(seat)) {
         let die = layout.inventory().die(seat.die);
         let path = layout.tree.path(layout.machine(), die);
         needed.extend(path.iter().map(|&node| layout.tree.nodes[node].address));
@@ -173,7 +173,7 @@ pub fn are_parked(bus: &mut dyn Bus, layout: &Layout, seats: &[Seat]) -> bool {
     })
 }
 
-/// Whether the hardware leads to a seat's die. In doubt, it does not.
+/// Whether the hardware leads to a seat's die, or would if it were paged in. In doubt, it does not.
 pub fn is_routed(bus: &mut dyn Bus, layout: &Layout, seat: &Seat) -> bool {
     let Some((bar, window)) = layout.window(seat).filter(|_| layout.is_managed(seat.die)) else {
         return true;
@@ -182,9 +182,10 @@ pub fn is_routed(bus: &mut dyn Bus, layout: &Layout, seat: &Seat) -> bool {
         |device| bus.header(device).ok().filter(|it| *it != Header::ABSENT && it.decodes());
     let forwards = |bridge: Header| {
         let windows = [bridge.prefetch_window().range(), bridge.memory_window().range()];
-        windows.into_iter().flatten().any(|it| it.covers(window))
+        layout.is_paged(seat.die) || windows.into_iter().flatten().any(|it| it.covers(window))
     };
-    header(bar.device).is_some_and(|die| die.bar_address(bar.index) == window.start())
+    header(bar.device)
+        .is_some_and(|die| die.bar_address(bar.index) == layout.real_address(bar, window))
         && layout.machine().ancestors(bar.device).all(|it| header(it.address).is_some_and(forwards))
 }
 

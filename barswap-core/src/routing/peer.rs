@@ -48,6 +48,9 @@ pub fn route(
             from.index, to.index
         ));
     }
+    if layout.forbids_peers() && dies[0] != dies[1] {
+        return relay("peer-to-peer is off while any die is paged".to_owned());
+    }
     let machine = layout.machine();
     for die in dies {
         let address = layout.inventory().die(die).address;
@@ -65,6 +68,9 @@ pub fn route(
                 "die {die} is not routed for you; lease both dies for a peer route"
             ));
         };
+        if layout.is_paged(die) {
+            return relay(format!("die {die} is paged, and no DMA reaches a paged die"));
+        }
         let header = bus.header(bar.device)?;
         if !header.decodes() || header.bar_address(bar.index) != window.start() {
             return relay(format!("die {die} does not answer at {window}; see `dmesg`"));

@@ -10,7 +10,7 @@ pub(crate) fn set_bridge(layout: &Layout, seating: &Seating, node: &Node, header
     let below = |seats: &mut dyn Iterator<Item = &Seat>| {
         Range::hull(seats.filter(|seat| node.dies.contains(&seat.die)).map(Seat::span))
     };
-    let within_card = || below(&mut joined_to_gate(layout, seating, node.dies[0]).iter());
+    let within_card = || below(&mut joined_to_gate(layout, seating, *node.dies.first()?).iter());
     let (open, next) = match node.role {
         Role::Shared => {
             (Range::hull(below(&mut seating.live()).into_iter().chain(node.pinned)), None)
@@ -19,11 +19,12 @@ pub(crate) fn set_bridge(layout: &Layout, seating: &Seating, node: &Node, header
         Role::Inner => (within_card(), None),
     };
     let home = node.dies.first().and_then(|&die| seating.home(die)).map(Seat::span);
-    header.set_prefetch_window(match (open, next.or(home)) {
+    let paged = layout.page_table().and_then(|table| table.first_window(node.address));
+    header.set_prefetch_window(paged.unwrap_or(match (open, next.or(home)) {
         (Some(window), _) => PrefetchWindow::open(window),
         (None, Some(window)) => PrefetchWindow::ready_for(window),
         (None, None) => PrefetchWindow::UNUSED,
-    });
+    }));
     if let Some(&window) = layout.low.windows.get(&node.address) {
         header.set_memory_window(MemoryWindow::new(window));
     } else if node.leads_to_a_die {
@@ -49,7 +50,9 @@ pub(crate) fn set_function(
     let parking = (1..).map(|place| layout.machine().address_limit() + place * window.size());
     let parked = layout.companions(die).into_iter().map(|(id, _)| id).zip(parking);
     let placed = layout.companion_windows(seat).into_iter().chain([(big_bar, window)]);
-    for (id, address) in parked.chain(placed.map(|(id, range)| (id, range.start()))) {
+    for (id, address) in
+        parked.chain(placed.map(|(id, range)| (id, layout.real_address(id, range))))
+    {
         if id.device == function {
             header.set_bar_address(id.index, address);
         }

@@ -10,7 +10,7 @@ use std::ops::ControlFlow;
 
 use super::Scheduler;
 use crate::layout::{Layout, Seat};
-use crate::seating::need::{Need, Want};
+use crate::seating::need::Need;
 use crate::seating::search::{Budget, Stop, any_seating_within, each_seating};
 
 /// What a waiter can hope for from the present leases.
@@ -34,10 +34,6 @@ impl<'a> Prospects<'a> {
 
     /// Whether granting `seats` could make the waiter wait longer. In doubt, it could.
     pub fn are_hurt_by(&self, seats: &[Seat], budget: &Budget) -> bool {
-        // Shared leases keep it from their dies but not from their slots, which a chance cannot tell.
-        if self.need.mode.shared && matches!(self.need.want, Want::Count(_)) {
-            return true;
-        }
         let layout = self.scheduler.layout();
         let Some(chances) = self.chances.get_or_init(|| self.list_chances(budget)) else {
             return true;

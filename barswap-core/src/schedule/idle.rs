@@ -9,7 +9,7 @@ use super::refusal::check_dies;
 use super::{Holder, LOOKAHEAD, Lease, Refusal, Scheduler, Stage, Tenure};
 use crate::layout::Seat;
 use crate::seating::Terms;
-use crate::seating::need::{Mode, Need, Want};
+use crate::seating::need::{Access, Need, Want};
 use crate::seating::search::Budget;
 use crate::{ClientId, DieIndex, LeaseId};
 
@@ -74,14 +74,13 @@ impl Scheduler {
     /// Keeps the slots of idle dies that would not park, under a lease that is already ending.
     pub fn quarantine(&mut self, seats: Vec<Seat>, holder: Holder) -> Option<LeaseId> {
         let id = self.next_lease;
-        let mut lease = Lease::new(id, holder, seats, Mode::RAW, Tenure::Reserved);
+        let mut lease = Lease::new(id, holder, seats, Access::Raw, Tenure::Reserved);
         lease.stage = Stage::Ending;
         self.reinstate(lease).then(|| self.next_lease.0 += 1).map(|()| id)
     }
 
-    /// A parked die that has a driver must find nothing but other turns at its addresses.
     pub(super) fn allows_idle(&self) -> bool {
-        !self.layout.is_by_kernel() && self.shared().next().is_none()
+        !self.layout.is_by_kernel() && self.unseated.is_empty()
     }
 
     /// Tells the seating how soon each idle die is wanted.
@@ -112,12 +111,12 @@ impl Scheduler {
     fn idle_seats(&self, need: &Need) -> Option<Vec<Seat>> {
         let seat = |&die: &DieIndex| {
             let seat = self.seating.idle().find(|seat| seat.die == die)?;
-            self.layout.seats_for(die, need.mode).contains(seat).then_some(*seat)
+            self.layout.seats_for(die, need.access).contains(seat).then_some(*seat)
         };
         let dies = need.want.named_dies(&self.layout);
         let mut seats: Vec<_> = dies.iter().map(seat).collect::<Option<_>>()?;
         seats.sort_by_key(|seat| seat.die);
-        (!seats.is_empty() && need.slot.is_none() && !need.mode.shared).then_some(seats)
+        (!seats.is_empty() && need.slot.is_none()).then_some(seats)
     }
 
     /// Seats for the first of a hint's dies that is not routed, with its siblings that follow it.
@@ -138,7 +137,7 @@ impl Scheduler {
             if seating.soonest_surplus(count).is_some_and(|victim| victim <= due) {
                 return None;
             }
-            let need = Need::new(Want::Dies(dies[..count].to_vec()), Mode::RAW);
+            let need = Need::new(Want::Dies(dies[..count].to_vec()), Access::Raw);
             seating.choose_among(
                 layout,
                 &need,

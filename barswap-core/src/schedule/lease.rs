@@ -7,7 +7,7 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 use crate::layout::Seat;
-use crate::seating::need::{Mode, Need};
+use crate::seating::need::{Access, Need};
 use crate::text::named;
 use crate::{ClientId, DieIndex, LeaseId};
 
@@ -122,12 +122,13 @@ pub struct Lease {
     pub holder: Holder,
     /// In die order.
     pub seats: Vec<Seat>,
-    pub mode: Mode,
+    #[serde(rename = "mode", with = "stored_access")]
+    pub access: Access,
     pub stage: Stage,
     pub nodes: Vec<DeviceNode>,
     pub tenure: Tenure,
     pub expires: Option<Duration>,
-    /// Why it keeps its slots, though it or its turn is over.
+    /// Why it keeps its slots, though it is over.
     pub quarantine: Option<String>,
     /// Whether its dies stay routed after it, until their slots are needed.
     #[serde(default)]
@@ -143,7 +144,7 @@ pub struct Lease {
     pub origin: Option<String>,
     #[serde(default)]
     pub job: JobTerms,
-    /// Whether its job is to be killed, once its dies are routed.
+    /// Whether its job is to be killed.
     #[serde(default)]
     pub is_doomed: bool,
 }
@@ -166,7 +167,7 @@ impl Lease {
         id: LeaseId,
         holder: Holder,
         seats: Vec<Seat>,
-        mode: Mode,
+        access: Access,
         tenure: Tenure,
     ) -> Self {
         let (stage, nodes) = (Stage::Granted, Vec::new());
@@ -175,7 +176,7 @@ impl Lease {
             id,
             holder,
             seats,
-            mode,
+            access,
             stage,
             nodes,
             tenure,
@@ -209,5 +210,25 @@ impl Lease {
 impl fmt::Display for Lease {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "lease {} of {} on {}", self.id, self.holder, named("die", self.dies()))
+    }
+}
+
+/// The journal has it in an object of its own.
+mod stored_access {
+    use serde::{Deserialize, Deserializer, Serialize, Serializer};
+
+    use super::Access;
+
+    #[derive(Serialize, Deserialize)]
+    struct Mode {
+        access: Access,
+    }
+
+    pub fn serialize<S: Serializer>(&access: &Access, serializer: S) -> Result<S::Ok, S::Error> {
+        Mode { access }.serialize(serializer)
+    }
+
+    pub fn deserialize<'de, D: Deserializer<'de>>(from: D) -> Result<Access, D::Error> {
+        Ok(Mode::deserialize(from)?.access)
     }
 }

@@ -18,9 +18,8 @@ mod queue;
 mod recall;
 mod refusal;
 mod spill;
-mod turns;
 
-use std::collections::{BTreeMap, BTreeSet, VecDeque};
+use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 pub use idle::MAX_HINT;
@@ -33,7 +32,7 @@ use self::fairness::Prospects;
 use self::forecast::Forecast;
 use self::queue::{Queue, Waiter};
 use crate::layout::{Layout, Seat};
-use crate::seating::need::{Access, Mode, Want};
+use crate::seating::need::Access;
 use crate::seating::search::Budget;
 use crate::seating::{Seating, Terms};
 use crate::{ClientId, DieIndex, LeaseId, Range};
@@ -49,10 +48,7 @@ const PASSING_STEPS: usize = 4096;
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Action {
     /// Route the lease's dies, then tell the client. If that fails, end the lease.
-    /// A shared lease is routed only when its first turn comes.
     Grant(ClientId, LeaseId),
-    /// A shared lease's turn has come: route its dies, then thaw its processes.
-    Turn(LeaseId),
     Refuse(ClientId, Refusal),
     /// The lease's time is up: end it.
     Expire(LeaseId),
@@ -63,13 +59,10 @@ pub struct Scheduler {
     layout: Layout,
     seating: Seating,
     leases: BTreeMap<LeaseId, Lease>,
+    /// Those of them that wait for their slots. Nothing else is routed meanwhile, since their
+    /// drivers still have those addresses.
+    unseated: Vec<LeaseId>,
     queue: Queue,
-    /// The shared leases that are parked, in the order of their turns.
-    turns: VecDeque<LeaseId>,
-    /// Those of them that pass for now.
-    resting: BTreeSet<LeaseId>,
-    /// Those that no other may move up past: they have moved up, or have been passed.
-    firm: BTreeSet<LeaseId>,
     next_lease: LeaseId,
     /// Whether the queue has been tried since a slot, die or place in it last came free.
     settled: bool,
@@ -91,10 +84,8 @@ impl Scheduler {
             layout,
             seating,
             leases,
+            unseated: Vec::new(),
             queue,
-            turns: VecDeque::new(),
-            resting: BTreeSet::new(),
-            firm: BTreeSet::new(),
             next_lease,
             settled: true,
             late_grants: 0,
@@ -120,12 +111,12 @@ impl Scheduler {
         self.leases.get(&id)
     }
 
-    /// Changes a lease in any way but its seats and whether it is shared.
+    /// Changes a lease in any way but its seats.
     pub fn update(&mut self, id: LeaseId, change: impl FnOnce(&mut Lease)) {
         if let Some(lease) = self.leases.get_mut(&id) {
-            let before = (lease.seats.clone(), lease.mode.shared);
+            let before = lease.seats.clone();
             change(lease);
-            assert_eq!(before, (lease.seats.clone(), lease.mode.shared));
+            assert_eq!(before, lease.seats);
         }
     }
 
@@ -203,14 +194,9 @@ impl Scheduler {
         let lease = self.leases.remove(&id)?;
         match lease.lingers && self.allows_idle() {
             true => self.seating.leave_idle(&self.layout, &lease.seats),
-            // If its seat is routed all the same, an idle die there would not park.
-            false if self.is_parked(id) => {}
             false => self.seating.park(&lease.seats),
         }
         self.may_prefetch = true;
-        self.turns.retain(|&waiting| waiting != id);
-        self.resting.remove(&id);
-        self.firm.remove(&id);
         self.settled = false;
         Some(lease)
     }
@@ -224,6 +210,25 @@ impl Scheduler {
             self.leases.insert(lease.id, lease);
         }
         seated
+    }
+
+    /// Takes back a lease whose slots another has. False if its seats are not in this layout.
+    #[must_use]
+    pub(crate) fn reinstate_unseated(&mut self, lease: Lease) -> bool {
+        let is_known = self.seating.move_homes(&self.layout, &lease.seats);
+        if is_known {
+            self.unseated.push(lease.id);
+            self.leases.insert(lease.id, lease);
+        }
+        is_known
+    }
+
+    /// The first of those whose slots have come free. The caller routes its dies.
+    pub(crate) fn seat_next(&mut self) -> Option<LeaseId> {
+        let fits = |id: &LeaseId| self.seating.route(&self.layout, &self.leases[id].seats);
+        let position = self.unseated.iter().position(fits)?;
+        self.settled = false;
+        Some(self.unseated.remove(position))
     }
 
     /// Notes whether a lease's dies could be routed. Requests by count avoid those that could not.
@@ -241,8 +246,7 @@ impl Scheduler {
         if let Some((client, lease)) = self.next_grant(now) {
             return Some(Action::Grant(client, lease));
         }
-        let turn = self.next_turn().map(Action::Turn);
-        turn.or_else(|| self.next_refusal(now).map(|(client, why)| Action::Refuse(client, why)))
+        self.next_refusal(now).map(|(client, why)| Action::Refuse(client, why))
     }
 
     pub(crate) fn next_expiry(&mut self, now: Duration) -> Option<LeaseId> {
@@ -302,7 +306,6 @@ impl Scheduler {
     /// The first request in line that fits and delays none before it.
     fn first_in_line(&self) -> Option<(usize, Vec<Seat>)> {
         let layout = &self.layout;
-        let shared: Vec<_> = self.shared().flat_map(|lease| &lease.seats).copied().collect();
         // The kernel places a card whole, and takes it away whole.
         let is_kernel_busy = layout.is_by_kernel()
             && self.seating.routed().iter().any(|seat| layout.is_swapped(seat.die));
@@ -321,17 +324,12 @@ impl Scheduler {
             let terms = Terms {
                 excluded: &excluded,
                 budget: (position > 0).then_some(&budget),
-                shared: &shared,
                 is_long: !request.lingers,
             };
             let is_fair = |seats: &[Seat]| {
-                // Two shared leases contend only for dies, and the named ones are excluded.
-                let mut rivals = ahead.iter().filter(|Prospects { need: other, .. }| {
-                    !(need.mode.shared && other.mode.shared) || matches!(other.want, Want::Count(_))
-                });
-                !(is_kernel_busy && seats.iter().any(|seat| layout.is_swapped(seat.die)))
-                    && (need.mode.shared || self.leaves_turns(seats))
-                    && !rivals.any(|waiter| waiter.are_hurt_by(seats, &budget))
+                let needs_kernel = seats.iter().any(|seat| layout.is_swapped(seat.die));
+                let hurts = |waiter: &Prospects| waiter.are_hurt_by(seats, &budget);
+                !(is_kernel_busy && needs_kernel || ahead.iter().any(hurts))
             };
             if !named.iter().any(|die| excluded.contains(die))
                 && let Some(seats) = self.seating.choose_among(layout, need, &terms, is_fair)
@@ -345,10 +343,8 @@ impl Scheduler {
     }
 
     fn grant(&mut self, now: Duration) -> Option<(ClientId, LeaseId)> {
-        // Only a shared request can have slots that are taken.
-        let is_too_large =
-            self.queue.smallest()? + self.seating.routed().len() > self.layout.slots().len();
-        if is_too_large && self.shared().next().is_none() {
+        let least = self.queue.smallest()? + self.seating.routed().len();
+        if least > self.layout.slots().len() || !self.unseated.is_empty() {
             return None;
         }
         self.rank_idle();
@@ -367,19 +363,18 @@ impl Scheduler {
             origin,
             ..
         } = self.queue.remove(position)?.request;
-        let mut mode = need.mode;
-        if mode.access == Access::Driver && seats.iter().all(|s| layout.driver_for(s.die).is_none())
-        {
-            mode.access = Access::Raw;
+        let mut access = need.access;
+        if access == Access::Driver && seats.iter().all(|s| layout.driver_for(s.die).is_none()) {
+            access = Access::Raw;
         }
         let id = self.next_lease;
         self.next_lease.0 += 1;
         let tenure = if reserved { Tenure::Reserved } else { Tenure::Connection(client) };
-        let mut lease = Lease::new(id, holder, seats, mode, tenure);
+        let mut lease = Lease::new(id, holder, seats, access, tenure);
         (lease.began, lease.origin) = (Some(now), origin);
         lease.expires = limit.map(|limit| now.saturating_add(limit));
         (lease.lingers, lease.kept, lease.spill_of) =
-            (lingers && mode == Mode::RAW, kept, spill_of);
+            (lingers && access == Access::Raw, kept, spill_of);
         self.forecast.note_grant(lease.dies());
         if let Some(dies) = next {
             self.set_hint(client, dies);
@@ -389,8 +384,7 @@ impl Scheduler {
             hint.drain(..came.min(lease.seats.len()));
             self.may_prefetch = true;
         }
-        let seated = if mode.shared { self.reinstate_parked(lease) } else { self.reinstate(lease) };
-        assert!(seated, "the chosen seats are free");
+        assert!(self.reinstate(lease), "the chosen seats are free");
         Some((client, id))
     }
 }

@@ -52,8 +52,7 @@ impl Scheduler {
     /// None if other leases shut the request out anyway. In doubt a kept lease is in the way.
     fn blockers(&self, need: &Need, kept: &[&Lease], budget: &Budget) -> Vec<LeaseId> {
         let goes_with_kept = |lease: &Lease| kept.iter().any(|own| lease.is_or_spills(own.id));
-        let firm =
-            self.leases().filter(|it| !(goes_with_kept(it) || it.is_leaving() || it.mode.shared));
+        let firm = self.leases().filter(|it| !(goes_with_kept(it) || it.is_leaving()));
         let mut staying: Vec<_> = firm.flat_map(|lease| &lease.seats).copied().collect();
         let is_shut_out = |staying: &[Seat]| !self.could_seat(need, staying, budget);
         if is_shut_out(&staying) {
@@ -71,17 +70,9 @@ impl Scheduler {
         kept.iter().filter(blocks).map(|lease| lease.id).collect()
     }
 
-    /// Beside the shared leases, and these seats of exclusive ones.
-    fn could_seat(&self, need: &Need, exclusive: &[Seat], budget: &Budget) -> bool {
-        let held = self.shared().flat_map(Lease::dies).collect();
-        let outcome = each_seating(&self.layout, need, exclusive, &held, budget, |seats| {
-            let has_turns =
-                |it: &Lease| self.layout.add(&mut [exclusive, seats].concat(), &it.seats);
-            match need.mode.shared || self.shared().all(has_turns) {
-                true => ControlFlow::Break(Stop::Visitor),
-                false => ControlFlow::Continue(()),
-            }
-        });
+    fn could_seat(&self, need: &Need, taken: &[Seat], budget: &Budget) -> bool {
+        let stop = |_: &[Seat]| ControlFlow::Break(Stop::Visitor);
+        let outcome = each_seating(&self.layout, need, taken, &BTreeSet::new(), budget, stop);
         outcome == ControlFlow::Break(Stop::Visitor)
     }
 }

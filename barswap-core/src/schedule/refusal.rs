@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use super::{Lease, Patience, Request, Scheduler};
 use crate::layout::Layout;
-use crate::seating::need::{Access, Mode, Need, Want};
+use crate::seating::need::{Access, Need, Want};
 use crate::seating::search::any_seating;
 use crate::size::Size;
 use crate::text::{counted, joined};
@@ -65,7 +65,7 @@ pub(crate) fn check_possible(scheduler: &Scheduler, need: &Need) -> Result<(), R
     if let Some(slot) = need.slot {
         exists("slot", slot.0, layout.slots().len())?;
     }
-    check_mode(layout, need)?;
+    check_access(layout, need)?;
     if count <= inventory.dies.len() && any_seating(layout, need, &[]).is_some() {
         return Ok(());
     }
@@ -88,11 +88,9 @@ pub(crate) fn check_possible(scheduler: &Scheduler, need: &Need) -> Result<(), R
         format!(
             "they do not fit from slot {slot} on; `barswap status --json` lists each die's slots"
         )
-    } else if would_fit(&|need| need.mode.shared = false) {
-        "no such dies can be shared; `barswap status` says why".to_owned()
-    } else if need.mode.access == Access::Vfio && would_fit(&|need| need.mode = Mode::default()) {
+    } else if need.access == Access::Vfio && would_fit(&|need| need.access = Access::Driver) {
         "too few dies can be given to VFIO, which cannot have a resident or shrunk one".to_owned()
-    } else if would_fit(&|need| need.mode = Mode::RAW) {
+    } else if would_fit(&|need| need.access = Access::Raw) {
         "a driver needs their companion BARs too, which have no room below 4 GiB or beside the \
          slots. Ask for fewer dies or for raw access, or enlarge the space below 4 GiB (TOLUD) in \
          the firmware's settings"
@@ -110,7 +108,9 @@ pub(crate) fn check_possible(scheduler: &Scheduler, need: &Need) -> Result<(), R
         format!("this machine has one slot, so ask for one die at a time, as with {dies}")
     } else if count > most {
         let most = counted(most, "die");
-        format!("with {slots}, at most {most} can be routed at once. {limit}. Ask for fewer dies")
+        format!(
+            "with {slots}, at most {most} can be routed at once. {limit}. Ask for fewer dies, or see paging in the manual"
+        )
     } else {
         format!(
             "the {slots} cannot hold these dies together, since a card's dies need adjacent slots \
@@ -120,26 +120,16 @@ pub(crate) fn check_possible(scheduler: &Scheduler, need: &Need) -> Result<(), R
     Err(Refusal::NeverFits(format!("{want} can never be routed: {reason}")))
 }
 
-fn check_mode(layout: &Layout, Need { want, mode, slot }: &Need) -> Result<(), Refusal> {
+fn check_access(layout: &Layout, Need { want, access, slot }: &Need) -> Result<(), Refusal> {
     let named = want.named_dies(layout);
-    let obstacle = |&die: &DieIndex| {
-        let on_card = layout.inventory().card_of(die).dies.iter().copied();
-        layout.sharing_obstacle(&on_card.filter(|die| named.contains(die)).collect::<Vec<_>>())
-    };
     let reason = if slot.is_some() && layout.is_by_kernel() {
         "under the rescan backend the kernel chooses the slots".to_owned()
-    } else if mode.access == Access::Vfio && named.iter().any(|&die| layout.is_resident(die)) {
+    } else if *access == Access::Vfio && named.iter().any(|&die| layout.is_resident(die)) {
         "a resident die keeps its driver, so VFIO cannot have it".to_owned()
-    } else if mode.access == Access::Vfio && named.iter().any(|&die| layout.is_shrunk(die)) {
+    } else if *access == Access::Vfio && named.iter().any(|&die| layout.is_shrunk(die)) {
         "vfio-pci resets a die, which would give a shrunk BAR its old size; for VFIO, set `shrink = \
          false` in this board's [[board]] entry"
             .to_owned()
-    } else if mode.shared && mode.access == Access::Vfio {
-        "a VFIO lease cannot be shared: its client cannot be cut off".to_owned()
-    } else if mode.shared
-        && let Some(reason) = layout.sharing_obstacle(&[]).or(named.iter().find_map(obstacle))
-    {
-        format!("{want} cannot be shared: {reason}")
     } else {
         return Ok(());
     };
@@ -164,7 +154,7 @@ pub(crate) fn check_free_after(
     holders.retain(|lease| lease.dies().any(|die| named.contains(&die)));
     let want = &need.want;
     let start = if holders.is_empty() {
-        holders.extend(staying.into_iter().filter(|lease| !lease.mode.shared));
+        holders.extend(staying);
         let taken: Vec<_> = holders.iter().flat_map(|lease| &lease.seats).copied().collect();
         if taken.is_empty() || any_seating(layout, need, &taken).is_some() {
             return Ok(());

@@ -18,10 +18,9 @@ impl Scheduler {
     ) -> Result<Need, Refusal> {
         let (id, inventory) = (lease.id, self.layout.inventory());
         let never = |reason: String| Err(Refusal::NeverFits(reason));
-        if lease.mode.shared || self.layout.is_by_kernel() {
+        if self.layout.is_by_kernel() {
             return never(format!(
-                "lease {id} cannot grow, in shared mode or under the rescan backend; lease the \
-                 whole card instead"
+                "lease {id} cannot grow under the rescan backend; lease the whole card instead"
             ));
         }
         let with_tiers = self.leases().filter(|other| other.is_or_spills(id));
@@ -51,7 +50,7 @@ impl Scheduler {
         }
         let mut together = [held.as_slice(), &siblings].concat();
         together.sort_unstable();
-        check_possible(self, &Need::new(Want::Dies(together), lease.mode))?;
-        Ok(Need::new(Want::Dies(siblings), lease.mode))
+        check_possible(self, &Need::new(Want::Dies(together), lease.access))?;
+        Ok(Need::new(Want::Dies(siblings), lease.access))
     }
 }

@@ -2,8 +2,9 @@
 
 use serde::{Deserialize, Serialize};
 
+use crate::DieIndex;
 use crate::layout::Layout;
-use crate::seating::need::{Access, Mode, Need, Want};
+use crate::seating::need::{Access, Need, Want};
 use crate::seating::search::{any_seating, max_routed};
 use crate::text::{counted, named};
 
@@ -13,7 +14,7 @@ pub struct Capacity {
     /// The most dies that can be routed at once, with their companions if they have a driver.
     pub live_dies: usize,
     pub live_limit: String,
-    /// The cards that `run --share` admits whole.
+    /// The cards that paging lets be in use at once, whole.
     pub shared_cards: usize,
     pub shared_limit: String,
 }
@@ -21,13 +22,15 @@ pub struct Capacity {
 impl Capacity {
     pub fn of(layout: &Layout) -> Self {
         let inventory = layout.inventory();
-        let live_dies = max_routed(layout, Mode::default());
+        let live_dies = max_routed(layout, Access::Driver);
         let slots = counted(layout.slots().len(), "slot");
         let mut live_limit = if live_dies == inventory.dies.len() {
             "that is all of them".to_owned()
+        } else if layout.page_table().is_some() {
+            "the others are unavailable".to_owned()
         } else if layout.is_by_kernel() {
             "the rescan backend maps one card at a time".to_owned()
-        } else if live_dies < max_routed(layout, Mode::RAW) {
+        } else if live_dies < max_routed(layout, Access::Raw) {
             format!(
                 "there are {slots}, but too few companion BARs fit below 4 GiB, and the others \
                  need addresses beside their slots"
@@ -39,9 +42,9 @@ impl Capacity {
         };
 
         let is_whole =
-            |card, mode| any_seating(layout, &Need::new(Want::Card(card), mode), &[]).is_some();
+            |card, access| any_seating(layout, &Need::new(Want::Card(card), access), &[]).is_some();
         let split: Vec<_> = (inventory.cards.iter().map(|card| card.index))
-            .filter(|&card| is_whole(card, Mode::RAW) && !is_whole(card, Mode::default()))
+            .filter(|&card| is_whole(card, Access::Raw) && !is_whole(card, Access::Driver))
             .collect();
         if !split.is_empty() {
             let cards = named("card", split);
@@ -50,31 +53,14 @@ impl Capacity {
             );
         }
 
-        let shared = Mode { access: Access::Driver, shared: true };
-        let refused: Vec<_> = (inventory.cards.iter())
-            .filter_map(|card| {
-                let need = Need::new(Want::Card(card.index), shared);
-                let reason = layout.sharing_obstacle(&card.dies).or_else(|| {
-                    any_seating(layout, &need, &[]).is_none().then_some("it cannot be routed whole")
-                });
-                Some((card.index, reason?))
-            })
-            .collect();
-        let mut reasons: Vec<_> = refused.iter().map(|&(_, reason)| reason).collect();
-        reasons.sort_unstable();
-        reasons.dedup();
-        let explain = |reason: &&str| {
-            let cards = refused.iter().filter(|(_, own)| own == reason).map(|(card, _)| card);
-            match cards.clone().count() == inventory.cards.len() {
-                true => (*reason).to_owned(),
-                false => format!("not {}: {reason}", named("card", cards)),
-            }
+        let is_usable = |dies: &[DieIndex]| dies.iter().all(|&die| layout.hindrance(die).is_none());
+        let usable = inventory.cards.iter().filter(|card| is_usable(&card.dies)).count();
+        let (shared_cards, shared_limit) = match &layout.machine().paging_obstacle {
+            Some(obstacle) => (0, format!("this kernel cannot page: {obstacle}")),
+            None if !layout.config().pages() => (0, "paging is off".to_owned()),
+            None if usable < inventory.cards.len() => (usable, "the others are unavailable".into()),
+            None => (usable, "that is all of them".to_owned()),
         };
-        let shared_limit = match reasons.as_slice() {
-            [] => "that is all of them".to_owned(),
-            reasons => reasons.iter().map(explain).collect::<Vec<_>>().join("; "),
-        };
-        let shared_cards = inventory.cards.len() - refused.len();
         Self { live_dies, live_limit, shared_cards, shared_limit }
     }
 }

@@ -9,7 +9,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::ops::ControlFlow;
 
 use crate::layout::{Layout, Seat};
-use crate::seating::need::{Mode, Need, Want};
+use crate::seating::need::{Access, Need, Want};
 use crate::seating::search::{Budget, Stop, any_seating, each_seating, max_routed};
 use crate::{DieIndex, Range};
 
@@ -28,15 +28,13 @@ pub(crate) struct Terms<'a> {
     pub excluded: &'a BTreeSet<DieIndex>,
     /// Without one, each search is a full one.
     pub budget: Option<&'a Budget>,
-    /// The seats of shared leases, routed or not. They are open to a request that is shared too.
-    pub shared: &'a [Seat],
     /// Whether the lease may last long, so that the room beside it counts for more than a swap.
     pub is_long: bool,
 }
 
 impl Terms<'_> {
     pub const BRIEF: Terms<'static> =
-        Terms { excluded: &BTreeSet::new(), budget: None, shared: &[], is_long: false };
+        Terms { excluded: &BTreeSet::new(), budget: None, is_long: false };
 }
 
 /// The registers are a function of this and the layout.
@@ -72,7 +70,7 @@ impl Seating {
                 card.dies.iter().copied().filter(|&die| layout.is_swapped(die)).collect();
             // These stand if the card cannot be routed whole.
             homes.extend(dies.iter().map(|&die| (die, layout.seats(die)[0])));
-            let whole = Need::new(Want::Dies(dies), Mode::RAW);
+            let whole = Need::new(Want::Dies(dies), Access::Raw);
             let seats = any_seating(layout, &whole, &round).or_else(|| {
                 round.clear();
                 any_seating(layout, &whole, &[])
@@ -97,7 +95,7 @@ impl Seating {
             displaced: Vec::new(),
             suspects: BTreeSet::new(),
             card_shapes,
-            most_routed: max_routed(layout, Mode::RAW),
+            most_routed: max_routed(layout, Access::Raw),
         }
     }
 
@@ -237,22 +235,15 @@ impl Seating {
         &self,
         layout: &Layout,
         need: &Need,
-        &Terms { excluded, budget, shared, is_long }: &Terms,
+        &Terms { excluded, budget, is_long }: &Terms,
         mut acceptable: impl FnMut(&[Seat]) -> bool,
     ) -> Option<Vec<Seat>> {
-        let mut taken = self.routed.clone();
-        taken.retain(|seat| !(need.mode.shared && shared.contains(seat)));
-        let rivals = |seats: &[Seat]| {
-            let overlaps = |other: &&Seat| seats.iter().any(|s| s.span().overlaps(other.span()));
-            // By cards: to overlap half of a pair is to wait for all of it.
-            let cards = shared.iter().filter(overlaps).map(|s| layout.inventory().die(s.die).card);
-            cards.collect::<BTreeSet<_>>().len()
-        };
+        let taken = &self.routed;
         let mut best = |excluded: &BTreeSet<DieIndex>| {
             let full = Budget::full();
             let budget = budget.unwrap_or(&full);
             let mut choices: Vec<Vec<Seat>> = Vec::new();
-            let _ = each_seating(layout, need, &taken, excluded, budget, |seats| {
+            let _ = each_seating(layout, need, taken, excluded, budget, |seats| {
                 let has_enough = choices.len() * layout.slots().len() >= MAX_SLOTS_WALKED;
                 let is_new = |seat: &Seat| !choices[0].iter().any(|first| first.die == seat.die);
                 if choices.len() == MAX_CHOICES || has_enough && seats.iter().any(is_new) {
@@ -263,28 +254,25 @@ impl Seating {
             });
             let _ = budget.spend(choices.len());
             choices.sort_by_cached_key(|seats| {
-                let room = Reverse(self.room_after(
-                    layout,
-                    taken.iter().chain(shared).chain(seats).chain(&self.residents),
-                ));
+                let room = Reverse(
+                    self.room_after(layout, taken.iter().chain(seats).chain(&self.residents)),
+                );
                 let misses = seats.iter().filter(|&seat| !self.idle().any(|idle| idle == seat));
                 let victim = self.soonest_displaced(layout, seats).unwrap_or(u64::MAX);
                 let undeclared = seats.iter().filter(|it| !layout.machine().declares(it.slots));
                 let worth = (undeclared.count(), room);
                 (
-                    rivals(seats),
                     is_long.then_some(worth),
                     (misses.count(), Reverse(victim)),
                     worth,
-                    self.cards_split(layout, seats, shared),
+                    self.cards_split(layout, seats),
                     self.disturbance(layout, seats),
                 )
             });
             choices.into_iter().find(|seats| acceptable(seats))
         };
-        let excluded = excluded.iter().copied().chain(shared.iter().map(|seat| seat.die)).collect();
-        let mut seats = match best(&(&self.suspects | &excluded)) {
-            None if !self.suspects.is_empty() => best(&excluded)?,
+        let mut seats = match best(&(&self.suspects | excluded)) {
+            None if !self.suspects.is_empty() => best(excluded)?,
             seats => seats?,
         };
         seats.sort_by_key(|seat| seat.die);
@@ -313,10 +301,10 @@ impl Seating {
     }
 
     /// How many idle cards would be left partly leased.
-    fn cards_split(&self, layout: &Layout, seats: &[Seat], shared: &[Seat]) -> usize {
+    fn cards_split(&self, layout: &Layout, seats: &[Seat]) -> usize {
         let splits = |seat: &&Seat| {
             let dies = &layout.inventory().card_of(seat.die).dies;
-            !self.routed.iter().chain(shared).any(|held| dies.contains(&held.die))
+            !self.routed.iter().any(|held| dies.contains(&held.die))
                 && dies.iter().any(|&die| !seats.iter().any(|seat| seat.die == die))
         };
         seats.iter().filter(splits).count()

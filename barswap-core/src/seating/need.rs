@@ -4,8 +4,8 @@ use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
+pub use crate::layout::Access;
 use crate::layout::Layout;
-pub use crate::layout::{Access, Mode};
 use crate::text::{counted, named};
 use crate::{CardIndex, DieIndex, SlotIndex};
 
@@ -22,20 +22,20 @@ pub enum Want {
 #[non_exhaustive]
 pub struct Need {
     pub want: Want,
-    pub mode: Mode,
+    pub access: Access,
     /// The slot at which the dies must start.
     pub slot: Option<SlotIndex>,
 }
 
 impl Need {
-    pub fn new(want: Want, mode: Mode) -> Self {
-        Self { want, mode, slot: None }
+    pub fn new(want: Want, access: Access) -> Self {
+        Self { want, access, slot: None }
     }
 }
 
 impl From<Want> for Need {
     fn from(want: Want) -> Self {
-        Self::new(want, Mode::default())
+        Self::new(want, Access::Driver)
     }
 }
 

@@ -6,7 +6,7 @@ use std::ops::{ControlFlow, RangeInclusive};
 
 use crate::layout::{Layout, Seat};
 use crate::machine::inventory::Card;
-use crate::seating::need::{Mode, Need, Want};
+use crate::seating::need::{Access, Need, Want};
 use crate::{DieIndex, Range};
 
 /// The steps of a search that must not give up early, as for the first request in line.
@@ -87,7 +87,7 @@ pub(crate) fn each_seating(
     let cards = if named.is_empty() { fewest_cards.unwrap_or(0) } else { offers.len() };
     let mut search = Search {
         layout,
-        mode: need.mode,
+        access: need.access,
         widest: sizes.first().copied().unwrap_or(0),
         seats: taken.to_vec(),
         first_new: taken.len(),
@@ -118,14 +118,18 @@ pub(crate) fn any_seating_within(
 }
 
 /// The most dies that can be routed at once.
-pub(crate) fn max_routed(layout: &Layout, mode: Mode) -> usize {
+pub(crate) fn max_routed(layout: &Layout, access: Access) -> usize {
     let fits =
-        |count: &usize| any_seating(layout, &Need::new(Want::Count(*count), mode), &[]).is_some();
+        |count: &usize| any_seating(layout, &Need::new(Want::Count(*count), access), &[]).is_some();
     let by_card = (1..=layout.inventory().dies.len()).rev().find(fits).unwrap_or(0);
     // A count insists on the fewest cards, which rules out a die from each of many.
     let mut singles = Vec::new();
-    let mut seats: Vec<_> =
-        layout.inventory().dies.iter().flat_map(|die| layout.seats_for(die.index, mode)).collect();
+    let mut seats: Vec<_> = layout
+        .inventory()
+        .dies
+        .iter()
+        .flat_map(|die| layout.seats_for(die.index, access))
+        .collect();
     seats.retain(|seat| layout.hindrance(seat.die).is_none());
     seats.sort_by_key(|seat| (seat.span().last(), seat.span().start()));
     for seat in seats {
@@ -138,7 +142,7 @@ pub(crate) fn max_routed(layout: &Layout, mode: Mode) -> usize {
 
 struct Search<'a> {
     layout: &'a Layout,
-    mode: Mode,
+    access: Access,
     /// The most usable dies on one card.
     widest: usize,
     /// Those taken, then those chosen so far.
@@ -166,9 +170,6 @@ impl Search<'_> {
             later -= dies.len();
             let least = count.saturating_sub(later.min(cards.saturating_sub(1) * self.widest));
             for mut group in subsets(dies, least..=count) {
-                if self.mode.shared && self.layout.sharing_obstacle(&group).is_some() {
-                    continue;
-                }
                 let rest = (&offers[position + 1..], count - group.len(), cards - 1);
                 self.seat_row(&group, None, rest)?;
                 if group.len() > 1 {
@@ -200,7 +201,7 @@ impl Search<'_> {
             }
             _ => true,
         };
-        for seat in layout.seats_for(die, self.mode).iter().filter(follows) {
+        for seat in layout.seats_for(die, self.access).iter().filter(follows) {
             self.budget.spend(1)?;
             if !seat.span().overlaps_any(&self.taken) && layout.fits(&self.seats, seat) {
                 self.seats.push(*seat);

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use super::{Inquiry, Outcome, Step, Trial};
-use crate::layout::{Layout, Mode, Seat};
+use crate::layout::{Access, Layout, Seat};
 use crate::{DieIndex, Range};
 
 /// One die that fails in a slot may be at fault itself, so a second is asked.
@@ -46,11 +46,11 @@ impl Inquiry {
     }
 
     fn next_in_a_slot(&self, layout: &Layout, step: Step, able: &[DieIndex]) -> Option<Trial> {
-        let mode = if step == Step::Read { Mode::RAW } else { Mode::default() };
+        let access = if step == Step::Read { Access::Raw } else { Access::Driver };
         let dies = able.iter().filter(|&&die| layout.is_routed_by_lease(die));
         // The smallest come first, since they show which part of a larger one is dead.
         let mut places: BTreeMap<(u64, Range), Vec<Seat>> = BTreeMap::new();
-        for seat in dies.flat_map(|&die| layout.seats_for(die, mode)) {
+        for seat in dies.flat_map(|&die| layout.seats_for(die, access)) {
             places.entry((seat.slots.size(), seat.slots)).or_default().push(*seat);
         }
         places.retain(|&(_, place), _| !self.is_proven(step, place));

@@ -3,16 +3,16 @@
 use barswap_core::layout::Layout;
 use barswap_core::schedule::{Lease, Refusal};
 use barswap_core::seating::capacity::Capacity;
-use barswap_core::seating::need::{Access, Mode, Need, Want};
+use barswap_core::seating::need::{Access, Need, Want};
 use barswap_core::size::{GIB, MIB};
 
 use crate::host::Host;
-use crate::rigs::{DRIVER, K80, M40, SHARED_DRIVER, card, configured, k80x8_with, request, shared};
+use crate::rigs::{DRIVER, K80, M40, card, configured, k80x8_with, request};
 
 /// Two K80s, with room below 4 GiB for their register BARs alone.
 fn no_low_room(ram: &str) -> Layout {
     let rig = format!("address_bits = 36\nram = '{ram}'\nlow_window = '92M'\n{K80}count = 2");
-    configured(&rig, SHARED_DRIVER)
+    configured(&rig, DRIVER)
 }
 
 fn companions(host: &Host, lease: &Lease) -> Vec<u64> {
@@ -23,46 +23,33 @@ fn companions(host: &Host, lease: &Lease) -> Vec<u64> {
 /// The capacity of a layout, once leases have borne out its figures.
 fn proven_capacity(layout: Layout) -> Capacity {
     let capacity = Capacity::of(&layout);
-    let cards = layout.inventory().cards.len();
     let mut host = Host::started(layout);
     let too_many = request(0, Want::Count(capacity.live_dies + 1));
     assert!(host.refusal(too_many).is_some());
     let live = host.acquire(request(0, Want::Count(capacity.live_dies)));
     host.release(live.id);
-    for index in 0..cards {
-        host.submit(request(1, shared(card(index))));
-    }
-    assert_eq!(host.scheduler().leases().count(), capacity.shared_cards);
     host.release_all();
     host.stop();
     capacity
 }
 
 #[test]
-fn the_reference_rig_has_three_live_dies_and_shares_every_card() {
-    let capacity = proven_capacity(k80x8_with("8G", "1280M", SHARED_DRIVER));
-    assert_eq!((capacity.live_dies, capacity.shared_cards), (3, 8));
+fn the_reference_rig_has_three_live_dies() {
+    let capacity = proven_capacity(k80x8_with("8G", "1280M", DRIVER));
+    assert_eq!((capacity.live_dies, capacity.shared_cards), (3, 0));
     assert_eq!(capacity.live_limit, "the address space has room for 3 slots");
-    assert_eq!(capacity.shared_limit, "that is all of them");
 }
 
 #[test]
-fn a_small_low_window_costs_shared_cards_and_more_ram_a_live_die() {
-    for (ram, low_window, live, shared) in
-        [("8G", "750M", 3, 6), ("8G", "500M", 3, 2), ("16G", "1280M", 2, 8), ("16G", "500M", 2, 2)]
-    {
-        let capacity = proven_capacity(k80x8_with(ram, low_window, SHARED_DRIVER));
-        assert_eq!((capacity.live_dies, capacity.shared_cards), (live, shared));
+fn more_ram_costs_a_live_die_and_a_small_low_window_whole_cards() {
+    for (ram, low_window, live) in [("8G", "500M", 3), ("16G", "1280M", 2), ("16G", "500M", 2)] {
+        let capacity = proven_capacity(k80x8_with(ram, low_window, DRIVER));
+        assert_eq!(capacity.live_dies, live);
         let limit = capacity.live_limit;
         assert!(limit.starts_with(&format!("the address space has room for {live} slots")));
-        let is_split = limit.contains("cards 3, 4, 5, 6 and 7 cannot be live whole");
+        let is_split = limit.contains("cards 5, 6 and 7 cannot be live whole");
         assert_eq!(is_split, (ram, low_window) == ("16G", "500M"), "{limit}");
     }
-    assert_eq!(
-        Capacity::of(&k80x8_with("8G", "750M", SHARED_DRIVER)).shared_limit,
-        "not cards 6 and 7: there is no room below 4 GiB for the companion BARs, which must stay \
-         routed"
-    );
 }
 
 #[test]
@@ -70,7 +57,6 @@ fn with_no_low_room_two_dies_are_live_by_their_flanks() {
     let capacity = proven_capacity(no_low_room("8G"));
     assert_eq!((capacity.live_dies, capacity.shared_cards), (2, 0));
     assert!(capacity.live_limit.starts_with("there are 3 slots, but too few companion BARs fit"));
-    assert!(capacity.shared_limit.starts_with("there is no room below 4 GiB"));
     let mut host = Host::started(no_low_room("8G"));
     let lease = host.acquire(request(0, card(1)));
     assert_eq!(companions(&host, &lease), [16 * GIB - 32 * MIB, 48 * GIB]);
@@ -78,17 +64,13 @@ fn with_no_low_room_two_dies_are_live_by_their_flanks() {
 
 #[test]
 fn in_two_slots_a_card_is_whole_only_with_a_low_companion() {
-    let whole_cards = |config| {
-        let mut host = Host::started(k80x8_with("16G", "500M", config));
-        let is_whole = |&index: &usize| {
-            let refusal = host.refusal(request(0, card(index)));
-            host.release_all();
-            refusal.is_none()
-        };
-        (0..8).filter(is_whole).count()
+    let mut host = Host::started(k80x8_with("16G", "500M", DRIVER));
+    let is_whole = |&index: &usize| {
+        let refusal = host.refusal(request(0, card(index)));
+        host.release_all();
+        refusal.is_none()
     };
-    // Sharing spends the low room on both dies of a card.
-    assert_eq!([whole_cards(DRIVER), whole_cards(SHARED_DRIVER)], [5, 3]);
+    assert_eq!((0..8).filter(is_whole).count(), 5);
 }
 
 #[test]
@@ -111,7 +93,7 @@ fn an_m40_over_16_gib_of_ram_has_its_companion_just_below_its_slot() {
 #[test]
 fn vfio_gets_flanks_where_no_driver_is_configured() {
     let mut host = Host::started(k80x8_with("8G", "1280M", ""));
-    let vfio = Mode { access: Access::Vfio, shared: false };
+    let vfio = Access::Vfio;
     let lease = host.acquire(request(0, Need::new(card(3), vfio)));
     assert_eq!(companions(&host, &lease), [16 * GIB - 32 * MIB, 48 * GIB]);
 }
@@ -122,13 +104,12 @@ fn a_card_whose_companions_fit_nowhere_can_still_be_leased_raw() {
     let refusal = host.refusal(request(0, card(1)));
     let words = "a driver needs their companion BARs too";
     assert!(matches!(&refusal, Some(Refusal::NeverFits(m)) if m.contains(words)), "{refusal:?}");
-    assert_eq!(host.acquire(request(0, Need::new(card(1), Mode::RAW))).seats.len(), 2);
+    assert_eq!(host.acquire(request(0, Need::new(card(1), Access::Raw))).seats.len(), 2);
 }
 
 #[test]
 fn sixty_cards_are_laid_out_and_counted() {
-    for (address_bits, config, live_dies) in
-        [(36, SHARED_DRIVER, 3), (40, DRIVER, 49), (46, SHARED_DRIVER, 120)]
+    for (address_bits, config, live_dies) in [(36, DRIVER, 3), (40, DRIVER, 49), (46, DRIVER, 120)]
     {
         let rig = format!(
             "address_bits = {address_bits}\nram = '8G'\nlow_window = '3G'\n{K80}count = 60"

@@ -43,13 +43,6 @@ pub enum Event {
     Return(Index),
     Release(Index),
     ForceRelease(Index),
-    Mood {
-        job: Index,
-        is_asleep: bool,
-        will_not_freeze: bool,
-    },
-    /// Time passes until every shared lease has had a turn.
-    Round,
     Disconnect(u64),
     Milliseconds(u64),
     /// A clean stop, and a start.
@@ -66,14 +59,14 @@ pub enum Mishap {
         failing: Range<usize>,
         kills: bool,
     },
-    /// Helpers and keepers report only after the next event.
+    /// Helpers report only after the next event.
     Slow,
 }
 
 /// An event, and what goes wrong during it and during each start that follows.
 pub type Step = (Event, Vec<Mishap>);
 
-pub fn any_event(odds_of_sharing: f64) -> impl Strategy<Value = Event> {
+pub fn any_event() -> impl Strategy<Value = Event> {
     let choice = prop_oneof![
         3 => any::<Index>().prop_map(Choice::Card),
         4 => prop::collection::vec(any::<Index>(), 1..=1).prop_map(Choice::Dies),
@@ -87,8 +80,6 @@ pub fn any_event(odds_of_sharing: f64) -> impl Strategy<Value = Event> {
     let access =
         prop_oneof![3 => Just(Access::Raw), 4 => Just(Access::Driver), 1 => Just(Access::Vfio)];
     let kind = prop_oneof![Just(Kind::Tied), Just(Kind::Reserved), Just(Kind::Kept)];
-    let kind = (kind, prop::bool::weighted(odds_of_sharing))
-        .prop_map(|(kind, is_shared)| if is_shared { Kind::SharedJob } else { kind });
     let (limit, release) =
         (prop::option::weighted(0.2, 0..6u64), prop::option::weighted(0.1, any::<Index>()));
     let request = (0..CLIENTS, choice, access, kind, patience, limit, any::<bool>(), release)
@@ -96,14 +87,11 @@ pub fn any_event(odds_of_sharing: f64) -> impl Strategy<Value = Event> {
             Event::Request { client, choice, access, kind, patience, limit, lingers, release }
         });
     let hint = (0..CLIENTS, prop::collection::vec(any::<Index>(), 0..4));
-    let mood = (any::<Index>(), any::<bool>(), prop::bool::weighted(0.4));
     prop_oneof![
         28 => request,
         3 => hint.prop_map(|(client, dies)| Event::Hint(client, dies)),
-        4 => mood.prop_map(|(job, is_asleep, will_not_freeze)| Event::Mood { job, is_asleep, will_not_freeze }),
-        3 => Just(Event::Round),
         4 => (0..CLIENTS, any::<Index>()).prop_map(|(client, lease)| Event::Spill(client, lease)),
-        2 => any::<Index>().prop_map(Event::Join),
+        5 => any::<Index>().prop_map(Event::Join),
         1 => any::<Index>().prop_map(Event::Reserve),
         4 => any::<Index>().prop_map(Event::Toggle),
         1 => any::<Index>().prop_map(Event::Remove),

@@ -78,7 +78,7 @@ impl Umpire {
         };
         let in_use = scheduler.leases().filter(|lease| !is_put_down(lease));
         assert!(
-            !self.would_fit(&first.need, in_use, |id| scheduler.is_parked(id)),
+            !self.would_fit(&first.need, in_use),
             "{:?} is first in line, and waits for free seats beside {:?}",
             first.need,
             scheduler.leases().collect::<Vec<_>>()
@@ -92,29 +92,19 @@ impl Umpire {
                 (0..).zip(others).filter(|(i, _)| mask >> (i % MAX_LEASES_VARIED) & 1 == 0);
             let staying: Vec<_> = staying.map(|(_, &lease)| lease).collect();
             assert!(
-                self.would_fit(waiter, staying.iter().copied().chain([passer]), |_| false)
-                    || !self.would_fit(waiter, staying.iter().copied(), |_| false),
+                self.would_fit(waiter, staying.iter().copied().chain([passer]))
+                    || !self.would_fit(waiter, staying.iter().copied()),
                 "{passer:?} delays {waiter:?} while these stay: {staying:?}"
             );
         }
     }
 
     /// Whether `need` would be granted if it were first in line, and these were all the leases.
-    /// The shared ones are routed where they can be, unless they are `parked`.
-    fn would_fit<'l>(
-        &self,
-        need: &Need,
-        leases: impl Iterator<Item = &'l Lease>,
-        parked: impl Fn(LeaseId) -> bool,
-    ) -> bool {
+    fn would_fit<'l>(&self, need: &Need, leases: impl Iterator<Item = &'l Lease>) -> bool {
         let mut scheduler = self.empty.clone();
-        let mut leases: Vec<_> = leases.cloned().collect();
-        leases.sort_by_key(|lease| lease.mode.shared);
-        for mut lease in leases {
+        for mut lease in leases.cloned() {
             lease.expires = None;
-            if parked(lease.id) || !scheduler.reinstate(lease.clone()) {
-                assert!(lease.mode.shared && scheduler.reinstate_parked(lease));
-            }
+            assert!(scheduler.reinstate(lease));
         }
         let request = Request::new(ClientId(u64::MAX), Holder::default(), need.clone());
         scheduler.request(request, Duration::ZERO).unwrap();

@@ -4,29 +4,17 @@ use std::time::Duration;
 
 use barswap_core::lease::{Event, Kind};
 use barswap_core::schedule::{Refusal, Stage};
-use barswap_core::seating::need::{Mode, Need, Want};
+use barswap_core::seating::need::{Access, Need, Want};
 use barswap_core::{ClientId, DieIndex, LeaseId};
 
 use crate::host::{Host, Seen};
-use crate::rigs::{
-    K80, SHARED_DRIVER, card, dies, k80x8, k80x8_with, layout, request, shared, waiting,
-};
+use crate::rigs::{K80, card, dies, k80x8, layout, request, waiting};
 use crate::wire::Countdown;
 
 const SECOND: Duration = Duration::from_secs(1);
 
 fn wide(cards: usize) -> Host {
     Host::started(layout(&format!("address_bits = 39\nram = '8G'\n{K80}count = {cards}")))
-}
-
-/// The first has its turn, and each has had one.
-fn two_shared_jobs() -> (Host, [LeaseId; 2]) {
-    let mut host = Host::started(k80x8_with("8G", "1280M", SHARED_DRIVER));
-    let leases = [0, 1].map(|index| host.acquire(request(0, shared(card(index)))).id);
-    for lease in leases.into_iter().rev() {
-        assert_eq!(host.wait(SECOND), [Seen::Turn(lease)]);
-    }
-    (host, leases)
 }
 
 #[test]
@@ -68,43 +56,9 @@ fn a_request_that_does_not_wait_is_refused_though_the_queue_never_settles() {
 }
 
 #[test]
-fn shared_requests_that_come_at_once_and_do_not_wait_are_all_granted() {
-    let mut host = Host::started(k80x8_with("8G", "1280M", SHARED_DRIVER));
-    (0..8)
-        .zip(0..)
-        .for_each(|(client, index)| host.ask(client, request(client, shared(card(index))).ask));
-    host.settle();
-    assert_eq!(host.scheduler().leases().count(), 8);
-}
-
-#[test]
-fn a_turn_whose_write_fails_is_not_routed_and_the_other_job_goes_on() {
-    let (mut host, [first, second]) = two_shared_jobs();
-    let swaps = host.engine.swaps();
-    host.world.wire.failing = Countdown(1..2);
-    assert_eq!(host.wait(SECOND), [Seen::Turn(first)]);
-    assert!(host.engine.is_parked(second) && !host.world.can_run(second));
-    assert_eq!(host.engine.swaps(), swaps + 1);
-    host.wait(SECOND);
-    assert_eq!(host.running(), [second]);
-}
-
-#[test]
-fn a_job_that_will_not_freeze_keeps_its_slots_and_runs_on() {
-    let (mut host, [first, second]) = two_shared_jobs();
-    host.world.jobs.get_mut(&first).unwrap().will_not_freeze = true;
-    (0..2).for_each(|_| _ = host.wait(SECOND));
-    assert_eq!(host.running(), [first]);
-    assert!(host.engine.lease(first).quarantine.as_ref().unwrap().contains("will not freeze"));
-    host.world.jobs.get_mut(&first).unwrap().will_not_freeze = false;
-    assert_eq!(host.wait(SECOND), [Seen::Turn(second)]);
-    assert_eq!(host.engine.lease(first).quarantine, None);
-}
-
-#[test]
 fn a_refused_request_neither_releases_nor_prefetches() {
     let mut host = Host::started(k80x8());
-    let held = host.acquire(request(0, Need::new(card(0), Mode::RAW))).id;
+    let held = host.acquire(request(0, Need::new(card(0), Access::Raw))).id;
     let writes = host.world.wire.writes;
     for (want, next) in [(card(8), 4), (Want::Count(4), 4), (card(1), 16)] {
         let mut call = request(0, want);
@@ -132,20 +86,4 @@ fn a_journal_that_could_not_be_written_is_written_later() {
     host.world.trouble.failing_tasks = Countdown::default();
     host.wait(SECOND);
     assert_eq!((host.world.journal.1.len(), host.engine.deadline()), (0, None));
-}
-
-#[test]
-fn the_end_of_a_parked_lease_frees_no_slot_that_is_in_quarantine() {
-    let mut host = Host::started(k80x8_with("8G", "1280M", SHARED_DRIVER));
-    host.run(Event::Prefetch(ClientId(0), vec![DieIndex(0)]));
-    host.settle();
-    let idle: Vec<_> = host.scheduler().seating().idle().copied().collect();
-    // The shared request displaces the idle die, which will not park.
-    host.world.wire.failing = Countdown(0..1000);
-    host.submit(request(1, Need::new(dies(&[0]), Mode { shared: true, ..Mode::RAW })));
-    let holders: Vec<_> = host.scheduler().leases().map(|it| it.quarantine.is_some()).collect();
-    assert_eq!(holders, [false, true]);
-    host.release(LeaseId(1));
-    assert!(host.scheduler().lease(LeaseId(1)).is_none());
-    assert_eq!(host.scheduler().seating().routed(), idle);
 }

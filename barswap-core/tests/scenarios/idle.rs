@@ -3,14 +3,14 @@
 use std::time::Duration;
 
 use barswap_core::lease::Event;
-use barswap_core::seating::need::{Mode, Need};
+use barswap_core::seating::need::{Access, Need};
 use barswap_core::{ClientId, DieIndex};
 
 use crate::host::{Host, Seen};
-use crate::rigs::{Call, K80, card, configured, dies, k80x8, places, request, shared, waiting};
+use crate::rigs::{Call, K80, card, configured, dies, k80x8, places, request, waiting};
 
 fn lingering(client: u64, die: usize) -> Call {
-    let mut request = waiting(client, Need::new(dies(&[die]), Mode::RAW));
+    let mut request = waiting(client, Need::new(dies(&[die]), Access::Raw));
     request.ask.lingers = true;
     request
 }
@@ -105,16 +105,4 @@ fn waiters_for_a_routed_die_go_first_but_not_for_longer_than_the_config_says() {
         host.world.now += Duration::from_millis(10);
     }
     assert_eq!(passes, 10);
-}
-
-#[test]
-fn nothing_is_idle_beside_a_shared_lease() {
-    let rig = format!("address_bits = 36\nram = '8G'\n{K80}count = 8");
-    let mut host = Host::started(configured(&rig, "allow_shared = true"));
-    visit(&mut host, 15);
-    host.acquire(request(1, shared(card(0))));
-    visit(&mut host, 14);
-    host.run(Event::Prefetch(ClientId(0), vec![DieIndex(8)]));
-    host.settle();
-    assert_eq!(idle(&host), [0; 0]);
 }

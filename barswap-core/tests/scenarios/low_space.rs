@@ -3,19 +3,17 @@
 use barswap_core::config::Config;
 use barswap_core::layout::{Hindrance, Layout, Rules};
 use barswap_core::schedule::Refusal;
-use barswap_core::seating::capacity::Capacity;
 
 use crate::host::Host;
-use crate::rigs::{K80, OLD_BOARD, SHARED_DRIVER, card, machine, request};
+use crate::rigs::{DRIVER, K80, OLD_BOARD, card, machine, request};
 
 fn layout(low_window: u32, firmware: &str, rules: Rules) -> Layout {
     let rig = format!("{OLD_BOARD}low_window = '{low_window}M'\n{K80}count = 8\n{firmware}");
-    Layout::by_rules(machine(&rig), &Config::parse(SHARED_DRIVER).unwrap(), rules)
+    Layout::by_rules(machine(&rig), &Config::parse(DRIVER).unwrap(), rules)
 }
 
-/// Those that a driver can have whole, each borne out by a lease, and those that can be shared.
-fn cards(layout: Layout) -> (usize, usize) {
-    let shared = Capacity::of(&layout).shared_cards;
+/// Those that a driver can have whole, each borne out by a lease.
+fn cards(layout: Layout) -> usize {
     let mut host = Host::started(layout);
     let is_whole = |&index: &usize| {
         let refusal = host.refusal(request(0, card(index)));
@@ -24,7 +22,7 @@ fn cards(layout: Layout) -> (usize, usize) {
     };
     let whole = (0..8).filter(is_whole).count();
     host.stop();
-    (whole, shared)
+    whole
 }
 
 #[test]
@@ -32,14 +30,8 @@ fn as_many_cards_work_as_the_space_allows_wherever_firmware_put_the_companions()
     for firmware in ["", "low_companions = true"] {
         let found =
             [200, 363, 500, 750, 1280].map(|mib| cards(layout(mib, firmware, Rules::LATEST)));
-        assert_eq!(found, [(4, 0), (8, 0), (8, 2), (8, 6), (8, 8)], "{firmware}");
+        assert_eq!(found, [4, 8, 8, 8, 8], "{firmware}");
     }
-}
-
-#[test]
-fn firmwares_prefetchable_windows_cost_cards_by_the_first_rules() {
-    let shared = |rules| Capacity::of(&layout(1000, "low_companions = true", rules)).shared_cards;
-    assert_eq!([shared(Rules::First), shared(Rules::LATEST)], [2, 8]);
 }
 
 #[test]

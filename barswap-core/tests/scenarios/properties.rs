@@ -9,7 +9,6 @@ use proptest::prelude::*;
 use proptest::test_runner::{Config, RngSeed, TestRunner};
 
 use crate::events::{any_event, any_mishaps};
-use crate::rigs::{K80, OLD_BOARD, SHARED_DRIVER, configured};
 use crate::scenario::{Tally, play};
 use crate::topology::any_topology;
 
@@ -28,18 +27,16 @@ fn runner(seed: u32, cases: u32) -> TestRunner {
 }
 
 fn play_seed(seed: u32, tally: &RefCell<Tally>) {
-    let steps = |odds| prop::collection::vec((any_event(odds), any_mishaps(0.3)), 1..100);
-    let steps = prop_oneof![steps(0.1), steps(0.5), steps(0.95)];
+    let steps = prop::collection::vec((any_event(), any_mishaps(0.3)), 1..100);
     let cases = (any_topology(), any_mishaps(0.3), steps, any_mishaps(0.3));
     let outcome = runner(seed, 1).run(&cases, |(topology, at_boot, steps, at_stop)| {
-        // On few random machines do shared jobs with drivers contend for slots.
-        let crowded = || configured(&format!("{OLD_BOARD}{K80}count = 5"), SHARED_DRIVER);
-        let layout = if seed % 5 == 4 { crowded() } else { topology.layout() };
+        let layout = topology.layout();
         let mut tally = tally.borrow_mut();
         let swapped = layout.swapped_dies().count();
         *tally.entry("machines that swap").or_default() += u32::from(swapped > 0);
         *tally.entry("machines short of slots").or_default() +=
             u32::from(swapped > layout.slots().len());
+        *tally.entry("machines that page").or_default() += u32::from(layout.page_table().is_some());
         let is_repacked = layout.managed().into_iter().any(|bridge| layout.has_repacked(bridge));
         *tally.entry("machines with low companions").or_default() += u32::from(is_repacked);
         *tally.entry("machines with resident dies").or_default() +=
@@ -67,16 +64,14 @@ fn every_rule_holds_through_any_events_and_kills_on_any_machine() {
     let tally = tally.into_inner();
     println!("{seeds} seeds: {tally:?}");
     for (what, per_hundred_seeds) in [
-        ("machines that swap", 60),
-        ("machines short of slots", 20),
+        ("machines that swap", 40),
+        ("machines short of slots", 8),
         ("machines with low companions", 30),
         ("machines with resident dies", 5),
         ("machines with shrunk dies", 10),
         ("machines that shrink and swap", 5),
         ("leases with flanks", 20),
-        ("turns", 100),
-        ("jobs secured", 10),
-        ("sleeps watched", 2),
+        ("machines that page", 10),
         ("plans", 200),
         ("idle dies", 20),
         ("grants of idle dies", 5),
@@ -100,6 +95,7 @@ fn every_rule_holds_through_any_events_and_kills_on_any_machine() {
 fn slots_are_aligned_apart_and_clear_of_what_others_own() {
     let outcome = runner(setting("BARSWAP_SEED", 0), 500).run(&any_topology(), |topology| {
         let layout = topology.layout();
+        let layout = layout.unpaged();
         let machine = layout.machine();
         let managed = layout.managed();
         for pair in layout.slots().windows(2) {

@@ -8,7 +8,7 @@ use barswap_core::routing::bus::read_headers;
 use barswap_core::routing::check::Checked;
 use barswap_core::routing::plan_restore;
 use barswap_core::schedule::{Holder, Lease, Patience};
-use barswap_core::seating::need::{Access, Mode, Need, Want};
+use barswap_core::seating::need::{Need, Want};
 use barswap_core::sim::{Description, Fabric, Rig};
 use barswap_core::size::GIB;
 use barswap_core::{CardIndex, ClientId, DieIndex, shrink};
@@ -20,7 +20,7 @@ pub const M40: &str = "[[card]]\nid = '10de:17fd'\nbig_bar = '32G'\n";
 pub const P100: &str = "[[card]]\nid = '10de:15f8'\n";
 
 pub const DRIVER: &str = "driver = 'nvidia'\n";
-pub const SHARED_DRIVER: &str = "driver = 'nvidia'\nallow_shared = true\n";
+pub const PAGING: &str = "driver = 'nvidia'\nbackend = 'paging'\n";
 
 pub fn machine(rig: &str) -> Machine {
     Rig::machine(rig, &Config::default().board_table()).unwrap()
@@ -76,10 +76,6 @@ pub fn dies(indices: &[usize]) -> Want {
     Want::Dies(indices.iter().copied().map(DieIndex).collect())
 }
 
-pub fn shared(want: Want) -> Need {
-    Need::new(want, Mode { access: Access::Driver, shared: true })
-}
-
 pub struct Call {
     pub client: u64,
     pub ask: Ask,
@@ -94,9 +90,8 @@ pub fn caller(client: u64) -> Caller {
 
 /// One that does not wait.
 pub fn request(client: u64, want: impl Into<Need>) -> Call {
-    let Need { want, mode, slot, .. } = want.into();
-    let kind = if mode.shared { Kind::SharedJob } else { Kind::Tied };
-    let mut ask = Ask::new(Wish::Dies(want, mode.access), kind);
+    let Need { want, access, slot, .. } = want.into();
+    let mut ask = Ask::new(Wish::Dies(want, access), Kind::Tied);
     ask.slot = slot;
     Call { client, ask }
 }

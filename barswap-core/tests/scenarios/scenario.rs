@@ -133,7 +133,7 @@ impl Scenario<'_> {
             Event::Release(index) if !leases.is_empty() => self.release(*index.get(&leases)),
             Event::ForceRelease(index) if !leases.is_empty() => {
                 let id = *index.get(&leases);
-                self.count("jobs killed", u32::from(self.host.world.jobs.contains_key(&id)));
+                self.count("jobs killed", u32::from(self.host.world.jobs.contains(&id)));
                 self.forget(Some(id));
                 self.host.run(lease::Event::ForceRelease(caller(OPERATOR), id));
             }
@@ -157,15 +157,6 @@ impl Scenario<'_> {
                     self.count("cards returned", 1);
                 }
             }
-            Event::Mood { job, is_asleep, will_not_freeze } => {
-                if let Some(id) = pick(job, world.jobs.keys().copied()) {
-                    let job = world.jobs.get_mut(&id).unwrap();
-                    (job.is_asleep, job.will_not_freeze, job.is_unwatched) =
-                        (is_asleep, will_not_freeze, id.0 % 2 == 0);
-                    self.host.run(lease::Event::Woken(id));
-                }
-            }
-            Event::Round => self.go_round(),
             Event::Disconnect(client) => {
                 self.waiting.remove(&client);
                 self.host.run(lease::Event::Disconnected(ClientId(client)));
@@ -211,29 +202,6 @@ impl Scenario<'_> {
         self.lasting.retain(|&own| Some(own) != id);
     }
 
-    /// With no more trouble, every shared job that has its dies must get a turn.
-    fn go_round(&mut self) {
-        self.arrange(None);
-        self.host.world.jobs.values_mut().for_each(|job| job.will_not_freeze = false);
-        let is_owed = |host: &Host, id: LeaseId| {
-            let lease = host.scheduler().lease(id).filter(|it| it.stage == Stage::Active);
-            lease.is_some_and(|it| host.engine.is_parked(id) && !host.world.has_gone(&it.seats))
-        };
-        let mut owed: Vec<_> = self.host.world.jobs.keys().copied().collect();
-        let limit = self.host.world.now + Duration::from_secs(40);
-        while self.host.world.now < limit {
-            self.settle();
-            owed.retain(|&id| is_owed(&self.host, id));
-            if owed.is_empty() {
-                return;
-            }
-            let next =
-                self.host.engine.deadline().expect("a lease waits for a turn that never comes");
-            self.host.world.now = next.max(self.host.world.now + Duration::from_millis(15));
-        }
-        panic!("leases {owed:?} never get a turn");
-    }
-
     fn settle(&mut self) {
         for _ in 0..10_000 {
             self.umpire.look(&self.host);
@@ -255,9 +223,6 @@ impl Scenario<'_> {
                     }
                 }
                 Task::Route(_) => self.count("plans", 1),
-                Task::Thaw(_) => self.count("turns", 1),
-                Task::Secure(_) => self.count("jobs secured", 1),
-                Task::Watch(_) => self.count("sleeps watched", 1),
                 Task::Recall(recalls) => {
                     self.count("recalls", recalls.firm.len() + recalls.if_idle.len())
                 }

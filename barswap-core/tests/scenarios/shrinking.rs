@@ -4,7 +4,7 @@ use barswap_core::config::Config;
 use barswap_core::layout::Layout;
 use barswap_core::machine::Shrinking;
 use barswap_core::schedule::Refusal;
-use barswap_core::seating::need::{Access, Mode, Need, Want};
+use barswap_core::seating::need::{Access, Need, Want};
 use barswap_core::sim::Rig;
 use barswap_core::size::{GIB, MIB};
 use barswap_core::{DieIndex, Range, shrink};
@@ -126,7 +126,7 @@ fn a_window_that_a_neighbour_uses_is_not_nudged_across_a_4_gib_line() {
 #[test]
 fn vfio_is_refused_a_shrunk_die_since_it_resets_what_it_opens() {
     let mut host = Host::started(layout(&format!("{OLD_BOARD}{K80}"), SHRINK));
-    let need = Need::new(card(0), Mode { access: Access::Vfio, shared: false });
+    let need = Need::new(card(0), Access::Vfio);
     let refusal: Refusal = host.refusal(request(0, need)).unwrap();
     assert!(refusal.to_string().contains("shrunk"), "{refusal}");
 }

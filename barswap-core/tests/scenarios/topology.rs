@@ -68,7 +68,7 @@ fn config() -> impl Strategy<Value = String> {
         3 => Just("shrink = true"),
         1 => Just("shrink = true\n[[board]]\nid = '10de:17fd'\nshrink = true"),
     ];
-    (mostly(), mostly(), mostly(), resident, shrink).prop_map(|(undeclared, shared, has_driver, resident, shrink)| {
+    (mostly(), prop::bool::weighted(0.4), mostly(), resident, shrink).prop_map(|(undeclared, shared, has_driver, resident, shrink)| {
         let driver = if has_driver { DRIVER } else { "" };
         format!("allow_undeclared_space = {undeclared}\nallow_shared = {shared}\nresident = {resident}\n{driver}{shrink}\n")
     })

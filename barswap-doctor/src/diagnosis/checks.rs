@@ -115,8 +115,8 @@ pub(super) fn run(case: &Case) -> Vec<Check> {
         paired.iter().filter(|gpu| port_redirects(gpu.address)).map(|g| g.card).collect();
     cards.dedup();
     let redirected = format!(
-        "traffic between the dies of {} is redirected through the CPU, which is slow and rules out \
-         shared mode; see pci=disable_acs_redir",
+        "traffic between the dies of {} is redirected through the CPU, which is slow; see \
+         pci=disable_acs_redir",
         named("card", &cards)
     );
     if !cards.is_empty() {
@@ -132,7 +132,7 @@ pub(super) fn run(case: &Case) -> Vec<Check> {
     let running =
         facts.watchers.as_ref().filter(|names| can_park && !names.is_empty()).map(|names| {
             format!(
-                "{} would touch parked dies, and keep drivers from unbinding",
+                "{} would open leased dies, and keep drivers from unbinding",
                 joined(names, ", ")
             )
         });
@@ -140,7 +140,7 @@ pub(super) fn run(case: &Case) -> Vec<Check> {
         "programs",
         match (&running, &facts.watchers) {
             (Some(text), _) => (hindrance, text),
-            (None, Some(_)) => (Ok, "none is running that would touch parked dies"),
+            (None, Some(_)) => (Ok, "none is running that would hold leased dies open"),
             (None, None) => (Unknown, "see `pgrep -a nvidia`"),
         },
     );

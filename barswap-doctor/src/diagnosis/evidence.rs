@@ -4,7 +4,7 @@ use barswap_core::Range;
 use barswap_core::machine::platform::Kind;
 use barswap_core::machine::report::Missing;
 use barswap_core::pci::PciAddress;
-use barswap_core::seating::need::{Access, Mode};
+use barswap_core::seating::need::Access;
 use barswap_core::size::{MIB, Size};
 use barswap_core::text::{counted, joined};
 
@@ -189,8 +189,7 @@ pub fn kernel_oversizing(case: &Case) -> Option<String> {
     };
     let layout = &case.potential.as_ref()?.widest;
     if let [die] = layout.swapped_dies().collect::<Vec<_>>().as_slice() {
-        let mut seats =
-            layout.seats_for(die.index, Mode { access: Access::Vfio, shared: false }).iter();
+        let mut seats = layout.seats_for(die.index, Access::Vfio).iter();
         let seat = seats.find(|seat| case.high_windows().iter().any(|w| w.covers(seat.span())));
         if let Some((seat, flank)) = seat.and_then(|seat| Some((seat, seat.flank?))) {
             let side = if flank < seat.slots { "below" } else { "above" };

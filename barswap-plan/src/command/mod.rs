@@ -100,12 +100,14 @@ impl Launch {
             SplitMode::Layer => joined(fit.runs.iter().map(|run| run.len()), ","),
             SplitMode::Tensor => joined(dies.iter().map(|_| 1), ","),
         };
-        let (addresses, devices) = match servers {
-            [] => (None, self.device_names(rig, dies)),
-            _ => (
-                Some(joined(servers.iter().map(|server| &server.address), ",")),
-                Some(joined((0..dies.len()).map(|number| format!("RPC{number}")), ",")),
-            ),
+        let addresses =
+            (!servers.is_empty()).then(|| joined(servers.iter().map(|it| &it.address), ","));
+        // The dies of other hosts have the first layers.
+        let own = placement.own_dies(rig);
+        let lent = (0..dies.len() - own.len()).map(|number| format!("RPC{number}"));
+        let devices = match self.device_names(rig, &own) {
+            None if !own.is_empty() => None,
+            names => Some(joined(lent.chain(names), ",")),
         };
         // Even a default is spelled out, since a variable or a config file could change it.
         let flags = [
@@ -146,7 +148,7 @@ impl Launch {
     }
 
     /// `barswap run` up to the program's name.
-    pub(crate) fn run(&self, rig: &Rig, dies: &[DieIndex], shared: bool) -> Vec<String> {
+    pub(crate) fn run(&self, rig: &Rig, dies: &[DieIndex]) -> Vec<String> {
         let dies: BTreeSet<_> = dies.iter().copied().collect();
         let card = dies.first().map(|die| rig.dies()[die.0].card);
         let whole = rig.dies().iter().filter(|die| Some(die.card) == card).map(|die| die.index);
@@ -156,9 +158,6 @@ impl Launch {
         };
         let mut words = self.barswap("run");
         words.extend(which);
-        if shared {
-            words.push("--share".to_owned());
-        }
         words.push("--".to_owned());
         words
     }
@@ -178,7 +177,11 @@ pub(crate) fn peer_to_peer(
     let hops = || dies.iter().copied().zip(dies.iter().copied().skip(1));
     let is_pair = |&(a, b): &(DieIndex, DieIndex)| rig.dies()[a.0].card == rig.dies()[b.0].card;
     let redirects: Vec<_> = hops().filter(is_pair).map(|(a, b)| rig.acs_redirects(a, b)).collect();
-    if redirects.contains(&Some(true)) {
+    if rig.pages() && dies.len() > 1 {
+        Err(
+            "Peer-to-peer is off while any die is paged, so dies relay their data through the host.",
+        )
+    } else if redirects.contains(&Some(true)) {
         Err("Peer-to-peer stays off, since ACS sends traffic between the card's dies up to the \
              CPU. The kernel option pci=disable_acs_redir changes that.")
     } else if redirects.contains(&None) {

@@ -16,9 +16,6 @@ struct Pass {
     compute: Vec<f64>,
     hops: Vec<f64>,
     swap: f64,
-    /// An engine that prefetches swaps while a die computes. An RPC server's swap begins only when
-    /// its request has come.
-    hides_swaps: bool,
 }
 
 pub(super) fn costs(rig: &Rig, workload: &Workload, prompt: u32) -> Costs {
@@ -38,7 +35,7 @@ pub(super) fn costs(rig: &Rig, workload: &Workload, prompt: u32) -> Costs {
         token: token.time(),
         prompt: prompt_time,
         swap: token.swap,
-        exposed_swap: token.exposed_swap(),
+        exposed_swap: token.swap,
         hops: token.hops.len(),
         hop: total(&token.hops),
         token_traffic: traffic as f64,
@@ -52,27 +49,20 @@ impl Pass {
             compute: stages.iter().map(|stage| workload.compute_time(rig, stage, tokens)).collect(),
             hops: hops(rig, workload, &stages, workload.activation_bytes(tokens)),
             swap: swap_time(rig, workload),
-            hides_swaps: !workload.uses_rpc,
         }
     }
 
-    fn exposed_swap(&self) -> f64 {
-        if self.hides_swaps { (self.swap - total(&self.compute)).max(0.0) } else { self.swap }
-    }
-
-    /// From end to end. A hop cannot overlap the compute that feeds it.
+    /// From end to end. A hop cannot overlap the compute that feeds it, and a swap begins only at a fault.
     fn time(&self) -> f64 {
-        total(&self.compute) + total(&self.hops) + self.exposed_swap()
+        total(&self.compute) + total(&self.hops) + self.swap
     }
 
     /// From one batch of a prompt to the next.
     fn interval(&self, workload: &Workload) -> f64 {
-        if workload.runs_on_host() || workload.uses_rpc {
-            // llama.cpp overlaps batches only when every layer is on a GPU of its own process.
+        if workload.runs_on_host() || workload.uses_rpc || workload.swaps_per_pass > 0 {
+            // llama.cpp overlaps batches only when every layer is on a GPU of its own process. Whether
+            // dies that share a slot work side by side is unknown.
             self.time()
-        } else if workload.swaps_per_pass > 0 {
-            // Dies that take turns cannot work side by side, but links and swaps still can.
-            total(&self.compute).max(total(&self.hops) + self.swap)
         } else {
             self.compute.iter().chain(&self.hops).copied().fold(0.0, f64::max)
         }
@@ -87,9 +77,13 @@ fn total(times: &[f64]) -> f64 {
 fn hops(rig: &Rig, workload: &Workload, stages: &[&Stage], bytes: u64) -> Vec<f64> {
     let relayed = |time: f64| time.max(rig.measured().hop.unwrap_or(RELAYED_HOP).0);
     let leg = |die: Option<DieIndex>, bytes| die.map(|die| rig.client_route(die).time(bytes));
+    let is_direct = |a, b| {
+        let (one, other) = (rig.die(a), rig.die(b));
+        !workload.uses_rpc || one.card == other.card || (one.host, other.host) == (0, 0)
+    };
     let hop = |pair: &[&Stage]| match (pair[0].die, pair[1].die) {
         (Some(a), Some(b)) if a == b => None,
-        (Some(a), Some(b)) if !workload.uses_rpc || rig.die(a).card == rig.die(b).card => {
+        (Some(a), Some(b)) if is_direct(a, b) => {
             let route = rig.route(a, b);
             Some(if route.is_peer() { route.time(bytes) } else { relayed(route.time(bytes)) })
         }

@@ -94,7 +94,7 @@ pub(super) fn obstacle(rig: &Rig, workload: &Workload) -> Option<String> {
     } else if workload.runs_on_host() {
         Some("needs every layer on a GPU".to_owned())
     } else if workload.swaps_per_pass > 0 {
-        Some("needs all its dies routed together".to_owned())
+        Some("would swap its dies at every layer".to_owned())
     } else {
         let slow = gpus.find(|gpu| !gpu.flash_attention)?;
         Some(format!("needs flash attention, which is slow on {}", slow.name))

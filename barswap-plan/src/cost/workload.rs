@@ -24,7 +24,7 @@ pub struct Workload {
     pub is_moe: bool,
     /// Non-zero if the dies cannot all be routed together.
     pub swaps_per_pass: usize,
-    /// Whether each card has an RPC server, which hears only from llama-server.
+    /// Whether each card of another host has an RPC server, which hears only from llama-server.
     pub uses_rpc: bool,
     /// The logits that an RPC server sends back for a token.
     pub vocabulary: u64,

@@ -24,7 +24,7 @@ const MAX_WAITING: u32 = 100;
 #[serde(rename_all = "camelCase")]
 pub struct SwapConfig {
     health_check_timeout: u64,
-    /// Its monitor runs nvidia-smi, which would touch parked dies.
+    /// Its monitor runs nvidia-smi, which would hold leased dies open.
     performance: Performance,
     models: BTreeMap<String, Server>,
     groups: BTreeMap<String, Group>,
@@ -176,7 +176,7 @@ impl Server {
     }
 }
 
-/// Long enough for every instance to load, one after another, as they may when they take turns.
+/// Long enough for every instance to load, one after another, as they may when their dies are paged.
 fn timeout(plans: &[Plan]) -> u64 {
     let estimates = plans.iter().flat_map(|plan| &plan.instances).filter_map(Instance::estimate);
     let loads: f64 = estimates.map(|estimate| estimate.load_s).sum();

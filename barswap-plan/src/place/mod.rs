@@ -28,34 +28,22 @@ pub(crate) struct Placement {
     /// In the order of their layers.
     pub dies: Vec<DieIndex>,
     pub fit: Fit,
-    /// `None` if one llama-server holds all the dies itself.
-    pub rpc: Option<Rpc>,
     /// Why it cannot run.
     pub obstacle: Option<String>,
     /// Whether `barswap run` would first wait for other leases to end.
     pub waits: bool,
 }
 
-/// Each card has an RPC server, and llama-server has no die.
-#[derive(Clone, Debug, Default)]
-pub(crate) struct Rpc {
-    /// Those whose slots cannot hold all their cards.
-    pub hosts_in_turns: BTreeSet<usize>,
+impl Placement {
+    /// Those of its dies that are on the first host, where llama-server holds them in one lease.
+    pub fn own_dies(&self, rig: &Rig) -> Vec<DieIndex> {
+        self.dies.iter().copied().filter(|&die| rig.die(die).host == 0).collect()
+    }
 }
 
-impl Placement {
-    /// The dies of each lease that it takes on the first host.
-    pub fn leases(&self, rig: &Rig) -> Vec<Vec<DieIndex>> {
-        match self.rpc {
-            None => vec![self.dies.clone()],
-            Some(_) => leases_on(rig, &self.dies, 0),
-        }
-    }
-
-    /// Whether it needs shared mode on the first host, even with the rig to itself.
-    pub fn needs_turns(&self) -> bool {
-        self.rpc.as_ref().is_some_and(|rpc| rpc.hosts_in_turns.contains(&0))
-    }
+/// Whether any of these dies is on another host, and so is reached through an RPC server.
+pub(crate) fn uses_rpc(rig: &Rig, dies: &[DieIndex]) -> bool {
+    dies.iter().any(|&die| rig.die(die).host > 0)
 }
 
 /// The dies of each of a host's RPC servers, as that host numbers them.
@@ -77,7 +65,6 @@ pub(crate) struct Limits<'a> {
     pub max_dies: usize,
     /// The host RAM that layers may overflow into.
     pub overflow: Option<u64>,
-    pub may_share: bool,
 }
 
 /// The dies that a request may have, leased or not.
@@ -181,7 +168,7 @@ impl Search<'_, '_> {
                 _ => pool.left_over(dies),
             };
             let elsewhere = dies.iter().filter(|&&die| rig.die(die).host > 0).count();
-            let estimate = speed::estimate(rig, self.fitter, dies, fit, None);
+            let estimate = speed::estimate(rig, self.fitter, dies, fit);
             // The bits of a positive float sort as it does.
             let time = [estimate.typical_request_s(), estimate.load_s].map(f64::to_bits);
             (
@@ -196,12 +183,10 @@ impl Search<'_, '_> {
         });
 
         let mut best: Option<Placement> = None;
-        let trouble =
-            |it: &Placement| (it.obstacle.is_some(), it.waits, it.fit.on_host, it.rpc.is_some());
+        let trouble = |it: &Placement| (it.obstacle.is_some(), it.waits, it.fit.on_host);
         for (fit, dies) in fits {
             // The fits that are left have at least this much in host RAM.
-            if best.as_ref().is_some_and(|best| trouble(best) <= (false, false, fit.on_host, false))
-            {
+            if best.as_ref().is_some_and(|best| trouble(best) <= (false, false, fit.on_host)) {
                 break;
             }
             let placement = self.placement(dies, fit);
@@ -213,54 +198,40 @@ impl Search<'_, '_> {
     }
 
     fn placement(&mut self, dies: Vec<DieIndex>, fit: Fit) -> Placement {
-        let mut placement = Placement { dies, fit, rpc: None, obstacle: None, waits: false };
-        let why_not_directly = if placement.dies.iter().any(|&die| self.rig.die(die).host > 0) {
-            "some of the dies are on another host".to_owned()
-        } else {
-            match self.rooms.present.admits(&placement.dies, false) {
-                Ok(is_free) => return Placement { waits: !is_free, ..placement },
-                Err(refusal) => refusal.to_string(),
+        let mut placement = Placement { dies, fit, obstacle: None, waits: false };
+        let own = placement.own_dies(self.rig);
+        match self.rooms.present.admits(&own) {
+            Ok(is_free) => {
+                placement.waits = !is_free;
+                placement.obstacle = self.obstacle_elsewhere(&placement);
             }
-        };
-        match self.through_rpc(&placement) {
-            Ok(rpc) => {
-                placement.rpc = Some(rpc);
-                let leases = placement.leases(self.rig);
-                placement.waits =
-                    self.rooms.present.at_once([&leases[..]], placement.needs_turns()) == 0;
-            }
-            Err(_) if self.needs_a_second_slot(&placement.dies) => {
-                let count = placement.dies.len();
-                let why =
-                    format!("it takes {count} dies, and this machine's one slot holds only one");
+            Err(_) if self.rooms.idle.layout().slots().len() == 1 && own.len() > 1 => {
+                let why = format!(
+                    "it takes {} dies, and this machine's one slot holds only one",
+                    own.len()
+                );
                 placement.obstacle = Some(why);
             }
-            Err(why) => placement.obstacle = Some(format!("{why_not_directly}, and {why}")),
+            Err(refusal) => placement.obstacle = Some(refusal.to_string()),
         }
         placement
     }
 
-    /// A card's dies take their turn together, so with one slot not even turns help them.
-    fn needs_a_second_slot(&self, dies: &[DieIndex]) -> bool {
-        self.rooms.idle.layout().slots().len() == 1
-            && by_card(self.rig, dies).any(|card| card.len() > 1)
-    }
-
-    fn through_rpc(&mut self, Placement { dies, fit, .. }: &Placement) -> Result<Rpc, String> {
+    /// Why the other hosts cannot lend their part.
+    fn obstacle_elsewhere(&mut self, Placement { dies, fit, .. }: &Placement) -> Option<String> {
         // Its servers would also listen for each other, on every address.
-        if fit.split == SplitMode::Tensor {
-            return Err("a tensor split cannot go through RPC".to_owned());
+        if uses_rpc(self.rig, dies) && fit.split == SplitMode::Tensor {
+            return Some(
+                "some of the dies are on another host, and a tensor split cannot go through RPC"
+                    .into(),
+            );
         }
-        let mut rpc = Rpc::default();
-        for host in dies.iter().map(|&die| self.rig.die(die).host).collect::<BTreeSet<_>>() {
-            let needs_turns = self.rooms.idle.needs_turns(&leases_on(self.rig, dies, host));
-            if needs_turns.map_err(|why| format!("the cards cannot take turns: {why}"))? {
-                if !self.limits.may_share {
-                    return Err("shared mode, in which the cards would take turns, is off".into());
-                }
-                rpc.hosts_in_turns.insert(host);
-            }
-        }
-        Ok(rpc)
+        (1..self.rig.hosts()).find_map(|host| {
+            let cards = leases_on(self.rig, dies, host);
+            let most = self.rooms.idle.at_once(&cards);
+            (most < cards.len()).then(|| {
+                format!("host {host} has slots for only {most} of its {} cards", cards.len())
+            })
+        })
     }
 }

@@ -4,10 +4,9 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use barswap_core::layout::Layout;
-use barswap_core::machine::report::Missing;
 use barswap_core::protocol::status::LeaseStatus;
 use barswap_core::schedule::{Action, Holder, Refusal, Request, Scheduler};
-use barswap_core::seating::need::{Access, Mode, Need, Want};
+use barswap_core::seating::need::{Access, Need, Want};
 use barswap_core::{ClientId, DieIndex, LeaseId};
 
 use crate::rig::Rig;
@@ -21,21 +20,14 @@ pub struct Room {
 }
 
 impl Room {
-    /// As it is with a driver and with shared mode, which a plan asks for if the config lacks them.
     pub fn new(rig: &Rig, leases: &[LeaseStatus]) -> Self {
-        let mut config = rig.config().clone();
-        config.allow_shared = true;
-        config.driver.get_or_insert_with(|| "nvidia".to_owned());
-        let scheduler = Scheduler::new(Layout::new(rig.machine().clone(), &config), LeaseId(1));
-        let knows_slots = [Missing::AddressBits, Missing::Ram, Missing::RootWindows, Missing::Tree]
-            .into_iter()
-            .all(|part| rig.knows(part));
+        let (scheduler, knows_slots) =
+            (Scheduler::new(rig.layout(), LeaseId(1)), rig.knows_slots());
         let mut room = Self { scheduler, leased: BTreeMap::new(), next_client: 0, knows_slots };
         for lease in leases {
             let dies: Vec<_> = lease.dies.iter().map(|die| die.index).collect();
             room.leased.extend(dies.iter().map(|&die| (die, lease.lease)));
-            let mode = Mode { access: lease.access, shared: lease.shared };
-            let mut need = Need::new(Want::Dies(dies), mode);
+            let mut need = Need::new(Want::Dies(dies), lease.access);
             let (layout, base) = (room.layout(), lease.dies.iter().map(|die| die.base).min());
             let slot = layout.slots().iter().position(|slot| Some(slot.start()) == base);
             if !layout.is_by_kernel() {
@@ -67,47 +59,26 @@ impl Room {
     ///
     /// # Errors
     /// With the reason, if waiting would not help.
-    pub fn admits(&mut self, dies: &[DieIndex], shared: bool) -> Result<bool, Refusal> {
-        if !self.knows_slots {
+    pub fn admits(&mut self, dies: &[DieIndex]) -> Result<bool, Refusal> {
+        if !self.knows_slots || dies.is_empty() {
             return Ok(true);
         }
-        let lease = self.grant(need(dies, shared))?;
+        let lease = self.grant(need(dies))?;
         Ok(lease.and_then(|lease| self.scheduler.end(lease)).is_some())
     }
 
-    /// How many of `instances` can have all their leases at once, beside the present ones.
-    pub fn at_once<'a>(
-        &mut self,
-        instances: impl IntoIterator<Item = &'a [Vec<DieIndex>]>,
-        shared: bool,
-    ) -> usize {
+    /// How many of these leases can be held at once, beside the present ones. One of no dies always can.
+    pub fn at_once(&mut self, leases: &[Vec<DieIndex>]) -> usize {
         if !self.knows_slots {
-            return instances.into_iter().count();
+            return leases.len();
         }
-        let mut grant = |dies: &Vec<_>| self.grant(need(dies, shared)).ok().flatten();
-        let granted: Vec<Vec<_>> =
-            instances.into_iter().map(|leases| leases.iter().map(&mut grant).collect()).collect();
-        for &lease in granted.iter().flatten().flatten() {
+        let (empty, real): (Vec<_>, Vec<_>) = leases.iter().partition(|dies| dies.is_empty());
+        let granted: Vec<_> =
+            real.into_iter().filter_map(|dies| self.grant(need(dies)).ok()?).collect();
+        for &lease in &granted {
             self.scheduler.end(lease);
         }
-        granted.iter().filter(|leases| leases.iter().all(Option::is_some)).count()
-    }
-
-    /// Whether these leases must take turns in order to be held together.
-    ///
-    /// # Errors
-    /// With the reason, if even that would not do.
-    pub fn needs_turns(&mut self, leases: &[Vec<DieIndex>]) -> Result<bool, String> {
-        if self.at_once([leases], false) == 1 {
-            return Ok(false);
-        }
-        for dies in leases {
-            self.admits(dies, true).map_err(|refusal| refusal.to_string())?;
-        }
-        match self.at_once(leases.chunks(1), true) {
-            all if all == leases.len() => Ok(true),
-            most => Err(format!("only {most} of the {} cards can take turns", leases.len())),
-        }
+        empty.len() + granted.len()
     }
 
     fn grant(&mut self, need: Need) -> Result<Option<LeaseId>, Refusal> {
@@ -124,8 +95,8 @@ impl Room {
     }
 }
 
-fn need(dies: &[DieIndex], shared: bool) -> Need {
+fn need(dies: &[DieIndex]) -> Need {
     let mut dies = dies.to_vec();
     dies.sort_unstable();
-    Need::new(Want::Dies(dies), Mode { access: Access::Driver, shared })
+    Need::new(Want::Dies(dies), Access::Driver)
 }

@@ -4,7 +4,7 @@ use barswap_core::DieIndex;
 use serde::Serialize;
 
 use super::fit::{Fit, Fitter};
-use super::{Placement, Rpc};
+use super::{Placement, uses_rpc};
 use crate::cost::{self, Estimate, Stage, Workload};
 use crate::rig::Rig;
 use crate::settings::SplitMode;
@@ -17,13 +17,7 @@ pub struct Estimates {
     pub tensor: Option<Estimate>,
 }
 
-pub fn estimate(
-    rig: &Rig,
-    fitter: &Fitter,
-    dies: &[DieIndex],
-    fit: &Fit,
-    rpc: Option<&Rpc>,
-) -> Estimate {
+pub fn estimate(rig: &Rig, fitter: &Fitter, dies: &[DieIndex], fit: &Fit) -> Estimate {
     let (model, footprint) = (fitter.model, fitter.footprint(&fit.settings));
     let mut runs = fit.runs.clone();
     if fit.split == SplitMode::Tensor {
@@ -44,9 +38,8 @@ pub fn estimate(
     });
     let mut workload = Workload::new(stages.collect(), model.hidden(), fit.settings.ubatch);
     workload.is_moe = model.is_moe();
-    if let Some(rpc) = rpc {
-        let takes_turns = |card: &&[DieIndex]| rpc.hosts_in_turns.contains(&rig.die(card[0]).host);
-        workload.swaps_per_pass = by_card(rig, dies).filter(takes_turns).count();
+    workload.swaps_per_pass = rig.swaps_in_a_round(dies);
+    if uses_rpc(rig, dies) {
         (workload.uses_rpc, workload.vocabulary) = (true, model.vocabulary());
     }
     cost::estimate(rig, &workload, fit.split)
@@ -58,8 +51,8 @@ pub fn choose_split(
     fitter: &mut Fitter,
     placement: &mut Placement,
 ) -> (Estimates, String) {
-    let Placement { dies, fit, rpc, obstacle, .. } = placement;
-    let is_whole = dies.len() > 1 && fit.on_host == 0 && rpc.is_none() && obstacle.is_none();
+    let Placement { dies, fit, obstacle, .. } = placement;
+    let is_whole = dies.len() > 1 && fit.on_host == 0 && !uses_rpc(rig, dies) && obstacle.is_none();
     let mut fit_for = |mode| {
         if mode == fit.split {
             Some(fit.clone())
@@ -70,7 +63,7 @@ pub fn choose_split(
         }
     };
     let (by_layer, by_tensor) = (fit_for(SplitMode::Layer), fit_for(SplitMode::Tensor));
-    let estimate = |fit: &Fit| estimate(rig, fitter, dies, fit, rpc.as_ref());
+    let estimate = |fit: &Fit| estimate(rig, fitter, dies, fit);
     let estimates = Estimates {
         layer: by_layer.as_ref().map(estimate),
         tensor: by_tensor.as_ref().map(estimate),

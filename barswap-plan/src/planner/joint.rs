@@ -1,4 +1,4 @@
-//! What follows from all the instances that run together: who takes turns, and the RAM that is left.
+//! What follows from all the instances that run together: who must wait, and the RAM that is left.
 
 use std::collections::BTreeSet;
 
@@ -20,43 +20,28 @@ impl Planner<'_> {
         let (rig, room, taken) = (self.rig, &mut self.rooms.present, Taken::by(set));
         let runnable =
             || set.iter().flat_map(|it| &it.placements).filter(|it| it.obstacle.is_none());
-        let instances: Vec<_> = runnable().map(|placement| placement.leases(rig)).collect();
-        let wanted = instances.len();
-        let [exclusive, in_turns] =
-            [false, true].map(|shared| room.at_once(instances.iter().map(Vec::as_slice), shared));
-        // Shared mode is the riskier, so it is used only where it lets more of them run.
-        let helps = if rig.config().allow_shared {
-            in_turns > exclusive
-        } else {
-            // While it is off, waiting for the present leases is the only way that works.
-            let all = || instances.iter().map(Vec::as_slice);
-            self.rooms.idle.at_once(all(), true) > self.rooms.idle.at_once(all(), false)
-        };
-        let shared = self.may_share && (helps || runnable().any(|it| it.needs_turns()));
-        let sharing = (instances.iter())
-            .filter(|leases| shared && leases.iter().all(|dies| room.admits(dies, true).is_ok()));
-        let shared_dies = sharing.flatten().flatten().copied().collect();
+        let instances: Vec<_> = runnable().map(|placement| placement.own_dies(rig)).collect();
+        let (wanted, running) = (instances.len(), room.at_once(&instances));
         let mut notes = Vec::new();
-        if shared {
+        if runnable().flat_map(|it| &it.dies).any(|&die| rig.is_paged(die)) {
             notes.push(
-                "This rests on shared mode, in which cards take turns on the slots. Trust it only \
-                 once `barswap selftest` has passed it on your machine."
+                "This rests on paging, which NVIDIA's driver has never met. Trust it only once \
+                 `barswap selftest` has passed it on your machine."
                     .to_owned(),
             );
             notes.extend(would_shrink(rig).then(|| {
-                "With `shrink = true` in barswapd's config, these cards would need no turns. `sudo barswap \
+                "With `shrink = true` in barswapd's config, these cards would need no paging. `sudo barswap \
                  setup` writes that."
                     .to_owned()
             }));
         }
-        if instances.iter().any(|leases| leases.iter().flatten().count() == MAX_DIES) {
+        if instances.iter().any(|dies| dies.len() == MAX_DIES) {
             notes.push(format!(
                 "A llama.cpp that is built with BLAS takes one die fewer than these {MAX_DIES}."
             ));
         }
 
-        let running = if shared { in_turns } else { exclusive };
-        let dies = instances.iter().flatten().flatten();
+        let dies = instances.iter().flatten();
         let leases: BTreeSet<_> = dies.filter_map(|&die| room.lease_on(die)).collect();
         let cause = if leases.is_empty() { "slots".to_owned() } else { named("lease", leases) };
         match wanted - running {
@@ -67,14 +52,7 @@ impl Planner<'_> {
                  {cause}."
             )),
         }
-        if let Some(Err(obstacle)) =
-            (instances.iter().flatten().map(|dies| room.admits(dies, true))).find(|admitted| {
-                admitted.is_err() && running < wanted && wanted > 1 && self.may_share
-            })
-        {
-            notes.push(format!("They cannot all take turns: {obstacle}."));
-        }
-        if !room.knows_slots() && instances.iter().any(|leases| !leases.is_empty()) {
+        if !room.knows_slots() && instances.iter().any(|dies| !dies.is_empty()) {
             notes.push(
                 "The slots were not checked, since the memory map is unknown. Plan again as root, \
                  or with barswapd running."
@@ -90,13 +68,13 @@ impl Planner<'_> {
         // The other half is for the page cache, which the weights pass through.
         let cache_ram =
             (spare.flatten().unwrap_or(0) / 2 / wanted.max(1) as u64).min(MAX_CACHE_RAM);
-        JointSettings { shared_dies, cache_ram, notes }
+        JointSettings { cache_ram, notes }
     }
 }
 
 /// Whether the rig has dies that are known to shrink, and a config that says nothing of it.
 fn would_shrink(rig: &Rig) -> bool {
     let mut config = rig.config().clone();
-    let is_unset = config.shrink.replace(true).is_none() && config.backend == Backend::Direct;
+    let is_unset = config.shrink.replace(true).is_none() && config.backend != Backend::Rescan;
     is_unset && shrink::predict(rig.machine().clone(), &config, &[]) != *rig.machine()
 }

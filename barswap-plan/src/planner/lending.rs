@@ -15,7 +15,7 @@ impl Planner<'_> {
     /// `request.max_dies` that are free.
     ///
     /// # Errors
-    /// If there are no such dies, or they cannot be leased together even in turns.
+    /// If there are no such dies, or they cannot be leased together.
     pub fn lend(&mut self, request: &Request) -> Result<Vec<RpcServer>, PlanError> {
         self.check(request, 1).map_err(|error| PlanError::Invalid(error.to_string()))?;
         let room = &self.rooms.present;
@@ -38,11 +38,15 @@ impl Planner<'_> {
         }
         let dies = Vec::from_iter(dies);
         let cards: Vec<_> = by_card(self.rig, &dies).map(<[_]>::to_vec).collect();
-        let shared = self.rooms.idle.needs_turns(&cards).map_err(|why| {
-            PlanError::Invalid(format!("these dies cannot be lent together: {why}. Lend fewer"))
-        })?;
-        let server =
-            |(port, dies): (usize, &Vec<_>)| self.launch.rpc_server(self.rig, dies, shared, port);
+        let most = self.rooms.idle.at_once(&cards);
+        if most < cards.len() {
+            return Err(PlanError::Invalid(format!(
+                "the slots hold only {most} of these {} at once. Lend fewer dies, or turn paging on \
+                 with `sudo barswap setup --paging`",
+                counted(cards.len(), "card")
+            )));
+        }
+        let server = |(port, dies): (usize, &Vec<_>)| self.launch.rpc_server(self.rig, dies, port);
         Ok((FIRST_RPC_PORT..).zip(&cards).map(server).collect())
     }
 }

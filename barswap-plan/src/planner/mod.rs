@@ -24,11 +24,14 @@ use crate::rig::{Gpu, Rig};
 const SYSTEM_RAM: u64 = GIB;
 const PROCESS_RAM: u64 = 256 * MIB;
 
+const PAGING_IS_OFF: &str = "its dies do not fit in the slots together, and paging is off. Run `sudo \
+    barswap setup --paging`, or put `backend = \"paging\"` in barswapd's config and restart it";
+
 pub struct Planner<'a> {
     rig: &'a Rig,
+    leases: &'a [LeaseStatus],
     rooms: Rooms,
     launch: Launch,
-    may_share: bool,
 }
 
 /// A model's instances, placed.
@@ -38,7 +41,6 @@ struct Placed<'a> {
     fitter: Fitter<'a>,
     placements: Vec<Placement>,
     remedies: Vec<String>,
-    without_sharing: Vec<String>,
     notes: Vec<String>,
 }
 
@@ -53,15 +55,9 @@ type Failure = (usize, PlanError);
 
 impl<'a> Planner<'a> {
     /// `leases` are those of the rig's daemon, if it has one.
-    pub fn new(rig: &'a Rig, leases: &[LeaseStatus], launch: Launch) -> Self {
+    pub fn new(rig: &'a Rig, leases: &'a [LeaseStatus], launch: Launch) -> Self {
         let rooms = Rooms { present: Room::new(rig, leases), idle: Room::new(rig, &[]) };
-        Self { rig, rooms, launch, may_share: true }
-    }
-
-    /// Otherwise a plan uses shared mode where it needs it, and says so if the config has it off.
-    #[must_use]
-    pub fn without_sharing(self) -> Self {
-        Self { may_share: false, ..self }
+        Self { rig, leases, rooms, launch }
     }
 
     /// A plan whose dies cannot work together has an `obstacle` in place of a command.
@@ -73,7 +69,8 @@ impl<'a> Planner<'a> {
         Ok(plans.remove(0))
     }
 
-    /// Plans for models that run side by side, each instance on dies of its own.
+    /// Plans for models that run side by side, each instance on dies of its own. If only paging would
+    /// let them, and it is off, these are the plans with paging, and their `refusal` says so.
     ///
     /// # Errors
     /// As [`Planner::plan`], with the position of the model that failed.
@@ -81,6 +78,26 @@ impl<'a> Planner<'a> {
         &mut self,
         models: &[(&Model, &Request)],
     ) -> Result<Vec<Plan>, (usize, PlanError)> {
+        let plans = self.plan_as_configured(models);
+        if plans.as_ref().is_ok_and(|plans| self.can_run_together(plans)) {
+            return plans;
+        }
+        let Some(mut paged) = self.plan_with_paging(models) else { return plans };
+        for (plan, unpaged) in paged.iter_mut().zip(plans.into_iter().flatten()) {
+            (plan.without_sharing, plan.at_once) =
+                (unpaged.remedies, unpaged.at_once.or(plan.at_once.map(AtOnce::only_paged)));
+        }
+        paged.iter_mut().for_each(|plan| plan.refuse(PAGING_IS_OFF.to_owned()));
+        Ok(paged)
+    }
+
+    fn plan_with_paging(&self, models: &[(&Model, &Request)]) -> Option<Vec<Plan>> {
+        let rig = self.rig.with_paging()?;
+        let mut planner = Planner::new(&rig, self.leases, self.launch.clone());
+        planner.plan_as_configured(models).ok().filter(|plans| planner.can_run_together(plans))
+    }
+
+    fn plan_as_configured(&mut self, models: &[(&Model, &Request)]) -> Result<Vec<Plan>, Failure> {
         let mut set = Vec::new();
         for position in order(models) {
             set.push(self.place(models, position, &Taken::by(&set))?);
@@ -103,8 +120,7 @@ impl<'a> Planner<'a> {
         'models: for position in order(models) {
             let mut placed = self.place(models, position, &Taken::default())?;
             for set in &mut sets {
-                let beside =
-                    self.place_instances(&mut placed.fitter, &Taken::by(set), self.may_share);
+                let beside = self.place_instances(&mut placed.fitter, &Taken::by(set));
                 let Some(beside) = beside else { continue };
                 let all: Vec<_> = set.iter().flat_map(|it| &it.placements).chain(&beside).collect();
                 if overflow(&beside) <= overflow(&placed.placements) && self.run_at_once(&all) {
@@ -119,7 +135,8 @@ impl<'a> Planner<'a> {
                 placed.placements.pop();
             }
             if placed.placements.len() < wanted {
-                let cure = if self.may_share { "" } else { " Shared mode would run more." };
+                let cure =
+                    if self.rig.with_paging().is_some() { " Paging would run more." } else { "" };
                 placed.notes.push(format!(
                     "Only {} of the {wanted} instances of {} can run at once, so the others are \
                      left out.{cure}",
@@ -134,32 +151,24 @@ impl<'a> Planner<'a> {
 
     /// Whether all the instances of these plans can run at once, with the rig to themselves.
     pub fn can_run_together(&mut self, plans: &[Plan]) -> bool {
-        let instances = || plans.iter().flat_map(|plan| &plan.instances);
-        let leases: Vec<_> = instances().map(Instance::leases).collect();
-        let shared = instances().any(|instance| instance.shared);
-        plans.iter().all(Plan::has_commands)
-            && self.rooms.idle.at_once(leases.iter().map(Vec::as_slice), shared) == leases.len()
+        let instances = plans.iter().flat_map(|plan| &plan.instances);
+        let leases: Vec<_> = instances.map(Instance::own_dies).collect();
+        plans.iter().all(Plan::has_commands) && self.rooms.idle.at_once(&leases) == leases.len()
     }
 
     /// Why this rig would never grant the leases of a plan that was made for another setup of it.
     pub fn refusal(&mut self, plan: &Plan) -> Option<String> {
-        plan.instances
-            .iter()
-            .find_map(|instance| {
-                let mut leases = instance.leases().into_iter();
-                leases.find_map(|dies| self.rooms.idle.admits(&dies, instance.shared).err())
-            })
+        let mut leases = plan.instances.iter().map(Instance::own_dies);
+        leases
+            .find_map(|dies| self.rooms.idle.admits(&dies).err())
             .map(|refusal| refusal.to_string())
     }
 
     /// Whether they can, with the rig to themselves.
     fn run_at_once(&mut self, placements: &[&Placement]) -> bool {
-        let leases: Vec<_> = placements.iter().map(|it| it.leases(self.rig)).collect();
-        let mut all = |shared| {
-            self.rooms.idle.at_once(leases.iter().map(Vec::as_slice), shared) == leases.len()
-        };
+        let leases: Vec<_> = placements.iter().map(|it| it.own_dies(self.rig)).collect();
         placements.iter().all(|it| it.obstacle.is_none())
-            && (all(false) || self.may_share && all(true))
+            && self.rooms.idle.at_once(&leases) == leases.len()
     }
 
     fn finish(&mut self, sets: Vec<Vec<Placed>>) -> Result<Vec<Plan>, Failure> {
@@ -168,16 +177,12 @@ impl<'a> Planner<'a> {
             let joint = self.joint_settings(&set);
             for mut placed in set {
                 let at_once = self.at_once(&mut placed);
-                let Placed { position, fitter, placements, remedies, without_sharing, notes } =
-                    placed;
+                let Placed { position, fitter, placements, remedies, notes } = placed;
                 let plan = describe::plan(self.rig, &self.launch, &joint, fitter, placements);
                 let mut plan =
                     plan.map_err(|error| (position, PlanError::Invalid(error.to_string())))?;
                 plan.notes.extend(notes);
-                plans.push((
-                    position,
-                    Plan { at_once, remedies, without_sharing, set: number, ..plan },
-                ));
+                plans.push((position, Plan { at_once, remedies, set: number, ..plan }));
             }
         }
         plans.sort_by_key(|(position, _)| *position);
@@ -198,7 +203,7 @@ impl<'a> Planner<'a> {
         let invalid = |error: RequestError| (position, PlanError::Invalid(error.to_string()));
         self.check(request, models.len()).map_err(invalid)?;
         let mut fitter = self.fitter(model, request).map_err(invalid)?;
-        let Some(placements) = self.place_instances(&mut fitter, taken, self.may_share) else {
+        let Some(placements) = self.place_instances(&mut fitter, taken) else {
             if let Some(gpu) = self.gpu_of_unknown_size(request) {
                 return Err(invalid(RequestError::UnknownMemory {
                     name: gpu.name.clone(),
@@ -206,16 +211,12 @@ impl<'a> Planner<'a> {
                 }));
             }
             let problem = self.shortage(&fitter, taken);
-            let remedies = self.remedies(&fitter, taken, self.may_share);
+            let remedies = self.remedies(&fitter, taken);
             return Err((position, PlanError::NothingFits { problem, remedies }));
         };
-        let (mut remedies, mut without_sharing) = (Vec::new(), Vec::new());
-        if placements.iter().any(|it| it.obstacle.is_some()) {
-            remedies = self.remedies(&fitter, taken, self.may_share);
-        } else if placements.iter().any(Placement::needs_turns) && !self.rig.config().allow_shared {
-            without_sharing = self.remedies(&fitter, taken, false);
-        }
-        Ok(Placed { position, fitter, placements, remedies, without_sharing, notes: Vec::new() })
+        let is_blocked = placements.iter().any(|it| it.obstacle.is_some());
+        let remedies = if is_blocked { self.remedies(&fitter, taken) } else { Vec::new() };
+        Ok(Placed { position, fitter, placements, remedies, notes: Vec::new() })
     }
 
     fn fitter<'m>(&self, model: &'m Model, request: &'m Request) -> Result<Fitter<'m>, RequestError>
@@ -225,11 +226,11 @@ impl<'a> Planner<'a> {
         Fitter::new(self.rig, model, request, self.launch.offloads_output_last())
     }
 
-    fn remedies(&mut self, failed: &Fitter, taken: &Taken, may_share: bool) -> Vec<String> {
+    fn remedies(&mut self, failed: &Fitter, taken: &Taken) -> Vec<String> {
         let routable = Capacity::of(self.rooms.idle.layout()).live_dies.max(1);
         remedies::find(failed.request, failed.context(), routable, |changed| {
             let fitter = changed.check().and_then(|()| self.fitter(failed.model, changed)).ok();
-            match fitter.and_then(|mut it| self.place_instances(&mut it, taken, may_share)) {
+            match fitter.and_then(|mut it| self.place_instances(&mut it, taken)) {
                 None => Outcome::Fails,
                 Some(placed) if placed.iter().any(|it| it.obstacle.is_some()) => Outcome::Fails,
                 Some(placed) if placed.iter().any(|it| it.fit.on_host > 0) => Outcome::Overflows,
@@ -272,12 +273,7 @@ impl<'a> Planner<'a> {
         dies
     }
 
-    fn place_instances(
-        &mut self,
-        fitter: &mut Fitter,
-        taken: &Taken,
-        may_share: bool,
-    ) -> Option<Vec<Placement>> {
+    fn place_instances(&mut self, fitter: &mut Fitter, taken: &Taken) -> Option<Vec<Placement>> {
         let (rig, count) = (self.rig, fitter.request.instances);
         let share = self.available(fitter, taken).len() / count;
         let max_dies = fitter.request.max_dies.unwrap_or(usize::MAX).min(share);
@@ -285,7 +281,7 @@ impl<'a> Planner<'a> {
         let overflow = spare_ram.map(|ram| (ram / count as u64).saturating_sub(PROCESS_RAM));
         let mut taken = taken.dies.clone();
         let next = |_| {
-            let limits = Limits { taken: &taken, max_dies, overflow, may_share };
+            let limits = Limits { taken: &taken, max_dies, overflow };
             let placement = place::place(rig, &mut self.rooms, fitter, &limits)?;
             taken.extend(&placement.dies);
             Some(placement)
@@ -312,21 +308,16 @@ impl<'a> Planner<'a> {
             usize::try_from(spare / (each + PROCESS_RAM)).unwrap_or(usize::MAX)
         });
         let next = || {
-            let limits = Limits {
-                taken: &taken,
-                max_dies: first.dies.len(),
-                overflow,
-                may_share: self.may_share,
-            };
+            let limits = Limits { taken: &taken, max_dies: first.dies.len(), overflow };
             let next = place::place(self.rig, &mut self.rooms, fitter, &limits)
                 .filter(|next| next.obstacle.is_none() && size(next) <= size(first))?;
             taken.extend(&next.dies);
-            Some(next.leases(self.rig))
+            Some(next.dies)
         };
         let groups: Vec<_> = std::iter::from_fn(next).take(most).collect();
-        let mut count =
-            |shared| self.rooms.present.at_once(groups.iter().map(Vec::as_slice), shared);
-        let at_once = AtOnce { fit: groups.len(), exclusive: count(false), shared: count(true) };
+        let (fit, exclusive) = (groups.len(), self.rooms.present.at_once(&groups));
+        let paging_helps = exclusive < fit && self.rig.with_paging().is_some();
+        let at_once = AtOnce { fit, exclusive, shared: if paging_helps { fit } else { exclusive } };
         self.rooms.present.knows_slots().then_some(at_once)
     }
 }

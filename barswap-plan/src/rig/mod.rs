@@ -21,8 +21,9 @@ mod route;
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
 
-use barswap_core::config::Config;
+use barswap_core::config::{Backend, Config};
 use barswap_core::file::{self, FileError};
+use barswap_core::layout::{Layout, PageTable};
 use barswap_core::machine::Machine;
 use barswap_core::machine::inventory::Inventory;
 use barswap_core::machine::report::{Missing, Report};
@@ -80,6 +81,8 @@ pub struct Rig {
     nvlinks: NvLinks,
     remotes: BTreeMap<CardIndex, Remote>,
     warnings: Vec<String>,
+    /// That of each host, if its dies are paged.
+    page_table: Option<PageTable>,
 }
 
 impl Rig {
@@ -118,6 +121,51 @@ impl Rig {
         Self::new(self.name.clone(), description, self.config.clone(), remotes)
     }
 
+    /// The same rig with paging turned on. `None` if it is on already, or would page no die.
+    pub(crate) fn with_paging(&self) -> Option<Self> {
+        if self.config.pages() || self.config.backend != Backend::Direct {
+            return None;
+        }
+        let mut config = self.config.clone();
+        config.backend = Backend::Paging;
+        let remotes = self.remotes.values().cloned().collect();
+        let paged = Self::new(self.name.clone(), self.description.clone(), config, remotes).ok()?;
+        paged.page_table.is_some().then_some(paged)
+    }
+
+    /// That of one host, as it is with a driver, which a plan asks for if the config lacks one.
+    pub(crate) fn layout(&self) -> Layout {
+        let mut config = self.config.clone();
+        config.driver.get_or_insert_with(|| "nvidia".to_owned());
+        Layout::new(self.machine().clone(), &config)
+    }
+
+    /// Without the memory map there is no telling where slots lie.
+    pub(crate) fn knows_slots(&self) -> bool {
+        let parts = [Missing::AddressBits, Missing::Ram, Missing::RootWindows, Missing::Tree];
+        parts.into_iter().all(|part| self.knows(part))
+    }
+
+    /// Whether any of its dies is paged, so that peer-to-peer is off for all.
+    pub fn pages(&self) -> bool {
+        self.page_table.is_some()
+    }
+
+    pub(crate) fn is_paged(&self, die: DieIndex) -> bool {
+        let own = self.page_table.as_ref().zip(self.within_host(die));
+        own.is_some_and(|(table, own)| table.bars.iter().any(|bar| bar.die == own))
+    }
+
+    /// The swaps that it takes to visit these dies in order, over and over.
+    pub(crate) fn swaps_in_a_round(&self, dies: &[DieIndex]) -> usize {
+        let Some(table) = &self.page_table else { return 0 };
+        let on_host = |dies: &[DieIndex]| {
+            let own: Vec<_> = dies.iter().filter_map(|&die| self.within_host(die)).collect();
+            table.swaps_in_a_round(&own)
+        };
+        dies.chunk_by(|&a, &b| self.die(a).host == self.die(b).host).map(on_host).sum()
+    }
+
     fn new(
         name: String,
         mut description: Description,
@@ -153,7 +201,11 @@ impl Rig {
             nvlinks,
             remotes: BTreeMap::new(),
             warnings,
+            page_table: None,
         };
+        if rig.config.pages() && rig.knows_slots() {
+            rig.page_table = rig.layout().page_table().cloned();
+        }
         rig.add_remotes(remotes);
         rig.warnings.extend(rig.measurement_warnings());
         Ok(rig)

@@ -86,12 +86,12 @@ impl Rig {
         if one.host != other.host {
             return self.over_network(a, b).expect("a rig of several hosts has a NIC");
         }
-        let ends = self.within_host(a).zip(self.within_host(b));
+        let ends = self.within_host(a).zip(self.within_host(b)).filter(|_| !self.pages());
         if let Some(route) = ends.and_then(|(a, b)| self.nvlinks.route(a.0, b.0)) {
             return route;
         }
         let (from, to) = (self.attachment(a), self.attachment(b));
-        let allows_peers = self.measured().peer_to_peer != Some(false);
+        let allows_peers = self.measured().peer_to_peer != Some(false) && !self.pages();
         if one.card == other.card && allows_peers && !from.is_redirected(to) {
             let link = narrower(from.own, to.own);
             return over_pcie(RouteKind::CardSwitch(link), link);

@@ -68,17 +68,18 @@ fn embeddings_on_the_host_cost_nothing_but_layers_there_do() {
 }
 
 #[test]
-fn a_swap_that_outlasts_compute_sets_the_pace() {
+fn swaps_are_added_to_each_token() {
     let mut workload = DENSE_16GB.on(&[0, 1, 2, 3]);
     workload.swaps_per_pass = 2;
     let rig = built_in("k80x8");
     assert!(estimate(&rig, &workload, Layer).notes[0].contains("2.5 ms is from an emulator"));
     let slow = estimate(&amended(&rig, "measured.swap = '350ms'"), &workload, Layer);
-    assert_near(1.0 / slow.decode_tokens_per_s, 0.7);
+    let unswapped = estimate(&rig, &DENSE_16GB.on(&[0, 1, 2, 3]), Layer);
+    assert_near(1.0 / slow.decode_tokens_per_s - 1.0 / unswapped.decode_tokens_per_s, 0.7);
     assert_eq!(slow.notes, [""; 0]);
     let tensor = estimate(&rig, &workload, Tensor);
     assert_near(tensor.exposed_swap_s, 128.0 * 5e-3);
-    assert_eq!(tensor.obstacle.unwrap(), "needs all its dies routed together");
+    assert_eq!(tensor.obstacle.unwrap(), "would swap its dies at every layer");
 }
 
 #[test]

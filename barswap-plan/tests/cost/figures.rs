@@ -131,30 +131,30 @@ fn a_16_gb_dense_model_decodes_3_to_5_tokens_a_second_and_not_the_peaks_15() {
 }
 
 #[test]
-fn in_decode_a_swap_hides_under_compute_and_a_hop_does_not() {
+fn in_decode_neither_a_swap_nor_a_hop_hides_under_compute() {
     let rig = built_in("k80x8");
     let mut workload = DENSE_16GB.on(&[0, 2]);
     let routed = estimate(&rig, &workload, Layer);
     workload.swaps_per_pass = 2;
     let swapped = estimate(&rig, &workload, Layer);
-    assert_eq!((swapped.swap_s, swapped.exposed_swap_s), (5e-3, 0.0));
-    assert_eq!(swapped.decode_tokens_per_s, routed.decode_tokens_per_s);
+    assert_eq!((swapped.swap_s, swapped.exposed_swap_s), (5e-3, 5e-3));
+    assert_near(1.0 / swapped.decode_tokens_per_s - 1.0 / routed.decode_tokens_per_s, 5e-3);
 
     let slow_hop = estimate(&amended(&rig, "measured.hop = '10.8ms'"), &workload, Layer);
-    assert_near(1.0 / slow_hop.decode_tokens_per_s - 1.0 / routed.decode_tokens_per_s, 10e-3);
+    assert_near(1.0 / slow_hop.decode_tokens_per_s - 1.0 / swapped.decode_tokens_per_s, 10e-3);
 }
 
 #[test]
-fn in_prefill_both_hide_after_the_first_batch() {
+fn in_prefill_a_hop_hides_after_the_first_batch_unless_dies_are_swapped() {
     let rig = built_in("k80x8");
-    let slow = amended(&rig, "[measured]\nhop = '1s'\nswap = '1s'");
-    for swaps in [0, 2] {
+    let slow = amended(&rig, "[measured]\nhop = '1s'");
+    for (swaps, exposed) in [(0, 1.0), (2, 10.0)] {
         let mut workload = DENSE_16GB.on(&[0, 2]);
         workload.swaps_per_pass = swaps;
         let seconds =
             |rig| 5120.0 / estimate_for_prompt(rig, &workload, Layer, 5120).prefill_tokens_per_s;
         let usual_hop = route(&rig, 0, 2).time(512 * 5120 * 4);
-        assert_near(seconds(&slow) - seconds(&rig), 1.0 - usual_hop);
+        assert_near(seconds(&slow) - seconds(&rig), exposed * (1.0 - usual_hop));
     }
 }
 

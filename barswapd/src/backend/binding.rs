@@ -17,7 +17,7 @@ pub fn check(host: &dyn Host, layout: &Layout, lease: &Lease) -> Result<()> {
             bail!("the {driver} driver has been bound to {function}; unbind it");
         }
     }
-    if lease.mode.access == Access::Vfio { check_isolation(host, layout, lease) } else { Ok(()) }
+    if lease.access == Access::Vfio { check_isolation(host, layout, lease) } else { Ok(()) }
 }
 
 pub fn attach(
@@ -72,7 +72,7 @@ pub fn for_driver(host: &dyn Host, layout: &Layout, die: DieIndex) -> Option<Bin
 }
 
 fn bindings(host: &dyn Host, layout: &Layout, lease: &Lease) -> Vec<Binding> {
-    lease.dies().filter_map(|die| binding(host, layout, die, lease.mode.access)).collect()
+    lease.dies().filter_map(|die| binding(host, layout, die, lease.access)).collect()
 }
 
 /// `None` unless the die has, or is to have, a driver.
@@ -91,7 +91,8 @@ fn binding(host: &dyn Host, layout: &Layout, index: DieIndex, access: Access) ->
             (layout.driver_for(index)?.to_owned(), offered.map(|it| it.address).collect())
         }
     };
-    Some(Binding { index, address: die.address, functions, driver, is_resident })
+    let forbids_peers = layout.forbids_peers();
+    Some(Binding { index, address: die.address, functions, driver, is_resident, forbids_peers })
 }
 
 /// A device can reach the others of its IOMMU group, so VFIO takes the group's dies or none.

@@ -1,11 +1,11 @@
-//! Telling the kernel the addresses that the hardware holds. A driver sees no others.
+//! Telling the kernel the addresses that the hardware holds, or the far ones. A driver sees no others.
 
 use std::collections::BTreeSet;
 
 use anyhow::Result;
 use barswap_core::Range;
 use barswap_core::layout::Layout;
-use barswap_core::pci::{Header, PciAddress};
+use barswap_core::pci::{BarId, Header, PciAddress};
 use barswap_core::routing::bus::Bus;
 use barswap_core::size::GIB;
 
@@ -22,9 +22,10 @@ pub fn tell_kernel(
     busy: &BTreeSet<PciAddress>,
 ) -> Result<()> {
     let machine = layout.machine();
-    let mut reserved: Vec<_> = (layout.swapped_dies())
-        .flat_map(|die| layout.seats(die.index).iter().map(|seat| seat.slots))
-        .flat_map(|seat| layout.slots().iter().copied().filter(move |&slot| seat.covers(slot)))
+    let (real, table) = (layout.unpaged(), layout.page_table());
+    let mut reserved: Vec<_> = (real.swapped_dies())
+        .flat_map(|die| real.seats(die.index).iter().map(|seat| seat.slots))
+        .flat_map(|seat| real.slots().iter().copied().filter(move |&slot| seat.covers(slot)))
         .collect();
     let mut moved = layout.managed();
     for seat in layout.fixed_seats() {
@@ -50,7 +51,11 @@ pub fn tell_kernel(
             // Below 4 GiB a BAR is live only if the kernel or barswap put it there.
             let is_placed = address < machine.address_limit()
                 && (bar.assigned || address != bar.address || bar.goes_high());
-            let range = if is_placed {
+            let paged =
+                table.and_then(|it| it.bar(BarId { device: device.address, index: bar.index }));
+            let range = if let Some(paged) = paged {
+                Some(paged.far)
+            } else if is_placed {
                 bar.size.and_then(|size| Range::sized(address, size))
             } else {
                 None
@@ -60,7 +65,10 @@ pub fn tell_kernel(
             }
         }
         if device.bridge.is_some() {
-            places.push((PREFETCH_WINDOW, header.prefetch_window().range()));
+            let paged =
+                table.and_then(|it| it.bridges.iter().find(|it| it.address == device.address));
+            let window = paged.map(|bridge| bridge.window).or(header.prefetch_window().range());
+            places.push((PREFETCH_WINDOW, window));
             if layout.has_repacked(device.address) {
                 let low = header.memory_window().range();
                 places.push((MEMORY_WINDOW, low));

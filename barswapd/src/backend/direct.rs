@@ -16,7 +16,7 @@ use super::describe::tell_kernel;
 use super::growth::Look;
 use super::host::Host;
 use super::{Backend, Hardware, Session, Started, binding, residents};
-use crate::linux::drivers::{self, Attach, Binding, Detach};
+use crate::linux::drivers::{self, Attach, Binding, Detach, NVIDIA_DRIVER, peers};
 use crate::linux::module::{self, Module};
 
 pub struct Direct;
@@ -43,6 +43,12 @@ impl Backend for Direct {
         Ok(())
     }
 
+    fn describe_all(&self, session: &mut Session, layout: &Layout) -> Result<()> {
+        let bound = binding::bound_residents(session.host(), layout);
+        let busy = bound.into_iter().flat_map(|die| die.functions).collect();
+        tell_kernel(&open_module()?, &mut session.hardware, layout, &busy)
+    }
+
     fn check(&self, session: &Session, layout: &Layout, lease: &Lease) -> Result<()> {
         binding::check(session.host(), layout, lease)?;
         if let Some(die) = lease.dies().find(|&die| layout.is_resident(die))
@@ -50,10 +56,10 @@ impl Backend for Direct {
         {
             bail!("die {die} is unavailable: {}", residents::HUNG);
         }
-        if lease.mode.access != Access::Raw && lease.dies().any(|die| layout.is_moved(die)) {
+        if lease.access != Access::Raw && lease.dies().any(|die| layout.is_moved(die)) {
             open_module()?;
         }
-        if lease.mode.access == Access::Driver { check_dma(layout, lease.dies()) } else { Ok(()) }
+        if lease.access == Access::Driver { check_dma(layout, lease.dies()) } else { Ok(()) }
     }
 
     fn attach(
@@ -71,7 +77,7 @@ impl Backend for Direct {
     }
 
     fn confirm(&self, hardware: &mut Hardware, scheduler: &Scheduler, lease: &Lease) -> Result<()> {
-        if lease.mode.access == Access::Raw {
+        if lease.access == Access::Raw {
             return Ok(());
         }
         hardware.settings.end_bind(lease.id);
@@ -131,9 +137,15 @@ pub(super) fn open_module() -> Result<Module> {
     )
 }
 
-/// The kernel keeps DMA addresses out of declared windows only.
+/// Fails if a die's DMA could go astray. The kernel keeps DMA addresses out of declared windows only.
 pub(super) fn check_dma(layout: &Layout, dies: impl Iterator<Item = DieIndex>) -> Result<()> {
-    for die in dies.filter(|&die| layout.driver_for(die).is_some()) {
+    let dies: Vec<_> = dies.filter(|&die| layout.driver_for(die).is_some()).collect();
+    if layout.forbids_peers()
+        && dies.iter().any(|&die| layout.driver_for(die) == Some(NVIDIA_DRIVER))
+    {
+        peers::check_are_off()?;
+    }
+    for die in dies {
         ensure!(
             !System::default().translates_dma(layout.inventory().die(die).address)
                 || !layout.uses_undeclared_space(),
@@ -191,7 +203,7 @@ pub(super) fn describe(
     unbound: &[DieIndex],
 ) -> Result<()> {
     let layout = scheduler.layout();
-    let has_begun = |it: &&Lease| it.mode.access != Access::Raw && it.stage != Stage::Granted;
+    let has_begun = |it: &&Lease| it.access != Access::Raw && it.stage != Stage::Granted;
     let leased = scheduler.leases().filter(has_begun).flat_map(Lease::dies);
     let residents =
         binding::bound_residents(&*hardware.host, layout).into_iter().map(|it| it.index);

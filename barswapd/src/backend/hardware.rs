@@ -49,7 +49,7 @@ pub struct Hardware {
 impl Hardware {
     pub fn new(host: Rc<dyn Host>, settings: Settings, trials: Trials) -> Self {
         Self {
-            space: ConfigSpace(host.clone()),
+            space: ConfigSpace::new(host.clone()),
             host,
             notices: None,
             settings,
@@ -75,8 +75,9 @@ impl Hardware {
     /// Tells the checker what the writes from now on start from.
     pub fn start_from(&mut self, found: &Found) -> Result<(), BusError> {
         self.drift = Drift::watching(&found.registers);
+        self.space.hide_gates_of(found.page_table.as_ref());
         if self.trials.check_writes && super::of(found).writes_registers() {
-            let space = ConfigSpace(self.host.clone());
+            let space = self.space.clone();
             self.checker = Some(Checked::new(space, found.machine.clone(), &found.registers)?);
         }
         self.controls.clone_from(&found.shrinking.controls);

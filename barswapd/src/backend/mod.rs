@@ -8,6 +8,7 @@ mod drift;
 mod growth;
 mod hardware;
 pub mod host;
+mod paging;
 mod rescan;
 mod residents;
 mod session;
@@ -56,6 +57,11 @@ pub trait Backend {
 
     /// Before the layout's devices are taken over.
     fn prepare(&self, _: &Layout) -> Result<()> {
+        Ok(())
+    }
+
+    /// Tells the kernel where every die without a driver is.
+    fn describe_all(&self, _: &mut Session, _: &Layout) -> Result<()> {
         Ok(())
     }
 
@@ -142,7 +148,7 @@ struct Simulated;
 impl Backend for Simulated {
     fn prepare(&self, layout: &Layout) -> Result<()> {
         anyhow::ensure!(
-            layout.config().backend == config::Backend::Direct,
+            layout.config().backend != config::Backend::Rescan,
             "the rescan backend is the kernel's work, and the simulator has no kernel"
         );
         Ok(())

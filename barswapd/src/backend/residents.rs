@@ -13,7 +13,7 @@ use log::warn;
 use super::direct::{check_dma, open_module, prepare_bind};
 use super::growth::Look;
 use super::settings::Settings;
-use super::{Session, StartAgain, Started, binding, describe};
+use super::{Session, StartAgain, Started, binding};
 use crate::linux::drivers::start::{Failure, Purpose, Start};
 use crate::linux::drivers::{Binding, Detach};
 use crate::linux::guard;
@@ -83,9 +83,7 @@ pub fn try_driver(session: &mut Session, layout: &Layout, trials: &[Trial]) -> R
     let is_news =
         |it: &Trial| layout.is_moved(it.seat.die) && !(it.is_permanent && session.is_told);
     if trials.iter().any(is_news) {
-        let bound = binding::bound_residents(session.host(), layout);
-        let busy = bound.into_iter().flat_map(|die| die.functions).collect();
-        describe::tell_kernel(&open_module()?, &mut session.hardware, layout, &busy)?;
+        session.backend().describe_all(session, layout)?;
         session.is_told = true;
     }
     let mut failures = match run(session, Start { dies, purpose: Purpose::Trial }) {
@@ -115,6 +113,7 @@ pub fn undo_trials(session: &Session) -> Result<()> {
             functions,
             driver,
             is_resident: false,
+            forbids_peers: layout.forbids_peers(),
         })
     });
     release(session, bound.collect())?;

@@ -152,7 +152,8 @@ impl Session {
     /// Goes on with another config, if the resident dies would notice no change.
     pub fn adopt(&mut self, config: &Config) -> Result<bool> {
         let changed = Found { config: config.clone(), ..self.found.clone() };
-        if config.backend != self.found.config.backend
+        if (config.backend, config.pages())
+            != (self.found.config.backend, self.found.config.pages())
             || !config.shrinks_like(&self.found.config)
             || !self.layout().has_the_residents_of(&changed.layout())
         {
@@ -200,7 +201,13 @@ impl Session {
         self.journal.save_found(&self.found)?;
         self.backend().learn_bar_sizes(self)?;
         self.shrink()?;
-        let layout = self.layout();
+        let mut layout = self.layout();
+        if layout.page_table().is_some()
+            && let Err(error) = self.host().prepare_paging()
+        {
+            self.give_up_paging(&error);
+            layout = self.layout();
+        }
         self.backend().prepare(&layout)?;
         layout.check_usable()?;
         let mut devices = layout.managed();
@@ -234,6 +241,7 @@ impl Session {
             self.found.is_complete = false;
             self.journal.save_found(&self.found)?;
         }
+        self.end_paging()?;
         (self.undo_shrinking().and_then(|()| self.restore_registers()))
             .context("cannot put the registers back as they were found; a reboot will")?;
         self.backend().restore(self)?;
@@ -353,5 +361,7 @@ fn untouched(host: &dyn Host, simulated: bool, config: &Config) -> Result<Found>
         findings,
         is_trying_driver: false,
         never_started,
+        page_table: None,
+        paging_obstacle: None,
     })
 }

@@ -96,7 +96,7 @@ impl Settings {
     pub fn locked(&self, scheduler: &Scheduler) -> BTreeSet<PciAddress> {
         let is_changing = |it: &&Lease| match it.stage {
             Stage::Starting => self.binding.contains(&it.id),
-            Stage::Ending => it.mode.access != Access::Raw,
+            Stage::Ending => it.access != Access::Raw,
             Stage::Granted | Stage::Active => false,
         };
         let layout = scheduler.layout();

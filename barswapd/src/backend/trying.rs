@@ -70,7 +70,8 @@ impl<'a> Trying<'a> {
         for step in [Step::Read, Step::Start] {
             let is_complete = self.take_step(session, bench, step);
             self.mark(None)?;
-            let lay_out = |findings| Found { findings, ..session.found.clone() }.layout();
+            let lay_out =
+                |findings| Found { findings, ..session.found.clone() }.layout().unpaged().clone();
             let findings = self.inquiry.conclude(step, lay_out);
             session.ranges.save(self.inquiry.memory())?;
             if is_complete? && findings != session.found.findings {

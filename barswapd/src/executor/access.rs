@@ -3,7 +3,7 @@
 use std::os::fd::OwnedFd;
 
 use anyhow::{Context, Result};
-use barswap_core::lease::{Caller, Event};
+use barswap_core::lease::Caller;
 use barswap_core::pci::{BarId, PciId};
 use barswap_core::protocol::{
     Fault, FaultKind, Grant, LeasedDie, OpenedWindow, Pair, Route, Straps, Transfer,
@@ -13,10 +13,10 @@ use barswap_core::schedule::check_dies;
 use barswap_core::seating::need::Access;
 use barswap_core::shrink::strap;
 use barswap_core::text::named;
-use barswap_core::{DieIndex, LeaseId, Range, routing::peer};
+use barswap_core::{DieIndex, Range, routing::peer};
 use barswap_memory::Mapping;
 
-use super::{Service, Work, failed};
+use super::{Service, failed};
 use crate::journal::ledger::everything;
 
 impl Service {
@@ -39,13 +39,6 @@ impl Service {
         self.executor.note_write(die, offsets).map_err(|error| failed(&error))
     }
 
-    /// For a copy, which needs turns even if the job does nothing but wait for it.
-    pub fn begin_work(&mut self, lease: LeaseId) -> Work {
-        let work = self.executor.of(lease).work.clone();
-        self.handle(Event::Woken(lease));
-        work
-    }
-
     pub fn map(&self, die: DieIndex, addresses: Range) -> Result<Mapping> {
         self.executor
             .session
@@ -60,8 +53,7 @@ impl Service {
     ) -> Result<(OpenedWindow, OwnedFd), Fault> {
         let (bar, window) = self.raw_window(caller, place)?;
         self.executor.of(place.lease).has_windows = true;
-        let is_shared = self.engine.lease(place.lease).mode.shared;
-        let opened = self.executor.session.host().open_window(bar.device, window, is_shared);
+        let opened = self.executor.session.host().open_window(bar.device, window);
         let opened = opened.map_err(|it| failed(&it))?.ok_or_else(Fault::for_want_of_the_module)?;
         let die = self.engine.layout().inventory().die(place.die).address;
         self.executor.note_write(die, everything()).map_err(|error| failed(&error))?;
@@ -105,7 +97,7 @@ impl Service {
     pub fn open_device(&mut self, caller: &Caller, place: LeasedDie) -> Result<OwnedFd, Fault> {
         let position = self.position(caller, place)?;
         let id = place.lease;
-        if self.engine.lease(id).mode.access != Access::Vfio {
+        if self.engine.lease(id).access != Access::Vfio {
             let message = format!("lease {id} has no VFIO devices; acquire with access \"vfio\"");
             return Err(FaultKind::InvalidRequest.saying(message));
         }
@@ -135,7 +127,7 @@ impl Service {
         let (lease, layout) = (self.engine.lease(place.lease), self.engine.layout());
         let (bar, window) = layout.window(&lease.seats[position]).expect("a leased die is usable");
         // A driver puts the big BAR behind the GPU's page tables, and keeps its own state there.
-        let ours = if lease.mode.access == Access::Driver { layout.driver_for(die) } else { None };
+        let ours = if lease.access == Access::Driver { layout.driver_for(die) } else { None };
         if let Some(driver) = self.executor.session.host().driver(bar.device).as_deref().or(ours) {
             let cure = if layout.is_resident(die) {
                 "it is resident"
@@ -147,9 +139,10 @@ impl Service {
         if layout.inventory().die(die).is_boot_display(layout.machine()) {
             return Err(refused("is the boot display, which barswap never touches".to_owned()));
         }
+        let real = layout.real_address(bar, window);
         let header =
             self.executor.session.hardware.header(bar.device).map_err(|e| failed(&e.into()))?;
-        if !header.decodes() || header.bar_address(bar.index) != window.start() {
+        if !header.decodes() || header.bar_address(bar.index) != real {
             return Err(FaultKind::Failed.saying(format!(
                 "die {die} does not answer at {window}: it is switched off, or was reset; see `dmesg`"
             )));

@@ -1,10 +1,9 @@
 //! What the daemon has open for a lease. The lease's state is the engine's alone.
 
 use std::os::fd::OwnedFd;
-use std::rc::Rc;
 use std::time::Duration;
 
-use anyhow::{Context, Result, anyhow};
+use anyhow::{Context, Result};
 use barswap_core::LeaseId;
 use barswap_core::lease::{Event, Failure, Outcome};
 use barswap_core::protocol::Clearing;
@@ -12,27 +11,16 @@ use barswap_memory::KeepFlag;
 use nix::sys::signal::Signal;
 
 use crate::linux::channel::Channel;
-use crate::linux::clock::now;
 use crate::linux::helper::Report;
 use crate::linux::job::Job;
-use crate::linux::job::outsiders::{Dies, Outsiders};
-use crate::linux::keeper::{Order, Secured};
 use crate::linux::processes;
-use crate::linux::sleep::Sleeper;
-
-const MOMENT: Duration = Duration::from_millis(2);
 
 #[derive(Default)]
 pub struct Holdings {
     pub helper: Option<Helper>,
     pub job: Option<Box<dyn Job>>,
-    pub sleeper: Option<Sleeper>,
     /// The holder of a tied job, as a pidfd.
     pub tie: Option<OwnedFd>,
-    pub outsiders: Outsiders,
-    pub work: Work,
-    pub keeper: Option<Channel>,
-    pub awaits_keeper: bool,
     /// VFIO's, in die order.
     pub devices: Vec<OwnedFd>,
     /// Whether a window descriptor may have been handed out.
@@ -48,9 +36,6 @@ pub struct Holdings {
     pub flag_file: Option<OwnedFd>,
 }
 
-/// While a clone of it lives, the daemon is working on a lease's dies, and its job is not asleep.
-pub type Work = Rc<()>;
-
 pub enum Helper {
     Attaching(Channel),
     Detaching(Channel),
@@ -61,36 +46,20 @@ pub enum Helper {
 pub enum Source {
     Helper,
     Job,
-    Keeper,
-    Alarm,
     Tie,
 }
 
 impl Source {
-    pub const ALL: [Self; 5] = [Self::Helper, Self::Job, Self::Keeper, Self::Alarm, Self::Tie];
+    pub const ALL: [Self; 3] = [Self::Helper, Self::Job, Self::Tie];
 }
 
 pub fn failure(error: &anyhow::Error) -> Failure {
     Failure(format!("{error:#}"))
 }
 
-/// A freeze or a keeper is usually done sooner than the daemon could fall asleep and wake again.
-fn give_a_moment(mut is_pending: impl FnMut() -> bool) {
-    let limit = now() + MOMENT;
-    while is_pending() && now() < limit {
-        std::thread::yield_now();
-    }
-}
-
 impl Holdings {
     pub fn job(&mut self) -> Result<&mut dyn Job> {
         Ok(&mut **self.job.as_mut().context("it has no job")?)
-    }
-
-    pub fn shared_job(&mut self) -> Result<(&mut dyn Job, &mut Sleeper)> {
-        let (job, sleeper) =
-            self.job.as_mut().zip(self.sleeper.as_mut()).context("it has no shared job")?;
-        Ok((&mut **job, sleeper))
     }
 
     /// `Processes` or `Empty`.
@@ -114,36 +83,6 @@ impl Holdings {
         })
     }
 
-    pub fn check_work(&mut self) -> Result<Outcome> {
-        let is_left_alone = Rc::strong_count(&self.work) == 1;
-        let (job, sleeper) = self.shared_job()?;
-        Ok(if is_left_alone && sleeper.look(job)? { Outcome::Asleep } else { Outcome::Running })
-    }
-
-    pub fn freeze(&mut self) -> Result<()> {
-        let (job, sleeper) = self.shared_job()?;
-        sleeper.freeze(job)?;
-        give_a_moment(|| job.state().is_ok_and(|state| state == Outcome::Running));
-        Ok(())
-    }
-
-    /// Has `keeper` duplicate the frozen job's descriptors.
-    pub fn secure(&mut self, keeper: Channel, dies: Dies) -> Result<()> {
-        keeper.send(&Order::Secure { processes: self.job()?.processes()?, dies }, &[])?;
-        give_a_moment(|| keeper.is_silent());
-        (self.keeper, self.awaits_keeper) = (Some(keeper), true);
-        Ok(())
-    }
-
-    pub fn thaw(&mut self) -> Result<()> {
-        // A late answer must not pass for that of the next turn.
-        let is_late = std::mem::take(&mut self.awaits_keeper);
-        // One that nobody joined has nothing to thaw.
-        let thawed = self.shared_job().map_or(Ok(()), |(job, sleeper)| sleeper.thaw(job));
-        self.keeper.take_if(|keeper| keeper.send(&Order::LetGo, &[]).is_err() || is_late);
-        thawed
-    }
-
     pub fn helper_news(&mut self, id: LeaseId) -> Option<Event> {
         let (Helper::Attaching(channel) | Helper::Detaching(channel)) = self.helper.as_ref()?;
         let outcome = match channel.receive(Some(Duration::ZERO)).transpose()? {
@@ -165,14 +104,5 @@ impl Holdings {
             Helper::Attaching(_) => Event::Attached(id, outcome),
             Helper::Detaching(_) => Event::Detached(id, outcome.map(drop)),
         })
-    }
-
-    pub fn keeper_news(&mut self, id: LeaseId) -> Option<Event> {
-        let answer = self.keeper.as_ref()?.receive::<Secured>(Some(Duration::ZERO)).transpose()?;
-        let secured = answer.and_then(|(secured, _)| secured.map_err(|problem| anyhow!(problem)));
-        // One that has died holds nothing, and is replaced when one is next needed.
-        self.keeper.take_if(|_| secured.is_err());
-        std::mem::take(&mut self.awaits_keeper)
-            .then(|| Event::Secured(id, secured.map_err(|error| failure(&error))))
     }
 }

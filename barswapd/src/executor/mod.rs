@@ -2,6 +2,7 @@
 
 mod access;
 mod holdings;
+mod migration;
 mod recovery;
 mod status;
 mod tasks;
@@ -11,6 +12,7 @@ use std::os::fd::{AsFd, BorrowedFd};
 use std::time::Duration;
 
 use anyhow::Result;
+use barswap_core::ClientId;
 use barswap_core::config::Config;
 use barswap_core::lease::{Engine, Event};
 use barswap_core::machine::Shrinking;
@@ -18,11 +20,9 @@ use barswap_core::protocol::{Description, Fault, FaultKind};
 use barswap_core::seating::capacity::Capacity;
 use barswap_core::sim::Fabric;
 use barswap_core::text::counted;
-use barswap_core::{ClientId, LeaseId};
 use log::{error, info, warn};
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 
-pub use self::holdings::Work;
 pub use self::recovery::give_back;
 pub use self::tasks::Answer;
 use self::tasks::SystemExecutor;
@@ -58,7 +58,7 @@ impl Service {
         match inventory.dies.iter().filter(|die| layout.is_shrunk(die.index)).count() {
             0 => info!(
                 "laid out {dies} on {cards} through {}",
-                counted(layout.slots().len(), "slot")
+                counted(layout.unpaged().slots().len(), "slot")
             ),
             shrunk => info!("laid out {dies} on {cards}, and shrank {shrunk} of them"),
         }
@@ -110,10 +110,6 @@ impl Service {
         if self.engine.deadline().is_some_and(|time| time <= now) {
             self.handle(Event::Tick);
         }
-    }
-
-    pub fn is_parked(&self, lease: LeaseId) -> bool {
-        self.engine.is_parked(lease)
     }
 
     pub fn describe(&self) -> Result<Description, Fault> {

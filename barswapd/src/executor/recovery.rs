@@ -1,7 +1,5 @@
 //! Starting: afresh, or from what an earlier daemon has left.
 
-use std::time::Duration;
-
 use anyhow::{Context, Result, bail, ensure};
 use barswap_core::config::Config;
 use barswap_core::layout::Layout;
@@ -13,15 +11,13 @@ use barswap_core::trial::{Inquiry, Memory};
 use log::{error, info, warn};
 use nix::unistd::{Pid, Uid};
 
+use super::migration;
 use crate::backend::{Session, StartAgain, Trying, Verdict};
 use crate::journal::Leases;
 use crate::journal::attempt::{self, Attempt};
 use crate::linux::clock::now;
-use crate::linux::keeper::{self, Order, Secured};
 use crate::options::Options;
 
-/// How long a job that was told to freeze is given to be frozen, and its keeper to answer.
-const SETTLE_LIMIT: Duration = Duration::from_secs(3);
 /// Each layout but the last rules a range out or gives up on a die, so far fewer are ever needed.
 const MAX_LAYOUTS: usize = 32;
 
@@ -106,11 +102,14 @@ fn route(
                 warn!("the config has changed; it takes effect at a restart with no die in use");
             }
             let mut engine = Engine::new(session.layout(), next_lease, own);
+            migration::put_routed_first(session, engine.layout(), &mut leases);
             let with_job = |lease| job_of(session, &lease).map(|job| (lease, job));
             engine.take_up(leases.into_iter().map(with_job).collect::<Result<_>>()?, now())?;
+            session.resume_paging()?;
             session.listen()?;
             (session.backend().route_all(session, engine.scheduler()))
                 .context("cannot route the journal's leases")?;
+            engine.routed().try_for_each(|lease| migration::thaw(session, lease))?;
             return Ok(engine);
         }
         info!("putting back the registers that the last barswapd left");
@@ -138,12 +137,16 @@ fn take_over(session: &mut Session, config: &Config, attempt: &Attempt) -> Resul
     for _ in 0..MAX_LAYOUTS {
         let layout = session.take_over(trying.inquiry.current())?;
         session.listen()?;
-        if trying.run(session, &layout)? == Verdict::Keep {
+        if trying.run(session, layout.unpaged())? == Verdict::Keep
+            && session.begin_paging(&layout)?
+        {
             return Ok(layout);
         }
         info!("laying the dies out again, after what the trials have shown");
         session.restore()?;
+        let paging_obstacle = session.found.paging_obstacle.take();
         session.begin_afresh(config)?;
+        session.found.paging_obstacle = paging_obstacle;
     }
     bail!(StartAgain(format!("{MAX_LAYOUTS} layouts in a row have had a dead range")))
 }
@@ -159,33 +162,9 @@ fn revoke_lost_windows(session: &Session, survivors: &[Lease]) -> Result<()> {
     session.host().revoke(&bars, &slots)
 }
 
-/// The freezer is the record of turns: a job runs only while it is routed.
 fn job_of(session: &Session, lease: &Lease) -> Result<Outcome> {
     if lease.tenure != Tenure::Job {
         return Ok(Outcome::Running);
     }
-    let mut job = session.host().job(lease)?;
-    // A process that is killed thaws to exit, which soon ends. One that never froze does not.
-    let limit = now() + SETTLE_LIMIT;
-    loop {
-        match (job.state()?, job.is_told_to_freeze()?) {
-            (Outcome::Frozen, _) | (Outcome::Empty, true) if lease.mode.shared => break,
-            (Outcome::Running, true) if now() < limit => {
-                std::thread::sleep(Duration::from_millis(5))
-            }
-            (state, _) => return Ok(state),
-        }
-    }
-    // The last daemon may have died between the freeze and the keeper's answer.
-    if !lease.nodes.is_empty() {
-        let keeper = keeper::reach(&session.lease_file(lease.id, "keeper"))?;
-        keeper
-            .send(&Order::Secure { processes: job.processes()?, dies: Default::default() }, &[])?;
-        match keeper.receive::<Secured>(Some(SETTLE_LIMIT))? {
-            Some((Ok(()), _)) => {}
-            Some((Err(problem), _)) => bail!("cannot keep the descriptors of {lease}: {problem}"),
-            None => bail!(StartAgain(format!("the keeper of {lease} does not answer"))),
-        }
-    }
-    Ok(Outcome::Frozen)
+    session.host().job(lease)?.state()
 }

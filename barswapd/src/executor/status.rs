@@ -1,12 +1,10 @@
 //! The engine's status, with what only the system can tell.
 
-use barswap_core::lease::{Activity, Caller};
+use barswap_core::lease::Caller;
 use barswap_core::protocol::status::{LeaseStatus, MAX_PROCESSES, Process, Status};
 
 use super::Service;
-use super::tasks::dies_of;
 use crate::linux::clock::now;
-use crate::linux::drivers::nodes::Uses;
 use crate::linux::processes;
 
 impl Service {
@@ -16,6 +14,7 @@ impl Service {
         status.counters.config_writes = session.hardware.writes();
         status.counters.repairs = session.hardware.repairs();
         (status.simulated, status.module) = (session.found.simulated, session.host().has_module());
+        session.describe_paging(&mut status);
         let mut problems = session.backend().problems(session, self.engine.layout());
         for die in status.cards.iter_mut().flat_map(|card| &mut card.dies) {
             let grown = session.hardware.grown.get(&die.address).cloned();
@@ -41,25 +40,8 @@ impl Service {
     }
 
     fn describe_job(&mut self, lease: &mut LeaseStatus) {
-        let (id, holdings) = (lease.lease, self.executor.of(lease.lease));
-        let Some(job) = &mut holdings.job else { return };
-        let mut members = job.processes().unwrap_or_default();
-        if lease.shared {
-            let mut outsiders =
-                holdings.outsiders.find(&dies_of(&self.engine, id), &members, Uses::Open);
-            if !outsiders.is_empty() {
-                // The job may have begun or ended a process meanwhile.
-                members = job.processes().unwrap_or_default();
-                outsiders.retain(|pid| !members.contains(pid));
-            }
-            lease.outsiders = named(&outsiders);
-        }
-        lease.processes = named(&members);
-        if let Some(turns) = lease.turns.as_mut().filter(|_| !lease.parked)
-            && job.is_busy().is_ok_and(|is_busy| !is_busy)
-        {
-            turns.state = Activity::Asleep;
-        }
+        let Some(job) = &mut self.executor.of(lease.lease).job else { return };
+        lease.processes = named(&job.processes().unwrap_or_default());
         let Some(first) = lease.processes.first() else { return };
         lease.command.get_or_insert_with(|| first.command.clone());
         if std::mem::take(&mut lease.holder_has_gone) {

@@ -24,16 +24,11 @@ use crate::linux::bpf::Rule;
 use crate::linux::channel::Channel;
 use crate::linux::clock::now;
 use crate::linux::drivers::{Attach, Detach, nodes};
-use crate::linux::job::outsiders::Dies;
-use crate::linux::keeper;
 use crate::linux::notices::Notices;
-use crate::linux::sleep::Sleeper;
 use crate::linux::{helper, memfd, processes, syscalls};
 
 /// How often a job that sends no events is looked at.
 const JOB_POLL: Duration = Duration::from_millis(100);
-/// How often a job that is parked in its sleep is checked for signals and new processes. That takes no swap.
-const SIGNAL_POLL: Duration = Duration::from_millis(250);
 /// How soon after a function has come or gone the kernel is taken to have placed what it found.
 const RESCAN_SETTLING: Duration = Duration::from_millis(200);
 /// Epoll's token for [`crate::linux::notices`].
@@ -51,11 +46,10 @@ pub enum Answer {
 pub struct SystemExecutor {
     pub session: Session,
     pub answers: VecDeque<(ClientId, Result<Answer, Fault>)>,
-    /// Watches helpers, jobs and keepers.
+    /// Watches helpers and jobs.
     pub epoll: Epoll,
     /// When to look at the jobs that it cannot watch.
     poll_at: Option<Duration>,
-    signals_at: Option<Duration>,
     /// When to repair once more.
     settled_at: Option<Duration>,
     has_notices: bool,
@@ -102,8 +96,7 @@ impl SystemExecutor {
         for descriptor in session.hardware.notices.iter().flat_map(Notices::descriptors) {
             epoll.add(descriptor, EpollEvent::new(EpollFlags::EPOLLIN, NOTICES))?;
         }
-        let (answers, holdings, poll_at, signals_at, settled_at, has_notices, news) =
-            Default::default();
+        let (answers, holdings, poll_at, settled_at, has_notices, news) = Default::default();
         let mut executor = Self {
             ledger: session.open_ledger()?,
             guarded: None,
@@ -111,7 +104,6 @@ impl SystemExecutor {
             answers,
             epoll,
             poll_at,
-            signals_at,
             settled_at,
             has_notices,
             news,
@@ -161,15 +153,13 @@ impl SystemExecutor {
                 Some(event)
             }
             Source::Job => Some(Event::JobChanged(id)),
-            Source::Alarm => Some(Event::Woken(id)),
             Source::Tie => Some(Event::Orphaned(id)),
-            Source::Keeper => holdings.keeper_news(id),
         }
     }
 
     pub fn deadline(&self) -> Option<Duration> {
         let now = (self.has_notices() || !self.news.is_empty()).then_some(Duration::ZERO);
-        [now, self.poll_at, self.signals_at, self.settled_at].into_iter().flatten().min()
+        [now, self.poll_at, self.settled_at].into_iter().flatten().min()
     }
 
     fn has_notices(&self) -> bool {
@@ -188,7 +178,6 @@ impl SystemExecutor {
         if has_settled {
             notices.watch_attributes();
         }
-        self.news.extend(news.opened.iter().copied().map(Event::Woken));
         if news.is_unfinished {
             self.settled_at = Some(now + RESCAN_SETTLING);
         }
@@ -210,19 +199,6 @@ impl SystemExecutor {
                 events.push(Event::JobChanged(id));
                 if job.events().is_none() {
                     self.poll_at = Some(now + JOB_POLL);
-                }
-            }
-        }
-        if self.signals_at.take_if(|time| *time <= now).is_some() {
-            for (&id, holdings) in &mut self.holdings {
-                let (Some(job), Some(sleeper)) = (&mut holdings.job, &mut holdings.sleeper) else {
-                    continue;
-                };
-                if sleeper.alarm().is_some() {
-                    self.signals_at = Some(now + SIGNAL_POLL);
-                    if sleeper.has_new_signal() || sleeper.has_newcomer(&mut **job) {
-                        events.push(Event::Woken(id));
-                    }
                 }
             }
         }
@@ -257,13 +233,8 @@ impl SystemExecutor {
             }
             Task::AddProcess(id, pid) => self.of(id).job()?.add(pid, &engine.lease(id).job)?,
             Task::CheckJob(id) => return self.of(id).job()?.state(),
-            Task::CheckWork(id) => return self.of(id).check_work(),
-            Task::Watch(id) => return self.watch_sleep(id),
             Task::ListJob(id) => return self.of(id).list(),
             Task::Kill(id) => return self.of(id).kill(),
-            Task::Freeze(id) => self.of(id).freeze()?,
-            Task::Secure(id) => return self.secure(engine, id),
-            Task::Thaw(id) => self.of(id).thaw()?,
             Task::ReadFlags => return Ok(self.flagged(|_, flag| flag.is_idle())),
             Task::Recall(recalls) => {
                 return Ok(self.flagged(|id, flag| {
@@ -280,10 +251,8 @@ impl SystemExecutor {
                 // detach of nothing waits for that.
                 let is_attaching = matches!(self.of(id).helper, Some(Helper::Attaching(_)));
                 let task = backend.detach(self.session.host(), layout, engine.lease(id));
-                if let Some(mut task) = task.or_else(|| is_attaching.then(Detach::default)) {
+                if let Some(task) = task.or_else(|| is_attaching.then(Detach::default)) {
                     self.guard_nodes(engine).unwrap_or_else(|error| warn!("{error:#}"));
-                    task.keeper = Some(self.session.lease_file(id, "keeper"));
-                    self.of(id).keeper = None;
                     return self.start_helper(id, helper::Task::Detach(task), Helper::Detaching);
                 }
             }
@@ -301,8 +270,8 @@ impl SystemExecutor {
         let flags = match source {
             // The file of a cgroup that has been removed stays ready.
             Source::Job => EpollFlags::EPOLLPRI | EpollFlags::EPOLLET,
-            Source::Alarm | Source::Tie => EpollFlags::EPOLLIN | EpollFlags::EPOLLONESHOT,
-            Source::Helper | Source::Keeper => EpollFlags::EPOLLIN,
+            Source::Tie => EpollFlags::EPOLLIN | EpollFlags::EPOLLONESHOT,
+            Source::Helper => EpollFlags::EPOLLIN,
         };
         Ok(self.epoll.add(descriptor, EpollEvent::new(flags, id.0 * SOURCES + source as u64))?)
     }
@@ -344,7 +313,7 @@ impl SystemExecutor {
             let is_lost =
                 |seat| !routing::is_routed(&mut self.session.hardware, engine.layout(), seat);
             // A VFIO client may turn decoding off itself.
-            if is_in_use && lease.mode.access != Access::Vfio && lease.seats.iter().any(is_lost) {
+            if is_in_use && lease.access != Access::Vfio && lease.seats.iter().any(is_lost) {
                 self.news.push(Event::CutOff(lease.id));
             }
         }
@@ -352,7 +321,8 @@ impl SystemExecutor {
 
     fn hand_over(&mut self, engine: &Engine, lease: &Lease) -> Result<()> {
         self.session.backend().confirm(&mut self.session.hardware, engine.scheduler(), lease)?;
-        if lease.mode.access == Access::Driver {
+        super::migration::thaw(&self.session, lease)?;
+        if lease.access == Access::Driver {
             self.session.unbound.retain(|&die, _| lease.dies().all(|bound| bound != die));
         }
         self.note_user(engine.layout(), lease)?;
@@ -374,7 +344,6 @@ impl SystemExecutor {
 
     fn open_job(&mut self, lease: &Lease) -> Result<()> {
         let id = lease.id;
-        self.of(id).sleeper = lease.mode.shared.then(Sleeper::new).transpose()?;
         let job = self.session.host().job(lease)?;
         if lease.job.tied {
             // Opened first, so that it is the process that is then found to be the holder.
@@ -386,11 +355,6 @@ impl SystemExecutor {
                 }
                 None => self.news.push(Event::Orphaned(id)),
             }
-        }
-        // Whoever opens a die that is parked should not wait for its job's next turn.
-        if let Some(notices) = self.session.hardware.notices.as_mut().filter(|_| lease.mode.shared)
-        {
-            lease.nodes.iter().for_each(|node| notices.watch_opening(&node.path, id));
         }
         match job.events() {
             Some(events) => self.watch(id, Source::Job, events)?,
@@ -412,30 +376,6 @@ impl SystemExecutor {
             }
         }
         Ok(())
-    }
-
-    fn watch_sleep(&mut self, id: LeaseId) -> Result<Outcome> {
-        let outcome = self.of(id).shared_job()?.1.watch()?;
-        if outcome != Outcome::Running
-            && let Some(alarm) = self.holdings[&id].sleeper.as_ref().and_then(Sleeper::alarm)
-        {
-            self.watch(id, Source::Alarm, alarm)?;
-            self.signals_at.get_or_insert(now() + SIGNAL_POLL);
-        }
-        Ok(outcome)
-    }
-
-    fn secure(&mut self, engine: &Engine, id: LeaseId) -> Result<Outcome> {
-        let keeper = match self.of(id).keeper.take() {
-            Some(keeper) => keeper,
-            None => {
-                let keeper = keeper::reach(&self.session.lease_file(id, "keeper"))?;
-                self.watch(id, Source::Keeper, &keeper)?;
-                keeper
-            }
-        };
-        self.of(id).secure(keeper, dies_of(engine, id))?;
-        Ok(Outcome::Underway)
     }
 
     /// The kept leases whose flags pass a test.
@@ -466,17 +406,6 @@ impl SystemExecutor {
             _ => removed,
         }
     }
-}
-
-/// Those of a lease that are parked when it is.
-pub fn dies_of(engine: &Engine, id: LeaseId) -> Dies {
-    let layout = engine.layout();
-    let mut nodes = engine.lease(id).nodes.clone();
-    nodes.retain(|node| layout.is_routed_by_lease(node.die));
-    let mut drivers: Vec<_> =
-        nodes.iter().filter_map(|node| layout.driver_for(node.die)).map(str::to_owned).collect();
-    drivers.dedup();
-    Dies { nodes, drivers }
 }
 
 fn give_nodes(engine: &Engine, lease: &Lease) -> Result<()> {

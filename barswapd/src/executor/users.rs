@@ -23,12 +23,12 @@ fn user(lease: &Lease) -> Option<u32> {
 
 /// The driver with device nodes that a lease binds to a die.
 fn driver<'a>(layout: &'a Layout, lease: &Lease, die: DieIndex) -> Option<&'a str> {
-    let binds = lease.mode.access == Access::Driver && layout.is_bound_by_lease(die);
+    let binds = lease.access == Access::Driver && layout.is_bound_by_lease(die);
     layout.driver_for(die).filter(|_| binds)
 }
 
 fn has_driver(layout: &Layout, lease: &Lease, die: DieIndex) -> bool {
-    lease.mode.access == Access::Vfio || driver(layout, lease, die).is_some()
+    lease.access == Access::Vfio || driver(layout, lease, die).is_some()
 }
 
 impl SystemExecutor {
@@ -120,7 +120,7 @@ impl SystemExecutor {
     fn guard_rules(&self, engine: &Engine) -> Vec<Rule> {
         let layout = engine.layout();
         let mut leases: Vec<_> = engine.scheduler().leases().collect();
-        leases.retain(|it| it.mode.access == Access::Driver && it.stage != Stage::Granted);
+        leases.retain(|it| it.access == Access::Driver && it.stage != Stage::Granted);
         // The minor of a lease that is ending may be another's already.
         leases.sort_by_key(|lease| lease.stage == Stage::Ending);
         let (mut rules, mut binding) = (Vec::new(), BTreeSet::new());

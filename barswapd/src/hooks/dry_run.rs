@@ -50,11 +50,9 @@ pub fn print(rig: Option<Fabric>, config: &Config) -> Result<()> {
 
     let mut previous = None;
     for card in &layout.inventory().cards {
-        if card
-            .dies
-            .iter()
-            .all(|&die| layout.is_resident(die) || layout.is_shrunk(die) && !layout.is_swapped(die))
-        {
+        if card.dies.iter().all(|&die| {
+            layout.is_resident(die) || layout.is_managed(die) && !layout.is_swapped(die)
+        }) {
             continue;
         }
         let mut next = seating.clone();
@@ -68,6 +66,17 @@ pub fn print(rig: Option<Fabric>, config: &Config) -> Result<()> {
         };
         show(title, routing::plan_change(&mut fabric, &layout, &next, &changed)?, &mut fabric)?;
         seating = next;
+    }
+    if let Some(table) = layout.page_table() {
+        writeln!(out, "\nThe paging module then writes only these values, to register 0x2c:")?;
+        for bridge in &table.bridges {
+            let (open, closed) = (bridge.open().limit_upper, bridge.closed().limit_upper);
+            writeln!(
+                out,
+                "  {}  open {open:x}, closed {closed:x}  {}",
+                bridge.address, bridge.window
+            )?;
+        }
     }
     if layout.managed_dies().next().is_some() {
         writeln!(
@@ -113,7 +122,7 @@ fn rehearse_shrinking(fabric: &mut Fabric, config: &Config) -> Result<(Machine, 
 
 fn copy_of_this_machine(config: &Config) -> Result<Fabric> {
     let live = Live::default();
-    if config.backend == Backend::Direct && live.system.lockdown().is_some() && !live.has_module() {
+    if config.backend != Backend::Rescan && live.system.lockdown().is_some() && !live.has_module() {
         warn!("the kernel is in lockdown, so a real run needs barswap's kernel module, signed");
     }
     let mut machine = live.machine()?;
@@ -126,7 +135,7 @@ fn copy_of_this_machine(config: &Config) -> Result<Fabric> {
     devices.flat_map(|device| &mut device.bars).for_each(|bar| bar.size = bar.size.or(Some(4096)));
 
     let addresses: Vec<_> = machine.devices.iter().map(|device| device.address).collect();
-    let mut space = ConfigSpace(Rc::new(live));
+    let mut space = ConfigSpace::new(Rc::new(live));
     let resizable = shrink::resizable_bars(&mut space, &machine, config)?;
     let mut fabric = Fabric::with_resizable(machine, &resizable);
     fabric.registers = read_headers(&mut space, addresses)?;
@@ -135,16 +144,20 @@ fn copy_of_this_machine(config: &Config) -> Result<Fabric> {
 
 fn print_layout(out: &mut impl Write, layout: &Layout, seating: &Seating) -> io::Result<()> {
     writeln!(out, "{}.", layout.slot_limit())?;
-    for (index, slot) in layout.slots().iter().enumerate() {
+    for (index, slot) in layout.unpaged().slots().iter().enumerate() {
         writeln!(out, "  slot {index}  {slot}  {}", Size(slot.size()))?;
     }
     layout.machine().findings.dead.iter().try_for_each(|dead| writeln!(out, "  {dead}"))?;
+    let paged_bars = layout.page_table().map_or(&[][..], |table| &table.bars);
     for card in &layout.inventory().cards {
         let link = card.link.map(|link| format!(", {link}")).unwrap_or_default();
         writeln!(out, "card {}  {}{link}", card.index, printable(&card.name))?;
         for &die in &card.dies {
             let place = match (layout.hindrance(die), seating.home(die)) {
                 (Some(hindrance), _) => format!("cannot be leased: {hindrance}"),
+                (None, None) if let Some(bar) = paged_bars.iter().find(|bar| bar.die == die) => {
+                    format!("paged through {}, and known as {}", bar.real, bar.far)
+                }
                 (None, None) if layout.is_moved(die) => {
                     let state = if layout.is_resident(die) { "resident" } else { "always routed" };
                     format!("{state} in slot {}", layout.slot_of(&layout.seats(die)[0]))

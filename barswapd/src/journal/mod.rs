@@ -17,7 +17,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail};
 use barswap_core::config::Config;
-use barswap_core::layout::{Layout, Rules};
+use barswap_core::layout::{Layout, PageTable, Rules};
 use barswap_core::machine::Machine;
 use barswap_core::machine::findings::Findings;
 use barswap_core::pci::{PciAddress, Registers};
@@ -69,6 +69,12 @@ pub struct Found {
     /// The dies that their driver has started nowhere, and what it said.
     #[serde(default)]
     pub never_started: BTreeMap<PciAddress, String>,
+    /// There while the paging module may have it.
+    #[serde(default)]
+    pub page_table: Option<PageTable>,
+    /// Why the dies are not paged, though the config asks for that.
+    #[serde(default)]
+    pub paging_obstacle: Option<String>,
 }
 
 impl Found {
@@ -80,6 +86,7 @@ impl Found {
     pub fn shrunk_machine(&self) -> Machine {
         let mut machine = self.shrinking.apply(self.machine.clone());
         machine.findings.clone_from(&self.findings);
+        machine.paging_obstacle.clone_from(&self.paging_obstacle);
         machine
     }
 

@@ -110,7 +110,7 @@ pub fn by_gpu(dies: &[DieIndex], nodes: &[DeviceNode], progress: &mut Progress) 
         }
         Ok(())
     };
-    // CUDA opens every GPU that it may, and another lease's may be parked.
+    // CUDA opens every GPU that it may, and the others are not this lease's.
     cgroup::confined(&format!("clearing-{first}"), &own, clear).with_context(|| cannot_clear(dies))
 }
 

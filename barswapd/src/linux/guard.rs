@@ -31,6 +31,7 @@ pub fn shut_new_nodes(driver: &str, leased: &[PciAddress]) -> Vec<Rule> {
         let bound = entries("/proc/driver/nvidia/gpus");
         let others = bound.filter_map(|it| it.file_name().to_str()?.parse().ok());
         let others = others.filter(|address| !leased.contains(address)).map(|address| Binding {
+            forbids_peers: false,
             index: DieIndex(0),
             address,
             functions: Vec::new(),

@@ -11,7 +11,6 @@ use anyhow::{Context, Result, bail};
 use barswap_core::DieIndex;
 use barswap_core::lease::Attachment;
 use barswap_core::protocol::Clearing;
-use clap::ValueEnum;
 use nix::sys::prctl::set_pdeathsig;
 use nix::sys::signal::Signal;
 use serde::{Deserialize, Serialize};
@@ -21,13 +20,7 @@ use super::clearing::Progress;
 use super::drivers::rescan::Reassign;
 use super::drivers::start::{Failure, Start};
 use super::drivers::{self, Attach, Detach};
-use super::{keeper, lock};
-
-#[derive(Clone, Copy, Debug, ValueEnum)]
-pub enum Role {
-    Task,
-    Keeper,
-}
+use super::lock;
 
 #[derive(Serialize, Deserialize)]
 pub enum Task {
@@ -63,22 +56,16 @@ pub fn start(lock: PathBuf, task: Task, descriptors: Vec<OwnedFd>) -> Result<Cha
     let (ours, theirs) = Channel::pair()?;
     ours.send(&Order { lock, daemon: std::process::id(), task }, &descriptors)?;
     drop(descriptors);
-    spawn("task", theirs.0)?;
+    spawn(theirs.0)?;
     Ok(ours)
 }
 
 /// The helper's side.
-pub fn run(role: Role) -> Result<()> {
-    let stdin = io::stdin().as_fd().try_clone_to_owned()?;
-    match role {
-        Role::Keeper => keeper::serve(&stdin.into()),
-        Role::Task => {
-            let channel = Channel(stdin);
-            let (report, descriptors) = do_task(&channel)
-                .unwrap_or_else(|error| (Report::Failed(format!("{error:#}")), Vec::new()));
-            channel.send(&report, &descriptors)
-        }
-    }
+pub fn run() -> Result<()> {
+    let channel = Channel(io::stdin().as_fd().try_clone_to_owned()?);
+    let (report, descriptors) = do_task(&channel)
+        .unwrap_or_else(|error| (Report::Failed(format!("{error:#}")), Vec::new()));
+    channel.send(&report, &descriptors)
 }
 
 fn do_task(channel: &Channel) -> Result<(Report, Vec<OwnedFd>)> {

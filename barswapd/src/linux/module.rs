@@ -46,13 +46,6 @@ mod ioctl {
     }
 
     #[repr(C)]
-    pub struct Mapping {
-        pub pid: i32,
-        pub unused: u32,
-        pub address: u64,
-    }
-
-    #[repr(C)]
     pub struct Owned {
         pub range: Range,
         pub owner: u64,
@@ -64,7 +57,6 @@ mod ioctl {
     nix::ioctl_none!(forget, TYPE, 0x42);
     nix::ioctl_write_ptr!(open_window, TYPE, 0x43, Range);
     nix::ioctl_write_ptr!(revoke, TYPE, 0x44, Range);
-    nix::ioctl_readwrite!(dup_mapping, TYPE, 0x45, Mapping);
     nix::ioctl_write_ptr!(open_owned, TYPE, 0x46, Owned);
     nix::ioctl_write_ptr!(revoke_owned, TYPE, 0x47, Owned);
     nix::ioctl_write_ptr!(manage, TYPE, 0x48, Register);
@@ -165,7 +157,7 @@ impl Module {
         Ok(())
     }
 
-    /// Shared leases have windows on the same addresses, so each is marked with its die.
+    /// Dies follow each other at the same addresses, so each window is marked with its die.
     pub fn open_window(&self, die: PciAddress, range: Range) -> Result<OwnedFd> {
         let request = ioctl::Owned { range: range.into(), owner: owner(die) };
         // SAFETY: as in `describe`.
@@ -180,21 +172,6 @@ impl Module {
         .with_context(|| format!("the kernel module refused a window on {range}"))?;
         // SAFETY: on success the ioctl returns a new descriptor, which nothing else owns.
         Ok(unsafe { OwnedFd::from_raw_fd(descriptor) })
-    }
-
-    /// A descriptor for each device that a thread's process has mapped.
-    pub fn mapped_devices(&self, thread: i32) -> Result<Vec<OwnedFd>> {
-        let mut request = ioctl::Mapping { pid: thread, unused: 0, address: 0 };
-        let mut devices = Vec::new();
-        loop {
-            // SAFETY: the struct is laid out as in the header, and any bytes are valid in it.
-            match unsafe { ioctl::dup_mapping(self.0.as_raw_fd(), &mut request) } {
-                Err(Errno::ENOENT | Errno::ESRCH) => return Ok(devices),
-                Err(error) => return Err(error).context("cannot duplicate a mapped device"),
-                // SAFETY: on success the ioctl returns a new descriptor, which nothing else owns.
-                Ok(descriptor) => devices.push(unsafe { OwnedFd::from_raw_fd(descriptor) }),
-            }
-        }
     }
 
     /// Cuts off the windows of these dies, and any in these slots that are marked with no die.

@@ -4,13 +4,11 @@
 //! none, though it may rewrite windows, and nor does a write to `power/control`. So those files are
 //! watched, and so is /dev, where NVIDIA's tools reset the owners of nodes.
 
-use std::collections::{BTreeSet, HashMap};
 use std::fs;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
 use anyhow::{Context, Result};
-use barswap_core::LeaseId;
 use barswap_core::machine::live::System;
 use barswap_core::pci::PciAddress;
 use log::warn;
@@ -30,8 +28,6 @@ pub struct Notices {
     uevents: Option<OwnedFd>,
     files: Inotify,
     nodes: WatchDescriptor,
-    /// Until each is removed.
-    shared_nodes: HashMap<WatchDescriptor, LeaseId>,
     news: News,
 }
 
@@ -42,8 +38,6 @@ pub struct News {
     /// The kernel may be in the middle of that.
     pub is_unfinished: bool,
     pub of_nodes: bool,
-    /// The shared leases whose nodes have been opened.
-    pub opened: BTreeSet<LeaseId>,
 }
 
 impl Notices {
@@ -56,15 +50,8 @@ impl Notices {
             let advice = "cannot listen for uevents; allow AF_NETLINK in barswapd.service";
             socket.inspect_err(|error| warn!("{advice}: {error}")).ok()
         });
-        let notices = Self {
-            managed,
-            has_shrunk_dies,
-            uevents,
-            files,
-            nodes,
-            shared_nodes: HashMap::new(),
-            news: News::default(),
-        };
+        let notices =
+            Self { managed, has_shrunk_dies, uevents, files, nodes, news: News::default() };
         notices.watch_attributes();
         Ok(notices)
     }
@@ -77,13 +64,6 @@ impl Notices {
     pub fn has_written_attribute(&mut self) -> bool {
         while let Ok(events) = self.files.read_events() {
             for event in events {
-                if let Some(&lease) = self.shared_nodes.get(&event.wd) {
-                    match event.mask.contains(AddWatchFlags::IN_IGNORED) {
-                        true => _ = self.shared_nodes.remove(&event.wd),
-                        false => _ = self.news.opened.insert(lease),
-                    }
-                    continue;
-                }
                 let is_lost = event.mask.contains(AddWatchFlags::IN_Q_OVERFLOW);
                 self.news.of_nodes |= event.wd == self.nodes || is_lost;
                 self.news.of_bus |= event.wd != self.nodes;
@@ -94,7 +74,7 @@ impl Notices {
 
     /// Whether there is news that no descriptor will tell of again.
     pub fn has_news(&self) -> bool {
-        self.news.of_bus || self.news.of_nodes || !self.news.opened.is_empty()
+        self.news.of_bus || self.news.of_nodes
     }
 
     pub fn take(&mut self) -> News {
@@ -111,14 +91,6 @@ impl Notices {
             self.watch_attributes();
         }
         std::mem::take(&mut self.news)
-    }
-
-    pub fn watch_opening(&mut self, node: &Path, lease: LeaseId) {
-        match self.files.add_watch(node, AddWatchFlags::IN_OPEN) {
-            Ok(watch) => _ = self.shared_nodes.insert(watch, lease),
-            Err(Errno::ENOENT) => {}
-            Err(error) => warn!("cannot watch {}: {error}", node.display()),
-        }
     }
 
     /// A function that comes back has new files. Watching one twice changes nothing.

@@ -1,7 +1,6 @@
 //! Questions about other processes. One that has just exited has nothing, and is not an error.
 
 use std::fs::{self, Metadata};
-use std::io::Read;
 use std::path::Path;
 use std::time::Duration;
 
@@ -54,15 +53,6 @@ pub fn has_lived_since(pid: i32, time: Option<Duration>) -> bool {
         time.is_none_or(|time| Duration::from_millis(ticks.saturating_mul(10)) <= time)
     };
     began.is_some_and(is_the_same) && threads(pid).any(|it| state(it).is_some_and(|it| it != b'Z'))
-}
-
-/// The value on a line of a thread's status, such as "Tgid:".
-pub fn status_field(thread: i32, name: &str) -> Option<String> {
-    let mut status = Vec::with_capacity(4096);
-    fs::File::open(format!("/proc/{thread}/status")).ok()?.read_to_end(&mut status).ok()?;
-    let value =
-        status.split(|&byte| byte == b'\n').find_map(|line| line.strip_prefix(name.as_bytes()))?;
-    Some(String::from_utf8_lossy(value).trim().to_owned())
 }
 
 /// The kernel's letter for a thread's state, such as R for runnable.

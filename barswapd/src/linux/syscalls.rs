@@ -22,23 +22,12 @@ pub fn open_process(pid: i32) -> Result<OwnedFd> {
     unsafe { new_descriptor(libc::syscall(libc::SYS_pidfd_open, pid, 0)) }
 }
 
-/// Duplicates a descriptor of the process that [`open_process`] gave.
-pub fn duplicate(process: &OwnedFd, number: i32) -> Result<OwnedFd> {
-    // SAFETY: as in `open_process`.
-    unsafe { new_descriptor(libc::syscall(libc::SYS_pidfd_getfd, process.as_raw_fd(), number, 0)) }
-}
-
 /// Sets a process's soft limit on file locks, and lifts the hard one.
 pub fn limit_locks(pid: i32, soft: u64) -> Result<()> {
     let limit = libc::rlimit { rlim_cur: soft, rlim_max: libc::RLIM_INFINITY };
     // SAFETY: the kernel only reads `limit`, and takes a null pointer for the old one.
     let result = unsafe { libc::prlimit(pid, libc::RLIMIT_LOCKS, &limit, std::ptr::null_mut()) };
     Errno::result(result).map(drop)
-}
-
-pub fn set_niceness(niceness: i32) -> Result<()> {
-    // SAFETY: the arguments are plain numbers.
-    Errno::result(unsafe { libc::setpriority(libc::PRIO_PROCESS, 0, niceness) }).map(drop)
 }
 
 /// Whether a Unix socket's peer has yet to read something that was sent to it.

@@ -157,7 +157,6 @@ impl Connection {
             }
             Method::Reserve(named) => Event::Reserve(caller(), named.lease),
             Method::Join(join) => Event::Join(caller(), join.lease, join.terms()),
-            Method::Wake(named) => Event::Wake(caller(), named.lease),
             Method::Release(it) if it.force == Some(true) => {
                 Event::ForceRelease(caller(), it.lease)
             }
@@ -231,11 +230,6 @@ impl Connection {
     /// Whether [`Connection::step`] has work to do with no help from the socket.
     pub fn has_work(&self) -> bool {
         matches!(self.phase, Phase::Copying(_)) || self.is_listening() && self.wire.has_message()
-    }
-
-    /// Whether that work must wait for a shared lease's turn.
-    pub fn is_paused(&self, service: &Service) -> bool {
-        matches!(&self.phase, Phase::Copying(copy) if copy.is_paused(service))
     }
 
     pub fn is_waiting(&self) -> bool {

@@ -8,7 +8,7 @@ use barswap_core::lease::Caller;
 use barswap_core::protocol::{BUFFER_BYTES, Fault, FaultKind, Transfer};
 use barswap_core::size::{KIB, Size};
 
-use crate::executor::{Service, Work, failed};
+use crate::executor::{Service, failed};
 
 /// Uncached reads over a riser take about a microsecond a word, and other clients wait meanwhile.
 const STEP_BYTES: u64 = 64 * KIB;
@@ -23,7 +23,6 @@ pub struct Copy {
     direction: Direction,
     transfer: Transfer,
     done: u64,
-    _work: Work,
 }
 
 impl Copy {
@@ -43,12 +42,7 @@ impl Copy {
         if direction == Direction::ToDie {
             service.note_write(&transfer)?;
         }
-        Ok(Self { direction, transfer, done: 0, _work: service.begin_work(transfer.lease) })
-    }
-
-    /// Whether it must wait for its shared lease's turn.
-    pub fn is_paused(&self, service: &Service) -> bool {
-        service.is_parked(self.transfer.lease)
+        Ok(Self { direction, transfer, done: 0 })
     }
 
     /// Copies the next part, and returns whether that was the last. The lease is checked each
@@ -59,9 +53,6 @@ impl Copy {
         caller: &Caller,
         buffer: &File,
     ) -> Result<bool, Fault> {
-        if self.is_paused(service) {
-            return Ok(false);
-        }
         let length = STEP_BYTES.min(self.transfer.length - self.done);
         let part = Transfer { offset: self.transfer.offset + self.done, length, ..self.transfer };
         if let Some(addresses) = service.addresses(caller, &part)? {

@@ -32,10 +32,9 @@ use self::connection::{Connection, STALL_LIMIT};
 use self::listener::Listener;
 use crate::executor::{Answer, Service, give_back};
 use crate::linux::clock::now;
-use crate::linux::{lock, processes, syscalls};
+use crate::linux::{lock, processes};
 use crate::options::{Options, RUN_DIR};
 
-const SHARING_NICENESS: i32 = -15;
 /// The most events, and the most new clients, that one round of the loop takes.
 const BATCH: usize = 64;
 
@@ -69,17 +68,9 @@ pub fn serve(options: &Options, rig: Option<Fabric>, config: &Config) -> Result<
     epoll.add(&signals, EpollEvent::new(EpollFlags::EPOLLIN, SIGNALS))?;
     let admission = Admission::new(config.quota())?;
 
-    // A job that spins would otherwise keep the daemon, and its keepers, from ending its turn.
-    if config.allow_shared
-        && options.sim.is_none()
-        && let Err(error) = syscalls::set_niceness(SHARING_NICENESS)
-    {
-        warn!("turns may run long, since the daemon cannot raise its priority: {error}");
-    }
-
     let service = Service::start(options, rig, config)?;
     epoll.add(&service, EpollEvent::new(EpollFlags::EPOLLIN, SERVICE))?;
-    // Epoll's own timeout counts whole milliseconds, which is coarse for a time slice.
+    // Epoll's own timeout counts whole milliseconds, which is coarse for a recall.
     let timer = TimerFd::new(ClockId::CLOCK_BOOTTIME, TimerFlags::TFD_CLOEXEC)?;
     epoll.add(&timer, EpollEvent::new(EpollFlags::EPOLLIN, TIMER))?;
     let mut server = Server {
@@ -87,7 +78,6 @@ pub fn serve(options: &Options, rig: Option<Fabric>, config: &Config) -> Result<
         signals,
         timer,
         alarm: None,
-        paused: BTreeSet::new(),
         listener,
         epoll,
         admission,
@@ -122,8 +112,6 @@ struct Server {
     clients: BTreeMap<ClientId, Client>,
     /// Those with work in hand, who each get one step a turn.
     runnable: BTreeSet<ClientId>,
-    /// Those whose copy is waiting for a shared lease's turn.
-    paused: BTreeSet<ClientId>,
     /// When each stalled client is cut off.
     stalled: BTreeMap<ClientId, Duration>,
 }
@@ -221,8 +209,7 @@ impl Server {
 
     fn wake(&mut self, client: ClientId, events: EpollFlags) {
         // Other clients find out that the peer has gone when they next read or write.
-        let is_waiting = self.clients.get(&client).is_some_and(|c| c.connection.is_waiting())
-            || self.paused.contains(&client);
+        let is_waiting = self.clients.get(&client).is_some_and(|c| c.connection.is_waiting());
         if is_waiting && events.intersects(EpollFlags::EPOLLHUP | EpollFlags::EPOLLERR) {
             self.close(client);
         } else {
@@ -240,8 +227,6 @@ impl Server {
                 self.service.handle(Event::Unclaimed(lease));
             }
         }
-        let is_back = |id: &ClientId| !self.clients[id].connection.is_paused(&self.service);
-        self.runnable.extend(self.paused.extract_if(.., is_back));
     }
 
     /// Does `work` on a connection and notes what it needs next. Returns whether that went well.
@@ -264,9 +249,7 @@ impl Server {
         if connection.may_be_stalled() {
             self.stalled.entry(id).or_insert_with(|| now() + STALL_LIMIT);
         }
-        if connection.is_paused(&self.service) {
-            self.paused.insert(id);
-        } else if connection.has_work() {
+        if connection.has_work() {
             self.runnable.insert(id);
         }
         if let Err(error) = &worked {
@@ -303,7 +286,6 @@ impl Server {
     /// The one way out for a client, whatever the cause.
     fn close(&mut self, id: ClientId) {
         self.runnable.remove(&id);
-        self.paused.remove(&id);
         self.stalled.remove(&id);
         if let Some(client) = self.clients.remove(&id) {
             self.admission.leave(&client.connection.caller);

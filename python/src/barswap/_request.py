@@ -28,7 +28,7 @@ class Request(TypedDict, total=False):
     next: Iterable[int]
     """The dies that will be wanted after these, as for `prefetch`."""
     share: bool
-    """Take turns on the slots with other shared jobs. Only for `join`."""
+    """Changes nothing: where dies are paged, every lease shares the slots."""
     linger: bool
     """Whether the dies stay routed after the lease, until their slots are needed."""
 

@@ -5,22 +5,22 @@
 mod containers;
 mod copies;
 mod crowd;
+mod engines;
 mod gates;
 mod idle;
 mod model;
+mod paging;
 mod prefetch;
 mod queues;
 mod requests;
 mod scale;
 mod serving;
-mod sharing;
 mod shrinking;
 mod simulator;
 mod swap_time;
 mod swaps;
 mod table;
 mod trials;
-mod turns;
 
 use std::process::ExitCode;
 use std::sync::LazyLock;
@@ -41,9 +41,8 @@ const BENCHMARKS: &[(&str, Benchmark)] = &[
     ("sim-copies", copies::on_the_simulator),
     ("host-copies", copies::streaming_on_the_host),
     ("vm-copies", copies::in_the_vm),
-    ("vm-sharing", sharing::run),
-    ("vm-servers", turns::servers),
-    ("vm-change", turns::change),
+    ("vm-paging", paging::run),
+    ("vm-engines", engines::run),
     ("vm-model", model::run),
     ("vm-shrunk-start", shrinking::start),
     ("vm-shrunk-token", shrinking::token),
@@ -55,7 +54,6 @@ const BENCHMARKS: &[(&str, Benchmark)] = &[
 const ROLES: &[(&str, fn())] = &[
     (copies::AS_GUEST, copies::as_guest),
     (requests::AS_ECHO, requests::as_echo),
-    (turns::AS_GUEST, turns::as_guest),
     (swap_time::AS_GUEST, swap_time::as_guest),
 ];
 

@@ -1,8 +1,8 @@
-//! One model on 15 emulated dies through three slots, against a machine that needs no swaps.
+//! One model on 15 emulated dies, paged through three slots, against a machine that needs no swaps.
 
 use std::time::Duration;
 
-use barswap_tests::vm::{Generation, Model, Servers};
+use barswap_tests::vm::{Card, Generation, Model, Rig};
 
 use crate::median;
 use crate::table::{Row, Setting, Target};
@@ -10,9 +10,14 @@ use crate::table::{Row, Setting, Target};
 const RUNS: usize = 5;
 
 pub fn run() -> Vec<Row> {
-    let machines = [36, 39].map(|bits| Servers::start(Model::Tiny, 8, bits));
+    let machines = [36, 39].map(|bits| {
+        let rig = Rig::new().address_bits(bits).cards(8, Card::PAIR).llama(Model::Tiny);
+        let vm = rig.setting("resident = true").boot();
+        vm.sh("daemon start");
+        vm
+    });
     let runs: Vec<_> = (0..RUNS)
-        .map(|_| machines.each_ref().map(|it| it.generate("The capital of France is", 16)))
+        .map(|_| machines.each_ref().map(|it| it.generate(15, "The capital of France is", 48)))
         .collect();
     assert!(runs.iter().all(|[swapped, direct]| swapped.tokens == direct.tokens));
     let row = |what: &str, most, time: fn(&Generation) -> Duration| {
@@ -26,5 +31,5 @@ pub fn run() -> Vec<Row> {
             setting: Setting::Emulated,
         }
     };
-    vec![row("a token", 1.5, |it| it.token_time), row("its load", 2.0, |it| it.load_time)]
+    vec![row("a token", 1.2, |it| it.token_time), row("its load", 1.5, |it| it.load_time)]
 }

@@ -15,15 +15,17 @@ use crate::table::{Row, Setting, Target};
 use crate::{median, seconds};
 
 pub const AS_GUEST: &str = "--as-swapping-guest";
-const ROUNDS: usize = 15;
-const SWAPS_A_ROUND: usize = 10;
+const ROUNDS: usize = 7;
+/// QEMU does part of the work of a write some 10 ms later, so a round must last far longer than that.
+const SWAPS_A_ROUND: u32 = 300;
 
 pub fn run() -> Vec<Row> {
     let this_program = std::env::current_exe().expect("/proc is mounted");
     let vm = Rig::new().cards(8, Card::PAIR).copy("/usr/bin/ratios", this_program).boot();
     vm.sh("daemon start");
     let figures = serde_json::from_value(vm.json(&format!("ratios {AS_GUEST}")));
-    let [ours, bare, setpci, rescan]: [f64; 4] = figures.expect("the guest prints figures");
+    let [ours, bare, setpci, rescan, unswapped]: [f64; 5] =
+        figures.expect("the guest prints figures");
     let row = |what: &str, (name, time): (&str, f64), ratio, target| Row {
         what: format!("a card swap from request to grant, {:.2} ms: {what}", ours * 1e3),
         baseline: format!("{name}, {:.2} ms", time * 1e3),
@@ -36,6 +38,12 @@ pub fn run() -> Vec<Row> {
             "times as long",
             ("two bare writes, read back", bare),
             ours / bare,
+            Target::AtMost(1.5),
+        ),
+        row(
+            "times as long",
+            ("those, and a request that needs no swap", bare + unswapped),
+            ours / (bare + unswapped),
             Target::AtMost(1.5),
         ),
         row("times as fast", ("remove and rescan", rescan), rescan / ours, Target::AtLeast(50.0)),
@@ -67,10 +75,11 @@ pub fn as_guest() {
         });
         seconds(|| drop(stdout_of(Command::new("sh").args(["-ec", &lines.concat()]))))
     };
-    let mut times = [const { Vec::new() }; 4];
+    let mut times = [const { Vec::new() }; 5];
     for _ in 0..ROUNDS {
-        times[0].extend((0..SWAPS_A_ROUND).map(|number| by_daemon(number % 2)));
-        times[1].extend((0..SWAPS_A_ROUND).map(|number| bare(number % 2)));
+        times[0].push(mean_of_a_round(&mut by_daemon));
+        times[1].push(mean_of_a_round(bare));
+        times[4].push(mean_of_a_round(|_| by_daemon(1)));
         times[2].extend([0, 1].map(by_setpci));
     }
     assert_eq!(client.status().expect("the daemon answers").counters.repairs, 0);
@@ -80,6 +89,11 @@ pub fn as_guest() {
     times[3]
         .extend((1..=6).map(|number| by_rescan(&switches[1 - number % 2], &switches[number % 2])));
     println!("{}", serde_json::json!(times.map(median)));
+}
+
+fn mean_of_a_round(swap_to: impl FnMut(usize) -> f64) -> f64 {
+    let cards = [0, 1].into_iter().cycle().take(SWAPS_A_ROUND as usize);
+    cards.map(swap_to).sum::<f64>() / f64::from(SWAPS_A_ROUND)
 }
 
 fn by_rescan(from: &Path, to: &Path) -> f64 {

@@ -214,7 +214,8 @@ impl Sandbox {
         let status = self.status();
         let fabric = self.fabric();
         let dies: Vec<_> = status.cards.iter().flat_map(|card| &card.dies).collect();
-        for slot in &status.slots {
+        // A paged die's slot is at its far address.
+        for slot in status.slots.iter().filter(|it| it.base < fabric.machine().address_limit()) {
             let reached = fabric.decode(Range::sized(slot.base, slot.size).unwrap());
             let shown = slot.die.map(|die| dies[die.0].address);
             assert_eq!(reached.ok().map(|(bar, _)| bar.device), shown, "slot {}", slot.index);

@@ -10,7 +10,8 @@ use super::Kernel;
 use crate::host::{cache, installed_in_full, repository_file, stdout_of, tool};
 
 /// How the names of our kernel modules begin, and their folders.
-const MODULES: [(&str, &str); 4] = [
+const MODULES: [(&str, &str); 5] = [
+    ("barswap_paging", "kmod/paging"),
     ("barswap", "kmod"),
     ("testgpu", "tests/driver"),
     ("nvidia", "tests/driver"),
@@ -42,16 +43,19 @@ fn is_module_source(path: &Path) -> bool {
 
 /// The program that is built from `tests/guest/NAME.c`.
 pub(super) fn program(name: &str) -> PathBuf {
-    let sources = [&format!("tests/guest/{name}.c"), "kmod/barswap.h"].map(repository_file);
+    let source = format!("tests/guest/{name}.c");
+    let sources =
+        [&source, "kmod/barswap.h", "kmod/paging/barswap_paging.h", "tests/driver/habits.h"];
+    let sources = sources.map(repository_file);
     cached(name, "guest", &sources, |dir| {
-        let flags = ["-O2", "-Wall", "-Werror", "-o", name, &format!("{name}.c")];
+        let flags = ["-O2", "-Wall", "-Werror", "-pthread", "-o", name, &format!("{name}.c")];
         stdout_of(Command::new(tool("gcc")).args(flags).current_dir(dir));
     })
 }
 
 /// `tests/guest/generate.c`, which runs on the host too.
 pub(super) fn generate() -> PathBuf {
-    with_llama("generate", &["-lllama", "-lggml-rpc"])
+    with_llama("generate", &["-lllama"])
 }
 
 /// `tests/guest/ggml-windows.c`, for GGML_BACKEND_PATH.

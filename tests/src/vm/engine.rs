@@ -13,9 +13,9 @@ pub struct Engine<'a> {
 }
 
 impl Vm {
-    /// Starts `barswap run RUN_OPTIONS` on a card, and returns once its job exists. After
+    /// Starts `barswap run` on a card, and returns once its job exists. After
     /// [`Engine::go`], the job runs `COMMAND NODE SIGNATURE NODE SIGNATURE`.
-    pub fn engine(&self, card: usize, run_options: &str, command: &str) -> Engine<'_> {
+    pub fn engine(&self, card: usize, command: &str) -> Engine<'_> {
         let files = self.sh("mktemp");
         let [first, second] = [0, 1].map(|side| self.dies()[2 * card + side].signature());
         let job = format!(
@@ -24,7 +24,7 @@ impl Vm {
         );
         self.sh(&format!(
             "mkfifo {files}.go
-             (s=0; barswap run --card {card} {run_options} -- sh -c '{job}' || s=$?
+             (s=0; barswap run --card {card} -- sh -c '{job}' || s=$?
               echo $s >{files}.status) >{files} 2>{files}.log &
              until [ -s {files}.pid ] || [ -s {files}.status ]; do usleep 100000; done
              [ -s {files}.pid ] || {{ cat {files}.log >&2; exit 1; }}"
@@ -34,18 +34,10 @@ impl Vm {
 }
 
 impl Engine<'_> {
-    /// Lets engines begin, as nearly together as their turns allow.
+    /// Lets engines begin together.
     pub fn go(engines: &[Self]) {
         let script = engines.iter().map(|engine| format!("echo >{}.go & ", engine.files));
         engines[0].vm.sh(&(script.collect::<String>() + "wait"));
-    }
-
-    pub fn wait_until_mapped(&self) {
-        self.vm.wait_until(&format!("grep -q ready {}.log", self.files));
-    }
-
-    pub fn pid(&self) -> String {
-        self.vm.sh(&format!("cat {}.pid", self.files))
     }
 
     /// Waits for `barswap run` to end, and returns its exit status.

@@ -18,10 +18,10 @@ const MAKE_IMAGE: &str = r"mkdir -p /image/bin; cd /image
     systemctl start docker; docker import /image.tar image; podman import -q /image.tar image";
 
 impl Rig {
-    /// Returns once barswapd runs under its unit, with the test driver and shared mode.
+    /// Returns once barswapd runs under its unit, with the test driver and paging.
     #[must_use]
     pub fn boot_with_package(self) -> Vm {
-        let vm = self.debian().test_driver().setting("allow_shared = true").boot();
+        let vm = self.debian().test_driver().paging().boot();
         vm.sh_slowly(INSTALL);
         vm
     }

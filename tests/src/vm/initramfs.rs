@@ -32,7 +32,7 @@ impl Initramfs {
         }
         files.program("/usr/sbin/barswapd", &release_binary("barswapd"));
         files.program("/usr/bin/barswap", &release_binary("barswap"));
-        for name in ["caller", "client", "engine", "service", "waiter"] {
+        for name in ["client", "engine", "gates", "service", "toucher"] {
             files.program(&format!("/usr/bin/{name}"), &compile::program(name));
         }
         // The kernel, too, looks for it here.

@@ -1,13 +1,12 @@
-//! One model over many cards, with stock llama.cpp: an RPC server a card, under `run --share`.
+//! One model over many cards, with stock llama.cpp in one process.
 
 use std::path::PathBuf;
 use std::process::Command;
 use std::time::Duration;
 
-use super::{Card, Output, Rig, Vm, compile};
+use super::{Output, Rig, Vm, compile};
 use crate::host::installed_in_full;
 
-const FIRST_PORT: usize = 50052;
 const DEADLINE: Duration = Duration::from_mins(20);
 
 #[derive(Clone, Copy, Debug)]
@@ -34,12 +33,6 @@ pub struct Generation {
     pub log: String,
 }
 
-/// A guest whose servers are all listening.
-pub struct Servers {
-    pub vm: Vm,
-    cards: usize,
-}
-
 impl Model {
     pub fn file(self) -> PathBuf {
         installed_in_full(match self {
@@ -63,15 +56,14 @@ impl Model {
 }
 
 impl Rig {
-    /// [`Rig::llama_files`], with the test driver and shared mode.
+    /// [`Rig::llama_files`], with the test driver and paging.
     pub fn llama(self, model: Model) -> Self {
-        self.cpus(2).test_driver().setting("allow_shared = true").llama_files(model)
+        self.cpus(2).test_driver().paging().llama_files(model)
     }
 
-    /// Adds llama.cpp with RPC, /usr/lib/ggml-windows.so and /usr/share/model.gguf.
+    /// Adds llama.cpp, /usr/lib/ggml-windows.so and /usr/share/model.gguf.
     pub fn llama_files(self, model: Model) -> Self {
-        self.copy("/usr/bin/ggml-rpc-server", installed_in_full("llama-rpc/bin/ggml-rpc-server"))
-            .copy("/usr/bin/llama-server", installed_in_full("llama-rpc/bin/llama-server"))
+        self.copy("/usr/bin/llama-server", installed_in_full("llama-rpc/bin/llama-server"))
             .copy("/usr/bin/generate", compile::generate())
             .copy("/usr/lib/ggml-windows.so", compile::ggml_windows())
             .copy("/usr/share/model.gguf", model.file())
@@ -89,31 +81,6 @@ impl Vm {
 
 fn command(prompt: &str, tokens: usize) -> String {
     format!("generate /usr/share/model.gguf '{}' {tokens}", prompt.replace('\'', r"'\''"))
-}
-
-impl Servers {
-    /// Boots a machine with that many pairs. With 39 address bits, eight need no swap.
-    pub fn start(model: Model, cards: usize, address_bits: u8) -> Self {
-        let vm = Rig::new().address_bits(address_bits).cards(cards, Card::PAIR).llama(model).boot();
-        vm.sh("ip link set lo up; daemon start");
-        for card in 0..cards {
-            let port = FIRST_PORT + card;
-            // Their output goes where a failing test prints it.
-            vm.sh(&format!(
-                "GGML_BACKEND_PATH=/usr/lib/ggml-windows.so barswap run --card {card} --share -- \
-                 ggml-rpc-server --port {port} >>/run/daemon/log 2>&1 &"
-            ));
-            vm.wait_until(&format!("netstat -ltn | grep -F 127.0.0.1:{port}"));
-        }
-        Self { vm, cards }
-    }
-
-    /// Loads the model afresh, and continues the prompt.
-    pub fn generate(&self, prompt: &str, tokens: usize) -> Generation {
-        let ports = FIRST_PORT..FIRST_PORT + self.cards;
-        let servers: String = ports.map(|port| format!(" 127.0.0.1:{port}")).collect();
-        Generation::of(&self.vm.run_within(DEADLINE, &(command(prompt, tokens) + &servers)))
-    }
 }
 
 impl Generation {

@@ -29,11 +29,9 @@ mod llama;
 mod nvidia;
 mod qemu;
 mod rig;
-mod servers;
 mod shell;
 mod systemd;
 mod twin;
-mod waiter;
 
 use std::fs;
 use std::sync::Mutex;
@@ -50,11 +48,10 @@ pub use early::EarlyBoot;
 pub use engine::Engine;
 pub use keeper::Keeper;
 pub use kernel::Kernel;
-pub use llama::{Generation, Model, Servers};
+pub use llama::{Generation, Model};
 pub use rig::{CONFIG, Rig};
 pub use shell::Output;
 pub use twin::{Twin, TwinDie, TwinReport};
-pub use waiter::{TIMED_WAYS, Waiter};
 
 pub const MIB: u64 = 1 << 20;
 pub const GIB: u64 = 1 << 30;

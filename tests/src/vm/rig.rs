@@ -150,7 +150,7 @@ impl Rig {
         self
     }
 
-    /// Lets the guest `modprobe` one of the kernel's modules, `barswap` or `testgpu`.
+    /// Lets the guest `modprobe` one of the kernel's modules, or one of ours.
     pub fn module(mut self, name: &str) -> Self {
         self.modules.push(name.to_owned());
         self
@@ -159,6 +159,16 @@ impl Rig {
     /// Has barswapd bind the driver in `tests/driver`, with the `barswap` module at hand.
     pub fn test_driver(self) -> Self {
         self.module("barswap").module("testgpu").setting("driver = \"testgpu\"")
+    }
+
+    /// Has barswapd page the dies, with both its modules at hand.
+    pub fn paging(self) -> Self {
+        self.module("barswap").module("barswap_paging").setting("backend = \"paging\"")
+    }
+
+    /// Has the test driver touch its dies from a timer and under a spinlock, each this often.
+    pub fn driver_habits(self, every_ms: u32) -> Self {
+        self.file("/etc/modprobe.d/habits.conf", format!("options testgpu habit_ms={every_ms}\n"))
     }
 
     /// Boots with systemd, udevd and journald.

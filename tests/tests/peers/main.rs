@@ -14,7 +14,6 @@ mod serve_access;
 mod serve_hangs;
 mod serve_settings;
 mod serve_sockets;
-mod sleepers;
 mod stock_varlink;
 mod supervising;
 mod units;

@@ -10,7 +10,6 @@ use barswap_tests::host::installed;
 use barswap_tests::sim::background::Background;
 use barswap_tests::sim::daemon::eventually;
 use barswap_tests::sim::sandbox::Sandbox;
-use nix::sys::signal::Signal;
 
 fn is_accepted(sandbox: &Sandbox, text: &str) -> bool {
     fs::write(sandbox.path("checked"), text).unwrap();
@@ -117,29 +116,12 @@ fn only_a_plain_file_is_replaced() {
 }
 
 #[test]
-fn a_shared_job_has_its_state_and_its_times() {
-    let sandbox = Sandbox::k80x8().configured("allow_shared = true");
+fn paging_has_its_counters() {
+    let sandbox = Sandbox::k80x8().configured("backend = 'paging'");
     let _daemon = sandbox.start();
-    let start = |card, script: &str| {
-        let job = Background::spawn(
-            &mut sandbox.run(&format!("--card {card} --share"), &format!(": >up{card}; {script}")),
-        );
-        sandbox.wait_for_file(&format!("up{card}"));
-        job
-    };
-    let jobs = [start(0, "exec sleep 300"), start(3, "while :; do :; done")];
-    let text = eventually("one sleeps", || {
-        Some(sandbox.text("metrics")).filter(|text| text.contains(r#"{die="0",state="asleep"} 1"#))
-    });
-    let expected =
-        [r#"job_state{die="6",state="running"} 1"#, r#"job_state{die="6",state="waiting"} 0"#];
-    assert_has(&sandbox, &text, &expected);
-    let routed = samples(&text)
-        .into_iter()
-        .find_map(|it| it.strip_prefix(r#"job_routed_seconds_total{die="6"} "#));
-    assert!(routed.unwrap().parse::<f64>().unwrap() > 0.0);
-    for mut job in jobs {
-        job.signal(Signal::SIGTERM);
-        job.wait();
+    for command in ["reserve --die 0,2 --raw", "read 1 --die 0", "read 1 --die 2"] {
+        sandbox.text(command);
     }
+    let expected = ["dies_paged 16", "swaps_total 2", "paging_failures_total 0"];
+    assert_has(&sandbox, &sandbox.text("metrics"), &expected);
 }

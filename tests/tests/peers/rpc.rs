@@ -32,7 +32,7 @@ impl Host {
         let namespace = Background::spawn(&mut unshare);
         let name = || fs::read_to_string(format!("/proc/{}/comm", namespace.pid())).unwrap();
         eventually("the namespace is made", || (name() == "sleep\n").then_some(()));
-        let sandbox = Sandbox::k80x8().configured("allow_shared = true");
+        let sandbox = Sandbox::k80x8().configured("backend = 'paging'");
         symlink(installed_in_full("smollm-q8.gguf"), sandbox.path("m.gguf")).unwrap();
         let host = Self { _daemon: sandbox.start(), sandbox, namespace };
         host.ip("link set lo up");
@@ -85,12 +85,12 @@ fn more_dies_than_slots_answer_and_nothing_listens_beyond_loopback() {
     let url = serving.announcement();
     assert!(chat(host.command("curl"), &url).contains("Paris"));
     let leases = host.sandbox.status().leases;
-    assert!(leases.len() > 1 && leases.iter().all(|lease| lease.shared), "{leases:?}");
-    // The endpoint and a gate for each card are serve's. llama.cpp itself has no port.
+    assert!(leases.len() == 1 && leases[0].dies.len() > 3, "{leases:?}");
+    // The endpoint is serve's. llama.cpp itself has no port.
     let owners = stdout_of(host.command("ss").arg("-Hltnp"));
     assert!(owners.lines().all(|line| line.contains("((\"barswap\"")), "{owners}");
     let listeners = host.listeners();
-    assert_eq!(listeners.len(), leases.len() + 1);
+    assert_eq!(listeners.len(), 1);
     assert!(listeners.iter().all(|it| it.starts_with("127.0.0.1:")), "{listeners:?}");
     serving.stop(Signal::SIGTERM);
     assert_eq!(host.sandbox.lease_numbers(), [0; 0]);

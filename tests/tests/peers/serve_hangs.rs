@@ -93,22 +93,3 @@ fn loading_that_stands_still_is_a_hang() {
     assert!(answerer(&serving.announcement()).is_some());
     serving.stop(Signal::SIGTERM);
 }
-
-#[test]
-fn an_engine_that_waits_for_its_turn_is_not_hung() {
-    let sandbox = sandbox().configured("allow_shared = true");
-    let daemon = sandbox.start();
-    let mut serving = serve(&sandbox, "--instances 4 --hung-after 1s");
-    let url = serving.announcement();
-    let leases = sandbox.lease_numbers();
-    assert!(sandbox.status().leases.iter().any(|lease| lease.parked));
-
-    // With no daemon, those that are parked stay frozen.
-    drop(daemon);
-    sleep(Duration::from_secs(4));
-    let _daemon = sandbox.start();
-    assert!((0..8).all(|_| answerer(&url).is_some()));
-    assert!(!serving.log().contains("hangs"));
-    assert_eq!(sandbox.lease_numbers(), leases);
-    serving.stop(Signal::SIGTERM);
-}

@@ -100,7 +100,7 @@ fn an_engine_that_never_starts_is_given_up() {
 
 #[test]
 fn a_stop_signals_each_engine_once_and_even_a_kill_gives_every_card_back() {
-    let sandbox = sandbox().configured("allow_shared = true");
+    let sandbox = sandbox().configured("backend = 'paging'");
     let _daemon = sandbox.start();
     for (signal, is_loading) in
         [(Signal::SIGINT, false), (Signal::SIGTERM, true), (Signal::SIGKILL, false)]
@@ -159,9 +159,8 @@ fn what_stands_in_the_way_is_said_before_a_lease_is_taken() {
         (&format!("-- --port {port}"), "is in use"),
         ("--server ./gone", "install llama.cpp"),
         ("--server /bin/true", "is no working llama-server"),
-        ("--instances 4", "`allow_shared = true`"),
+        ("--instances 4", "setup --paging"),
         ("--instances 4", "--instances 3"),
-        ("--margin 11350M", "-DGGML_RPC=ON"),
         (&format!("--remote {closed}"), "nothing answers"),
         ("-- --n_cpu_moe 4", "would move memory"),
         ("--margin 1T", "it cannot run"),

@@ -42,5 +42,5 @@ fn systemd_accepts_the_units_and_reads_the_users_words_as_they_were_given() {
     assert!(line.contains("serve --worker --card 1"), "{line}");
 
     let refuse = "export systemd m.gguf --server ./engine --instances 8";
-    sandbox.assert_fails(refuse, 1, "shared mode is off");
+    sandbox.assert_fails(refuse, 1, "paging is off");
 }

@@ -44,7 +44,7 @@ fn a_plan_needs_no_daemon_and_ends_with_its_command() {
     let args = format!("{ONE_CARD} --rig k80x8");
     let (text, plan) = (sandbox.text(&args), sandbox.json(&args));
     assert_eq!(text.lines().last(), plan["command"].as_str());
-    assert!(text.contains("ESTIMATES") && text.contains("or 8 taking turns"), "{text}");
+    assert!(text.contains("ESTIMATES") && text.contains("or 8 with paging"), "{text}");
     assert_eq!(plan["env"], json!({ "GGML_CUDA_P2P": "1" }));
     for field in ["card", "weights_bytes", "kv_bytes", "compute_bytes"] {
         assert!(plan["dies"][1][field].is_u64(), "{field}");
@@ -64,7 +64,7 @@ fn a_plan_keeps_clear_of_what_the_daemon_has_leased() {
     for rig in ["", "--rig k80x8"] {
         let plan = sandbox.json(&format!("{ONE_CARD} {rig}"));
         assert_eq!(dies(&plan), [2, 3]);
-        assert_eq!(plan["at_once"], json!({ "fit": 7, "exclusive": 0, "shared": 0 }));
+        assert_eq!(plan["at_once"], json!({ "fit": 7, "exclusive": 0, "shared": 7 }));
         assert!(plan["notes"].to_string().contains("will first wait"));
     }
     let small = sandbox.json("plan --size 4GB --layers 32");
@@ -121,8 +121,12 @@ fn the_verdict_comes_first_and_a_plan_with_no_command_exits_with_1() {
     let sandbox = Sandbox::k80x8().configured("allow_shared = true");
     let large = "plan --size 40GB --layers 80 --rig k80x8 --config config.toml";
     let text = sandbox.text(&format!("{large} --card 2 --card 5,6"));
-    assert!(text.starts_with("It runs on 4 dies") && text.ends_with("--die 4,5,10,11\n"), "{text}");
-    let output = sandbox.barswap(&format!("{large} --split tensor")).output().unwrap();
+    assert!(
+        text.starts_with("It runs on 4 dies") && text.contains("--die 4,5,10,11 -- "),
+        "{text}"
+    );
+    fs::write(sandbox.path("config.toml"), "backend = 'rescan'").unwrap();
+    let output = sandbox.barswap(large).output().unwrap();
     assert_eq!(output.status.code(), Some(1));
     assert!(output.stdout.starts_with(b"It cannot run"), "{output:?}");
 }
@@ -134,7 +138,6 @@ fn every_remedy_gives_a_plan_that_runs_when_it_is_typed() {
         ("--size 38GB --layers 80 --max-dies 3 --ctx 32K", "--ctx "),
         ("--size 16GB --layers 62 --max-dies 2 --ctx 48K", "--cache-type-k q8_0"),
         ("--size 16GB --layers 62 --instances 12", "--instances "),
-        ("--size 40GB --layers 62 --split tensor", "--split layer"),
     ] {
         let plan = format!("plan --rig k80x8 --config config.toml {request}");
         let output = sandbox.barswap(&format!("{plan} --json")).output().unwrap();
@@ -171,8 +174,8 @@ fn a_plan_runs_only_if_the_daemon_grants_its_command() {
     let large = "plan --size 40GB --layers 80";
     for (args, refusal) in [
         (ONE_CARD.to_owned(), None),
-        (format!("{ONE_CARD} --instances 2"), Some("shared mode is off")),
-        (format!("{ONE_CARD} --instances 2 --config shared.toml"), Some("shared mode is off")),
+        (large.to_owned(), Some("paging is off")),
+        (format!("{large} --config shared.toml"), Some("paging is off")),
         (format!("{large} --rig k80x8 --config shrunk.toml"), Some("can never be routed")),
     ] {
         let plan = planned(&sandbox, &format!("{args} --server true"));
@@ -182,10 +185,10 @@ fn a_plan_runs_only_if_the_daemon_grants_its_command() {
         assert_eq!(plan["runs"], run.status.success(), "{args}: {run:?}");
     }
     let plan = planned(&sandbox, large);
-    assert!(plan["refusal"].as_str().unwrap().contains("allow_shared = true"));
+    assert!(plan["refusal"].as_str().unwrap().contains("setup --paging"));
     assert!(!plan["without_sharing"].as_array().unwrap().is_empty());
 
-    // With shared mode off, instances that would fit an idle machine wait for it.
+    // With paging off, instances that would fit an idle machine wait for it.
     let mut client = sandbox.client();
     client.acquire(&card(7)).unwrap();
     let plan = planned(&sandbox, "plan --size 4GB --layers 32 --instances 3");

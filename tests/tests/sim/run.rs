@@ -1,4 +1,4 @@
-//! `barswap run`, in exclusive mode.
+//! `barswap run`.
 
 use std::fs;
 

@@ -13,7 +13,7 @@ use barswap_tests::sim::background::Background;
 use barswap_tests::sim::daemon::eventually;
 use barswap_tests::sim::sandbox::{Sandbox, card};
 
-const SHARED_DRIVER: &str = "driver = 'nvidia'\nallow_shared = true";
+const PAGING: &str = "driver = 'nvidia'\nallow_shared = true";
 const WINDOW: u64 = 16 << 30;
 
 fn k80s(count: usize, config: &str) -> Sandbox {
@@ -145,7 +145,7 @@ fn ctrl_c_puts_the_old_bytes_back() {
 
 #[test]
 fn busy_dies_are_not_tested_and_the_report_does_not_name_their_holder() {
-    let sandbox = k80s(2, SHARED_DRIVER);
+    let sandbox = k80s(2, "driver = 'nvidia'");
     stand_in_libcuda(&sandbox.path(""), &[]);
     let _daemon = sandbox.start();
     let mut holder = sandbox.client();
@@ -161,14 +161,13 @@ fn busy_dies_are_not_tested_and_the_report_does_not_name_their_holder() {
 }
 
 #[test]
-fn a_context_is_seen_to_survive_parking_but_the_simulator_gives_no_verdict() {
-    let sandbox = k80s(2, SHARED_DRIVER);
+fn cuda_is_tried_on_paged_dies_but_the_simulator_gives_no_verdict() {
+    let sandbox = k80s(2, PAGING);
     stand_in_libcuda(&sandbox.path(""), &[]);
     let _daemon = sandbox.start();
     let (text, report) = run(&sandbox, "", 0);
     assert_eq!(tally(&report, "cuda_exclusive"), [2, 0, 0], "{text}");
-    assert_eq!(tally(&report, "cuda_shared"), [1, 0, 0], "{text}");
-    assert!(sandbox.status().counters.swaps >= 12 + 2 + 20);
+    assert_eq!(tally(&report, "cuda_shared"), [0, 0, 1], "{text}");
     assert_eq!(report["cuda_version"], 11040);
     assert_eq!([&report["exclusive_mode"], &report["shared_mode"]], ["unknown"; 2]);
     assert!(text.contains("No verdict on modes"), "{text}");
@@ -176,37 +175,35 @@ fn a_context_is_seen_to_survive_parking_but_the_simulator_gives_no_verdict() {
 }
 
 #[test]
-fn vram_that_changes_fails_the_mode_in_which_it_does() {
-    for (fault, exclusive, shared) in
-        [("-DCORRUPT", [0, 2, 0], [0, 0, 1]), ("-DFORGET", [2, 0, 0], [0, 1, 0])]
-    {
-        let sandbox = k80s(2, SHARED_DRIVER);
+fn vram_that_changes_fails_and_so_does_peer_to_peer_between_paged_dies() {
+    for (fault, exclusive, shared, words) in [
+        ("-DCORRUPT", [0, 2, 0], [0, 0, 1], "VRAM does not hold what was copied to it"),
+        ("-DPEERS", [2, 0, 0], [0, 1, 0], "CUDA has peer-to-peer on"),
+    ] {
+        let sandbox = k80s(2, PAGING);
         stand_in_libcuda(&sandbox.path(""), &[fault]);
         let _daemon = sandbox.start();
         let (text, report) = run(&sandbox, "", 1);
         assert_eq!(tally(&report, "cuda_exclusive"), exclusive, "{text}");
         assert_eq!(tally(&report, "cuda_shared"), shared, "{text}");
-        assert!(text.contains("VRAM does not hold what was copied to it"), "{text}");
-    }
-}
-
-#[test]
-fn it_says_what_kept_it_from_parking_a_context() {
-    for (sandbox, words) in [
-        (k80s(1, SHARED_DRIVER), "there is nothing to swap with"),
-        (k80s(1, "driver = 'nvidia'"), "shared mode is off"),
-    ] {
-        stand_in_libcuda(&sandbox.path(""), &[]);
-        let _daemon = sandbox.start();
-        let (text, report) = run(&sandbox, "", 0);
-        assert_eq!(tally(&report, "cuda_shared"), [0, 0, 1], "{text}");
         assert!(text.contains(words), "{text}");
     }
 }
 
 #[test]
+fn it_says_when_no_die_is_paged() {
+    for sandbox in [k80s(1, PAGING), k80s(2, "driver = 'nvidia'")] {
+        stand_in_libcuda(&sandbox.path(""), &[]);
+        let _daemon = sandbox.start();
+        let (text, report) = run(&sandbox, "", 0);
+        assert_eq!(tally(&report, "cuda_shared"), [0, 0, 1], "{text}");
+        assert!(text.contains("no die is paged"), "{text}");
+    }
+}
+
+#[test]
 fn it_says_when_libcuda_does_not_load() {
-    let sandbox = k80s(1, SHARED_DRIVER);
+    let sandbox = k80s(1, PAGING);
     // This also hides any real one from the loader.
     fs::write(sandbox.path("libcuda.so.1"), "").unwrap();
     let _daemon = sandbox.start();

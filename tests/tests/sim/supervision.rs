@@ -10,6 +10,7 @@ use barswap_tests::sim::background::Background;
 use barswap_tests::sim::daemon::{PATIENCE, eventually};
 use barswap_tests::sim::sandbox::{Sandbox, succeeded};
 
+use crate::paging::PAGING;
 use crate::run::{UNTIL_STOPPED, wait_for_no_leases};
 
 fn start_job(sandbox: &Sandbox, options: &str, script: &str) -> Background {
@@ -58,19 +59,6 @@ fn status_shows_the_command_and_no_dead_pid_and_force_ends_the_job() {
     assert_eq!(sandbox.lease_numbers(), [0; 0]);
     let state = fs::read_to_string(Path::new("/proc").join(shell.trim()).join("stat"));
     assert!(state.is_err() || state.unwrap().contains(") Z "));
-}
-
-#[test]
-fn force_ends_a_shared_job_that_is_parked() {
-    let sandbox = Sandbox::k80x8().configured("allow_shared = true");
-    let _daemon = sandbox.start();
-    let mut runs =
-        [0, 1, 2].map(|card| start_job(&sandbox, &format!("--card {card} --share"), ":"));
-    for (lease, run) in (1..).zip(&mut runs) {
-        sandbox.text(&format!("release --force {lease}"));
-        assert_eq!(run.wait().code(), Some(137));
-    }
-    wait_for_no_leases(&sandbox);
 }
 
 #[test]
@@ -144,12 +132,12 @@ fn a_container_that_would_leave_the_job_is_refused_before_any_lease() {
 
 #[test]
 fn slurm_is_told_of_no_more_dies_than_can_be_in_use() {
-    let sandbox = Sandbox::k80x8().configured("allow_shared = true");
-    let _daemon = sandbox.start();
-    for (options, count) in [("", 3), ("--share", 16)] {
+    for (config, options, count) in [("", "", 3), (PAGING, "", 16), (PAGING, "--share", 16)] {
+        let sandbox = Sandbox::k80x8().configured(config);
+        let _daemon = sandbox.start();
         let text = sandbox.text(&format!("export slurm --node rig {options}"));
         assert!(text.contains(&format!("NodeName=rig Gres=die:{count}\n")), "{text}");
         assert!(text.contains(&format!("Name=die Count={count} Flags=CountOnly")), "{text}");
+        sandbox.assert_fails("export slurm --node a#b", 1, "no name for a node");
     }
-    sandbox.assert_fails("export slurm --node a#b", 1, "no name for a node");
 }

@@ -62,7 +62,7 @@ fn the_real_rig_ends_on_its_one_good_slot_with_nothing_typed() {
     );
     sandbox.assert_fails("reserve --dies 2", 1, "as with --dies 1");
     let plan = sandbox.barswap("plan --size 16GB --layers 40").output().unwrap().stdout;
-    let said = "It cannot run: it takes 2 dies, and this machine's one slot holds only one.\n";
+    let said = "It cannot run yet: its dies do not fit in the slots together, and paging is off.";
     assert!(plan.starts_with(said.as_bytes()), "{}", String::from_utf8_lossy(&plan));
     assert_eq!(sandbox.json("reserve --die 2")["dies"][0]["base"], 48 * GIB);
     sandbox.assert_status_is_true();

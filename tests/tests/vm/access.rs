@@ -48,7 +48,6 @@ fn refuses_other_dies(mut steps: Steps, own: &Grant) -> Steps {
     (steps.gives(call("Acquire", r#""dies":[0],"windows":true"#), "Busy"))
         .gives(call("Acquire", &format!(r#""spill":{lease},"dies":[0]"#)), "NeverFits")
         .gives(call("Acquire", r#""dies":[1],"slot":3"#), "InvalidRequest")
-        .gives(call("Acquire", r#""dies":[1],"share":true"#), "allow_shared")
         .gives(call("Route", r#""from":0,"to":1"#), "die 0 is not routed for you")
         .gives(call("Route", r#""from":2,"to":3"#), "die 3 is not routed for you")
 }

@@ -2,7 +2,7 @@
 
 use barswap_tests::vm::{CONFIG, Card, Rig, Vm};
 
-use crate::guest::Guest;
+use crate::guest::{Guest, grant_in};
 
 const ENGINES: [&str; 2] = ["podman", "docker"];
 
@@ -31,7 +31,7 @@ fn run(engine: &str, rest: &str) -> String {
 }
 
 fn a_container_has_its_dies_and_no_others(vm: &Vm, engine: &str) {
-    let other = vm.reserve("--die 0");
+    let other = grant_in(&vm.run("barswap reserve --die 0 --json"));
     let script = "for it in /dev/testgpu*; do if (: <$it); then echo $it; fi; done
         mknod /dev/other c $((0x$(stat -c %t $BARSWAP_NODES))) 0; ! (: </dev/other)";
     for rights in ["--cap-add MKNOD", "--privileged"] {
@@ -83,7 +83,7 @@ fn an_image_takes_no_die_that_its_user_could_not(vm: &Vm) {
     vm.wait_for_no_leases();
 }
 
-fn four_shared_containers_keep_to_their_dies(vm: &Vm) {
+fn four_containers_on_paged_cards_keep_to_their_dies(vm: &Vm) {
     let engine_of = |card: usize| ENGINES[card % 2];
     for card in 0..4 {
         let options = format!("-d --name c{card} -e BARSWAP_CARD={card} -e BARSWAP_SHARE=1");
@@ -132,7 +132,7 @@ fn podman_docker_and_compose_give_a_container_its_dies_for_as_long_as_it_lives()
     }
     without_the_daemon_only_plain_containers_start(&vm);
     an_image_takes_no_die_that_its_user_could_not(&vm);
-    four_shared_containers_keep_to_their_dies(&vm);
+    four_containers_on_paged_cards_keep_to_their_dies(&vm);
     assert!(vm.sh("cd /etc/compose; docker-compose up").contains("\"wrong_reads\": 0"));
 
     vm.sh("cp /etc/nvidia-container-runtime /usr/bin");

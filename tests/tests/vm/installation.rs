@@ -98,6 +98,31 @@ fn one_card_is_there_after_install_setup_and_a_reboot() {
     vm.sh("test ! -e /dev/nvidia0 -a ! -e /sys/module/barswap -a ! -e /var/lib/barswap");
 }
 
+#[test]
+#[ignore = "slow: tests/run --full"]
+fn two_cards_and_one_slot_are_both_there_after_setup_with_paging() {
+    let rig = Rig::new().debian().cpus(2).cards(2, Card::M40).nvidia_modules();
+    let mut vm = rig.file(CONFIG, OWN_CONFIG).boot();
+    vm.sh_slowly("dpkg -i /barswap.deb");
+    let offer = vm.sh(&format!("{SETUP} --dry-run 2>&1"));
+    assert!(offer.contains("setup --paging") && offer.contains("has never met it"), "{offer}");
+    set_up(&vm, "--paging", &["will be resident", "+ backend = \"paging\""]);
+
+    vm.reboot();
+    assert_eq!(vm.sh("systemctl is-system-running --wait"), "running");
+    let [first, second] = [0, 1].map(|die| vm.dies()[die].signature());
+    let both = format!("engine --steps 20 --wait none /dev/nvidia0 {first} /dev/nvidia1 {second}");
+    assert_eq!(vm.run_as("outsider", &both).json()["wrong_reads"], 0);
+    assert!(vm.status().counters.swaps > 20);
+    vm.sh("barswap doctor");
+
+    vm.sh(&format!("sed -i '/^backend/d; /^resident/d' {CONFIG}; systemctl restart barswapd"));
+    vm.sh("rmmod barswap_paging; barswap run --card 1 -- true");
+    vm.sh_slowly("dpkg --purge barswap");
+    assert_eq!(vm.sh("dkms status; ls /usr/src | grep barswap || true"), "");
+    vm.assert_kernel_is_sound();
+}
+
 fn vfio_and_rescan_work_under_the_unit(vm: &Vm) {
     each_card_is_mapped_by_its_client(vm);
 

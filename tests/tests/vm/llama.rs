@@ -8,7 +8,7 @@ use std::time::Duration;
 use barswap_tests::host::{installed, installed_in_full, repository_file, stdout_of};
 use barswap_tests::sim::sandbox::Sandbox;
 use barswap_tests::sim::serving::{Serving, answer, chat, question};
-use barswap_tests::vm::{Card, DieMemory, Generation, Model, Rig, Servers};
+use barswap_tests::vm::{Card, DieMemory, Generation, Model, Rig};
 use nix::sys::signal::Signal;
 
 use crate::guest::Guest;
@@ -74,34 +74,15 @@ fn cache_devices(generation: &Generation) -> BTreeSet<&str> {
 #[ignore = "slow: tests/run --full"]
 fn a_tiny_model_on_fifteen_dies_through_three_slots_gives_the_cpus_tokens() {
     let (model, cards, dies) = (Model::Tiny, 8, 15);
-    let servers = Servers::start(model, cards, 36);
-    let (vm, before) = (&servers.vm, servers.vm.status());
-    assert_eq!((before.slots.len(), before.leases.len()), (3, cards));
-
-    let generation = servers.generate(PROMPT, TOKENS);
-    let Generation { load_time, prompt_time, token_time, .. } = generation;
-    let swaps = vm.status().counters.swaps - before.counters.swaps;
-    println!(
-        "emulated, {model:?} on {dies} dies: load {load_time:.1?}, prompt {prompt_time:.1?}, \
-         {token_time:.1?} a token, {swaps} swaps"
-    );
+    let vm = Rig::new().cards(cards, Card::PAIR).llama(model).boot();
+    vm.sh("daemon start");
+    let generation = vm.generate(dies, PROMPT, TOKENS);
     assert_eq!(generation.tokens, model.generate_on_host(PROMPT, TOKENS).tokens);
+    let swaps = vm.status().counters.swaps;
     assert!(swaps >= (TOKENS * (cards - 1)) as u64, "each token visits each card: {swaps} swaps");
 
-    let looks: Vec<_> =
-        vm.status().leases.iter().map(|lease| lease.turns.map(|it| it.looks)).collect();
-    // Only the rare one, which a server gets once it has slept for half a minute.
-    assert!(
-        looks.iter().all(|looks| looks.is_some_and(|looks| looks <= 1)),
-        "a server's wake-up was missed: {looks:?}"
-    );
-
-    let caches = cache_devices(&generation);
-    assert!(caches.len() == dies && caches.iter().all(|it| it.starts_with("RPC")), "{caches:?}");
+    assert_eq!(cache_devices(&generation).len(), dies);
     assert_layers_are_spread(model, &vm.dies()[..dies]);
-
-    vm.sh("kill $(pidof ggml-rpc-server)");
-    vm.wait_until("barswap status --json | grep -F '\"leases\": []'");
     vm.assert_each_die_was_used_only_as_itself();
     vm.assert_kernel_is_sound();
 }
@@ -120,11 +101,11 @@ pub fn the_cpus_answer() -> String {
 
 #[test]
 #[ignore = "slow: tests/run --full"]
-fn one_serve_puts_smollm_on_more_dies_than_slots_and_a_chat_gets_the_cpus_answer() {
-    // So little memory that the model needs three cards.
+fn one_serve_puts_smollm_on_four_cards_through_one_slot_and_a_chat_gets_the_cpus_answer() {
+    // So little memory that the model needs all four cards.
     let figures = "[[gpu]]\nid = '1af4:1110'\nmemory = '570MiB'\npeak_bandwidth = '240GB/s'\n\
                    peak_tflops = 4\nflash_attention = false";
-    let rig = Rig::new().cards(4, Card::PAIR).llama(Model::SmolLm);
+    let rig = Rig::new().cards(4, Card::M40).llama(Model::SmolLm);
     let vm = rig.file("/figures.toml", figures).file("/question", question().to_string()).boot();
     vm.sh("ip link set lo up; daemon start
            GGML_BACKEND_PATH=/usr/lib/ggml-windows.so barswap serve /usr/share/model.gguf --measured /figures.toml \
@@ -136,29 +117,14 @@ fn one_serve_puts_smollm_on_more_dies_than_slots_and_a_chat_gets_the_cpus_answer
     assert!(text.contains("Paris") && text == the_cpus_answer(), "{text}");
 
     let status = vm.status();
-    let dies: usize = status.leases.iter().map(|lease| lease.dies.len()).sum();
-    assert!(dies > status.slots.len(), "{dies} dies");
-    assert_layers_are_spread(Model::SmolLm, &vm.dies()[..dies]);
-
-    // This is how llama-server was started. It must not reach its servers' parked dies.
-    let opening = vm
-        .run("test -c /dev/testgpu0; barswap prelude $$ --no-dies -- head -c0 /dev/testgpu0; exit");
-    assert!(opening.stderr.contains("Permission denied"), "{}", opening.stderr);
+    let leases: Vec<_> =
+        status.leases.iter().map(|it| (it.dies.len(), it.processes.len())).collect();
+    assert_eq!((leases, status.paging.map(|it| it.slots.len())), (vec![(4, 1)], Some(1)));
+    assert_layers_are_spread(Model::SmolLm, vm.dies());
 
     vm.sh("kill -TERM $(cat /pid)");
     vm.wait_until("! pidof barswap");
     assert_eq!(vm.status().leases.len(), 0);
     vm.assert_each_die_was_used_only_as_itself();
     vm.assert_kernel_is_sound();
-}
-
-#[test]
-#[ignore = "slow: tests/run --full"]
-fn with_39_address_bits_fifteen_dies_need_no_swap() {
-    let servers = Servers::start(Model::Tiny, 8, 39);
-    let before = servers.vm.status().counters.config_writes;
-    let generation = servers.generate(PROMPT, TOKENS);
-    println!("emulated: load {:.1?}, {:.1?} a token", generation.load_time, generation.token_time);
-    assert_eq!(generation.tokens, Model::Tiny.generate_on_host(PROMPT, TOKENS).tokens);
-    assert_eq!((generation.dies, servers.vm.status().counters.config_writes), (15, before));
 }

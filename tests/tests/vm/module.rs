@@ -254,8 +254,8 @@ fn the_module_holds_up_on_6_12() {
 
 /// In private trees: nothing is installed on the host.
 #[test]
-fn dkms_builds_the_module() {
-    let (kernel, package) = (Kernel::V6_12, format!("barswap/{}", env!("CARGO_PKG_VERSION")));
+fn dkms_builds_each_module() {
+    let kernel = Kernel::V6_12;
     let dir = tempfile::tempdir().unwrap();
     let [state, sources, modules] = ["dkms", "src", "modules"].map(|name| dir.path().join(name));
     [&state, &sources, &modules].iter().for_each(|tree| fs::create_dir(tree).unwrap());
@@ -268,14 +268,16 @@ fn dkms_builds_the_module() {
     };
     // Under the name of a kernel that the host has, DKMS would make a signing key in /var.
     let (release, headers) = ("guest", kernel.headers());
-    dkms(&["add", repository_file("kmod").to_str().unwrap()]);
-    dkms(&["build", &package, "-k", release, "--kernelsourcedir", headers.to_str().unwrap()]);
-    let built = state.join(package).join(release).join("x86_64/module");
-    assert!(
-        fs::read_dir(built)
-            .unwrap()
-            .any(|file| { file.unwrap().file_name().to_string_lossy().starts_with("barswap.ko") })
-    );
+    for (name, folder) in [("barswap", "kmod"), ("barswap-paging", "kmod/paging")] {
+        let package = format!("{name}/{}", env!("CARGO_PKG_VERSION"));
+        dkms(&["add", repository_file(folder).to_str().unwrap()]);
+        dkms(&["build", &package, "-k", release, "--kernelsourcedir", headers.to_str().unwrap()]);
+        let built = fs::read_dir(state.join(package).join(release).join("x86_64/module"));
+        let wanted = format!("{}.ko", name.replace('-', "_"));
+        assert!(
+            built.unwrap().any(|it| it.unwrap().file_name().to_string_lossy().starts_with(&wanted))
+        );
+    }
 }
 
 /// A die so small that the kernel places it, and so no daemon is needed.

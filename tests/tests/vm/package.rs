@@ -41,7 +41,7 @@ fn purge(vm: &Vm) {
 
 #[test]
 fn after_a_boot_a_member_can_reserve_and_a_purge_gives_everything_back() {
-    let rig = rig(4, true).test_driver().setting("allow_shared = true");
+    let rig = rig(4, true).test_driver().paging();
     let vm = boot(&rig.file("/init", INSTALL_THEN_BOOT));
     assert_eq!(bound_to_the_gpu_driver(&vm), [""; 0]);
     assert_eq!(vm.sh("systemctl is-active barswap-hold barswapd"), "active\nactive");
@@ -62,7 +62,7 @@ fn after_a_boot_a_member_can_reserve_and_a_purge_gives_everything_back() {
     assert_eq!(vm.status().leases[0].lease, grant.lease);
     vm.release(&grant);
 
-    shares_inside_the_sandbox(&vm);
+    pages_inside_the_sandbox(&vm);
     let log = daemon_log(&vm);
     assert!(!log.contains("not permitted") && !log.contains("denied"), "{log}");
 
@@ -71,18 +71,18 @@ fn after_a_boot_a_member_can_reserve_and_a_purge_gives_everything_back() {
 
     let let_go = |line: &String| line.replace("override:barswap", "override:(null)");
     let found: Vec<_> = vm.snapshot().iter().map(let_go).collect();
-    // The loaded module is the harness's build, not one of DKMS.
-    vm.sh("systemctl start barswapd; rmmod testgpu; rm /lib/modules/*/barswap.ko");
+    // The loaded modules are the harness's builds, not those of DKMS.
+    vm.sh("systemctl start barswapd; rmmod testgpu; rm /lib/modules/*/barswap*.ko");
     assert_ne!(vm.sh(&format!("grep -lx barswap {DEVICES}/*/driver_override")), "");
     purge(&vm);
     vm.assert_as_found(&found);
 }
 
-/// Shared mode needs more of the unit's capabilities and system calls than anything else.
-fn shares_inside_the_sandbox(vm: &Vm) {
+/// Jobs on paged dies need more of the unit's capabilities and system calls than anything else.
+fn pages_inside_the_sandbox(vm: &Vm) {
     let job = |card| {
         let engine = format!("lease-engine {} --for 2 --wait sleep", 2 * card);
-        format!("barswap run --card {card} --share -- {engine} >/tmp/report{card}")
+        format!("barswap run --card {card} -- {engine} >/tmp/report{card}")
     };
     vm.run_as("member", &format!("{} & {} && wait $!", job(0), job(1))).success();
     for card in 0..2 {

@@ -23,7 +23,7 @@ fn cards_take_turns(rig: Rig) {
     assert_eq!((at_first.len(), vm.functions(EMULATED_DIE).len()), (6, 0));
 
     for card in [2, 0, 1] {
-        let engine = [vm.engine(card, "", "engine --steps 1")];
+        let engine = [vm.engine(card, "engine --steps 1")];
         assert_eq!(vm.functions(EMULATED_DIE), functions[4 * card..4 * card + 4]);
         for window in &vm.status().leases[0].dies {
             assert_eq!(vm.kernel_address(window.address, 2), Some(window.base));

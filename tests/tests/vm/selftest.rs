@@ -13,15 +13,15 @@ fn passes(report: &Value, kind: &str) -> usize {
 
 #[test]
 #[ignore = "slow: tests/run --full"]
-fn selftest_finds_both_modes_safe_and_leaves_each_die_its_own_bytes() {
+fn selftest_finds_leases_and_paging_safe_and_leaves_each_die_its_own_bytes() {
     let dir = tempfile::tempdir().unwrap();
-    let rig = Rig::twin(Twin::new(2)).cpus(2).test_driver().setting("allow_shared = true");
+    let rig = Rig::twin(Twin::new(2)).cpus(2).test_driver().paging();
     let vm = rig.copy("/opt/libcuda.so.1", stand_in_libcuda(dir.path(), &[])).boot();
     vm.sh("daemon start");
 
     let report = vm.json(&format!("{SELFTEST} --write"));
     let kinds = ["route", "read", "pattern", "restore", "cuda_exclusive", "cuda_shared"];
-    assert_eq!(kinds.map(|kind| passes(&report, kind)), [12, 12, 12, 4, 2, 1], "{report:#}");
+    assert_eq!(kinds.map(|kind| passes(&report, kind)), [4, 4, 4, 4, 2, 1], "{report:#}");
     assert_eq!([&report["exclusive_mode"], &report["shared_mode"]], ["safe", "safe"]);
     assert_eq!(report["swap_time"]["simulated"], false);
     assert!(!report.to_string().contains("GPU-"));
@@ -34,12 +34,14 @@ fn selftest_finds_both_modes_safe_and_leaves_each_die_its_own_bytes() {
     }
     vm.assert_each_die_was_used_only_as_itself();
 
-    vm.sh("rmmod barswap");
+    vm.sh(&format!(
+        "daemon signal TERM; sed -i s/paging/direct/ {CONFIG}; daemon start; rmmod barswap"
+    ));
     let report = vm.json(SELFTEST);
     assert_eq!(report["exclusive_mode"], "unknown");
     assert!(report["verdict"].to_string().contains("kernel module is not loaded"), "{report:#}");
 
-    vm.sh(&format!("daemon signal TERM; sed -i '1i backend = \"rescan\"' {CONFIG}; daemon start"));
+    vm.sh(&format!("daemon signal TERM; sed -i s/direct/rescan/ {CONFIG}; daemon start"));
     let report = vm.json(&format!("{SELFTEST} --write"));
     assert_eq!(kinds.map(|kind| passes(&report, kind)), [2, 4, 2, 4, 2, 0], "{report:#}");
     assert_eq!([&report["exclusive_mode"], &report["shared_mode"]], ["safe", "unknown"]);

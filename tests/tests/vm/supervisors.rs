@@ -7,7 +7,7 @@ use crate::guest::Guest;
 const SOCKET: &str = "[Socket]\nListenStream=127.0.0.1:7000\n";
 const SERVICE: &str = "[Service]
 Type=notify
-ExecStart=/usr/bin/barswap run --card 0 --share --tied --wait -- /usr/bin/service
+ExecStart=/usr/bin/barswap run --card 0 --tied --wait -- /usr/bin/service
 User=member
 MemoryMax=100M
 OOMPolicy=continue
@@ -30,7 +30,7 @@ fn assert_ended(vm: &Vm, result: &str, status: &str) {
 
 #[test]
 fn a_unit_is_in_charge_of_its_tied_job() {
-    let rig = Rig::new().cpus(2).cards(2, Card::PAIR).test_driver().setting("allow_shared = true");
+    let rig = Rig::new().cpus(2).cards(2, Card::PAIR).test_driver().paging();
     let rig = rig.boot_files().file("/lib/systemd/system/it.socket", SOCKET);
     let vm = rig.file("/lib/systemd/system/it.service", SERVICE).boot();
     vm.sh("ip link set lo up; udevadm settle; systemctl stop barswapd; systemctl start it.socket");
@@ -43,8 +43,8 @@ fn a_unit_is_in_charge_of_its_tied_job() {
     vm.wait_until("grep A /tmp/answer && systemctl is-active it.service");
     assert!(property(&vm, "MemoryCurrent").parse::<u64>().unwrap() > 65 << 20);
 
-    // It takes turns from beneath the unit, also after a restart of the daemon.
-    vm.sh("systemctl restart barswapd; barswap run --card 1 --share -- lease-engine 2 --steps 2");
+    // Another job has its rival card meanwhile, also after a restart of the daemon.
+    vm.sh("systemctl restart barswapd; barswap run --card 1 -- lease-engine 2 --steps 2");
     vm.sh("systemctl stop it.service");
     assert_ended(&vm, "success", "0");
 

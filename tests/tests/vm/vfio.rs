@@ -17,13 +17,13 @@ fn acquire(card: usize) -> String {
     )
 }
 
-fn reserve(vm: &Vm, card: usize) -> Grant {
+pub fn reserve(vm: &Vm, card: usize) -> Grant {
     let reply = vm.run_as("member", &acquire(card)).success();
     let json: serde_json::Value = serde_json::from_str(&reply["call ".len()..]).expect(&reply);
     serde_json::from_value(json["parameters"].clone()).expect(&reply)
 }
 
-fn map_die(vm: &Vm, steps: Steps, grant: &Grant, die: usize) -> Steps {
+pub fn map_die(vm: &Vm, steps: Steps, grant: &Grant, die: usize) -> Steps {
     let die = grant.dies.iter().find(|own| own.index.0 == die).expect("the lease has the die");
     let big_bar = if vm.functions(K80_DIE).contains(&die.address) { 1 } else { 2 };
     (steps.opens("OpenDevice", grant.lease.0, die.index.0))

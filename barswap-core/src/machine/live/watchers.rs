@@ -1,4 +1,4 @@
-//! Running programs that poll every GPU, and so would touch parked dies.
+//! Running programs that poll every GPU, and so would hold leased dies open.
 
 use std::collections::BTreeSet;
 use std::fs;

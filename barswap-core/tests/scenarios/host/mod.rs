@@ -7,10 +7,8 @@ mod world;
 use std::time::Duration;
 
 use barswap_core::layout::{Access, Layout};
-use barswap_core::lease::{
-    Answer, Ask, Denial, Engine, Event, Kind, Outcome, Task, outlives_the_daemon,
-};
-use barswap_core::routing;
+use barswap_core::lease::{Answer, Ask, Denial, Engine, Event, Outcome, Task, outlives_the_daemon};
+use barswap_core::routing::{self, paging::check_table};
 use barswap_core::schedule::{Holder, Lease, Refusal, Scheduler, Tenure};
 use barswap_core::sim::Fabric;
 use barswap_core::{ClientId, LeaseId};
@@ -25,7 +23,6 @@ pub const OPERATOR: u64 = 99;
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Seen {
     Grant(ClientId, LeaseId),
-    Turn(LeaseId),
     Refuse(ClientId, Refusal),
 }
 
@@ -63,24 +60,17 @@ impl Host {
         world.plans = Default::default();
         world.reports.clear();
         world.put_down.clear();
-        // A daemon that starts has each frozen job's keeper do its work again.
-        world.jobs.values_mut().for_each(|job| job.is_secured = job.is_frozen);
         let (next_lease, mut leases) = world.journal.clone();
         leases.retain(outlives_the_daemon);
         for (id, user) in
             world.users.iter().map(|(&id, user)| (id, user.lease.clone())).collect::<Vec<_>>()
         {
             if !leases.iter().any(|lease| lease.id == id) {
-                assert_eq!(user.mode.access, Access::Raw, "the driver of {user} is forgotten");
-                assert!(
-                    !user.mode.shared || world.job_state(id) == Outcome::Empty,
-                    "{user} is lost"
-                );
+                assert_eq!(user.access, Access::Raw, "the driver of {user} is forgotten");
                 world.cut_off(id);
             }
         }
         let with_job = |lease: Lease| match lease.tenure {
-            _ if !world.can_run(lease.id) => (lease, Outcome::Frozen),
             Tenure::Job => (lease.clone(), world.job_state(lease.id)),
             _ => (lease, Outcome::Running),
         };
@@ -89,6 +79,9 @@ impl Host {
         let make_plan = if world.has_residents { routing::plan_all } else { routing::plan_start };
         let plan = make_plan(&mut world.wire, &world.layout, self.engine.scheduler().seating());
         let has_started = world.apply(&plan.unwrap(), world.upset.clone());
+        if has_started {
+            check_table(&mut world.wire, &world.layout, &world.original).unwrap();
+        }
         world.is_killed |= !has_started;
         world.has_residents |= has_started;
         world.promise();
@@ -113,7 +106,7 @@ impl Host {
         }
     }
 
-    /// Runs an event and what follows at once: helpers report, and shared leases are joined.
+    /// Runs an event and what follows at once: helpers report.
     pub fn run(&mut self, event: Event) {
         let mut next = Some(event);
         while !self.world.is_killed
@@ -125,14 +118,7 @@ impl Host {
     }
 
     fn next_event(&mut self) -> Option<Event> {
-        while let Some((client, answer)) = self.world.answers.pop_front() {
-            self.heard.push((client, answer.clone()));
-            if let Ok(Answer::Granted(id)) = answer
-                && self.scheduler().lease(id).is_some_and(|lease| lease.mode.shared)
-            {
-                return Some(Event::Join(caller(OPERATOR), id, Default::default()));
-            }
-        }
+        self.heard.extend(self.world.answers.drain(..));
         if self.world.trouble.is_slow || self.world.is_killed {
             None
         } else {
@@ -164,9 +150,6 @@ impl Host {
                 Task::Check(id) => {
                     let lease = leases.iter().find(|lease| lease.id == id).unwrap();
                     Some(Seen::Grant(ClientId(lease.holder.pid.try_into().unwrap()), id))
-                }
-                Task::AddProcess(id, _) | Task::Thaw(id) if self.running().contains(&id) => {
-                    Some(Seen::Turn(id))
                 }
                 _ => None,
             });
@@ -211,22 +194,15 @@ impl Host {
 
     /// A job's processes exit first.
     pub fn release(&mut self, id: LeaseId) {
-        match self.world.jobs.get_mut(&id) {
-            Some(job) => {
-                job.is_empty = true;
-                self.run(Event::JobChanged(id));
-            }
-            None => self.run(Event::Release(caller(OPERATOR), id)),
+        if self.world.jobs.remove(&id) {
+            self.run(Event::JobChanged(id));
+        } else {
+            self.run(Event::Release(caller(OPERATOR), id));
         }
     }
 
     pub fn release_all(&mut self) {
         let ids: Vec<_> = self.scheduler().leases().map(|lease| lease.id).collect();
         ids.into_iter().for_each(|id| self.release(id));
-    }
-
-    /// The shared leases whose turn it is.
-    pub fn running(&self) -> Vec<LeaseId> {
-        self.engine.routed().filter(|it| Kind::of(it) == Kind::SharedJob).map(|it| it.id).collect()
     }
 }

@@ -1,10 +1,12 @@
 //! What must hold whatever the engine believes. It panics when a rule is broken.
 
 use barswap_core::layout::{Access, Seat};
-use barswap_core::pci::BarId;
+use barswap_core::pci::{BarId, reg};
+use barswap_core::routing::bus::Bus;
+use barswap_core::routing::paging::page_in;
 use barswap_core::schedule::{Lease, Scheduler, Stage};
 use barswap_core::seating::Seating;
-use barswap_core::{LeaseId, Range};
+use barswap_core::{DieIndex, LeaseId, Range};
 
 use super::world::World;
 
@@ -12,48 +14,55 @@ impl World {
     /// Has the checker hold, from now on, every BAR that somebody may be using.
     pub(super) fn promise(&mut self) {
         let mut leased = Vec::new();
-        for (id, user) in &self.users {
-            let big: Vec<_> =
-                user.lease.seats.iter().filter_map(|it| self.layout.window(it)).collect();
-            // A frozen job gives up only its big BARs.
-            let is_promised = |bar: &&(BarId, Range)| {
-                !self.is_upset(bar.0)
-                    && (self.can_run(*id) && !user.is_forsaken || !big.contains(bar))
-            };
-            leased.extend(user.bars.iter().filter(is_promised));
+        for user in self.users.values() {
+            leased.extend(user.bars.iter().filter(|(bar, _)| !self.is_upset(*bar)));
         }
         let residents = self.layout.residents().iter().filter(|_| self.has_residents);
         for seat in residents.filter(|seat| !self.upset.contains(&seat.die)) {
             leased.extend(self.layout.window(seat));
             leased.extend(self.layout.companion_windows(seat));
         }
+        leased.retain(|&(bar, _)| self.layout.page_table().is_none_or(|it| it.bar(bar).is_none()));
         self.wire.checked.promise(leased).unwrap_or_else(|broken| panic!("{broken}"));
     }
 
     /// After each plan, whether or not it was cut short.
     pub(super) fn check_users(&mut self) {
-        let mut awake = Vec::new();
+        let mut seats = Vec::new();
         for (&id, user) in &self.users {
             for &(bar, window) in user.bars.iter().filter(|(bar, _)| !self.is_upset(*bar)) {
                 let address = self.fabric().registers[&bar.device].bar_address(bar.index);
-                assert_eq!(address, window.start(), "{bar} has moved under its lease");
+                let wanted = self.layout.real_address(bar, window);
+                assert_eq!(address, wanted, "{bar} has moved under its lease");
             }
-            if !self.can_run(id) {
-                continue;
-            }
-            for seat in &user.lease.seats {
-                let (bar, window) = self.layout.window(seat).unwrap();
-                let reached = self.fabric().decode(window);
-                assert!(
-                    reached.as_ref().is_ok_and(|it| it.0 == bar) || reached.is_err(),
-                    "lease {id} reaches {reached:?}"
-                );
-                awake.extend(
-                    (!user.is_forsaken && !self.upset.contains(&seat.die)).then_some((*seat, id)),
-                );
+            seats.extend(user.lease.seats.iter().map(|&seat| (seat, id)));
+        }
+        seats.iter().for_each(|(seat, id)| self.touch(seat, *id));
+    }
+
+    /// As a lease's holder would, with the paging module's help if the die is paged.
+    fn touch(&mut self, seat: &Seat, lease: LeaseId) {
+        let (bar, mut window) = self.layout.window(seat).unwrap();
+        let table = self.layout.page_table().filter(|_| self.layout.is_paged(seat.die)).cloned();
+        if let Some(table) = &table {
+            page_in(&mut self.wire.checked, table, seat.die).unwrap();
+            window = table.translate(window).unwrap().1;
+        }
+        let reached = self.fabric().decode(window);
+        assert!(
+            reached.as_ref().is_ok_and(|it| it.0 == bar) || reached.is_err(),
+            "lease {lease} reaches {reached:?}"
+        );
+        if !self.upset.contains(&seat.die) {
+            self.check_memory(seat.die, window, lease);
+        }
+        // The daemon's plans see each gate as it was when paging began.
+        if let Some(table) = &table {
+            for bridge in table.path(seat.die) {
+                let first = table.first_window(bridge.address).unwrap().limit_upper;
+                self.wire.checked.write(bridge.address, reg::PREFETCH_LIMIT_UPPER, first).unwrap();
             }
         }
-        awake.iter().for_each(|(seat, id)| self.check_memory(seat, *id));
     }
 
     /// Once the engine has nothing more to do.
@@ -87,7 +96,7 @@ impl World {
                 let start = self.fabric().registers[&id.device].bar_address(id.index);
                 usable.push((*id, Range::sized(start, bar.size.unwrap()).unwrap()));
             }
-            let has_driver = match lease.mode.access {
+            let has_driver = match lease.access {
                 Access::Raw => false,
                 Access::Driver => layout.driver_for(seat.die).is_some(),
                 Access::Vfio => layout.is_swapped(seat.die),
@@ -128,15 +137,14 @@ impl World {
     }
 
     /// Finds at both ends of a window what the die's last lease left there, and leaves a new mark.
-    fn check_memory(&mut self, seat: &Seat, lease: LeaseId) {
-        let mark = |lease: LeaseId| (lease.0 << 16 | seat.die.0 as u64).to_le_bytes();
-        let expected = self.stamps.insert(seat.die, lease).map_or([0; 8], mark);
-        let (_, window) = self.layout.window(seat).unwrap();
+    fn check_memory(&mut self, die: DieIndex, window: Range, lease: LeaseId) {
+        let mark = |lease: LeaseId| (lease.0 << 16 | die.0 as u64).to_le_bytes();
+        let expected = self.stamps.insert(die, lease).map_or([0; 8], mark);
         let fabric = &self.wire.checked.bus;
         for address in [window.start(), window.end() - 8] {
             let mut found = [0; 8];
             self.memory.read(fabric, address, &mut found).unwrap();
-            assert_eq!(found, expected, "die {} has another's data at {address:#x}", seat.die);
+            assert_eq!(found, expected, "die {die} has another's data at {address:#x}");
             if found != mark(lease) {
                 self.memory.write(fabric, address, &mark(lease)).unwrap();
             }

@@ -25,11 +25,12 @@ pub struct World {
     /// The daemon is dead: it does and says nothing until it is started again.
     pub is_killed: bool,
     pub journal: (LeaseId, Vec<Lease>),
-    pub jobs: BTreeMap<LeaseId, Job>,
+    /// The leases whose jobs have a process.
+    pub jobs: BTreeSet<LeaseId>,
     /// The kept leases that are not in use, and those that have been recalled.
     pub put_down: BTreeSet<LeaseId>,
     pub recalled: BTreeSet<LeaseId>,
-    /// What helpers and keepers have yet to report.
+    /// What helpers have yet to report.
     pub reports: VecDeque<Event>,
     pub answers: VecDeque<(ClientId, Result<Answer, Denial>)>,
     /// Each task that was done, with the leases of that moment if it was a grant's first.
@@ -52,28 +53,14 @@ pub struct Trouble {
     pub failing_tasks: Countdown,
     /// Whether a write or task that fails is the daemon's death.
     pub kills: bool,
-    /// Whether helpers and keepers keep their reports for later.
+    /// Whether helpers keep their reports for later.
     pub is_slow: bool,
-}
-
-#[derive(Default)]
-pub struct Job {
-    pub is_empty: bool,
-    pub is_frozen: bool,
-    /// A process is in a system call that it cannot leave.
-    pub will_not_freeze: bool,
-    pub is_asleep: bool,
-    pub until: Option<Duration>,
-    pub is_unwatched: bool,
-    pub(super) is_secured: bool,
 }
 
 pub struct User {
     pub lease: Lease,
     /// Its BARs when it was first routed, as a driver would remember them.
     pub(super) bars: Vec<(BarId, Range)>,
-    /// Its job has gone and its dies would not route, so it need only miss everyone else's.
-    pub(super) is_forsaken: bool,
 }
 
 impl World {
@@ -90,7 +77,7 @@ impl World {
             trouble: Trouble::default(),
             is_killed: false,
             journal: (LeaseId(1), Vec::new()),
-            jobs: BTreeMap::new(),
+            jobs: BTreeSet::new(),
             put_down: BTreeSet::new(),
             recalled: BTreeSet::new(),
             reports: VecDeque::new(),
@@ -110,16 +97,8 @@ impl World {
         &self.wire.checked.bus
     }
 
-    pub fn can_run(&self, id: LeaseId) -> bool {
-        !self.jobs.get(&id).is_some_and(|job| job.is_frozen)
-    }
-
     pub fn job_state(&self, id: LeaseId) -> Outcome {
-        match self.jobs.get(&id) {
-            None | Some(Job { is_empty: true, .. }) => Outcome::Empty,
-            Some(Job { is_frozen: true, .. }) => Outcome::Frozen,
-            Some(_) => Outcome::Running,
-        }
+        if self.jobs.contains(&id) { Outcome::Running } else { Outcome::Empty }
     }
 
     /// Carries out a plan for these dies. False if a write fails.
@@ -148,10 +127,8 @@ impl World {
     /// Passes on a report, as it reaches the engine.
     pub(super) fn next_report(&mut self) -> Option<Event> {
         let report = self.reports.pop_front()?;
-        match report {
-            Event::Detached(id, Ok(())) => self.cut_off(id),
-            Event::Secured(id, Ok(())) => self.job(id).is_secured = self.job(id).is_frozen,
-            _ => {}
+        if let Event::Detached(id, Ok(())) = report {
+            self.cut_off(id);
         }
         Some(report)
     }
@@ -161,12 +138,8 @@ impl World {
         self.promise();
     }
 
-    fn job(&mut self, id: LeaseId) -> &mut Job {
-        self.jobs.entry(id).or_insert(Job { is_empty: true, ..Job::default() })
-    }
-
     fn admit(&mut self, lease: &Lease) {
-        let user = User { lease: lease.clone(), bars: self.usable_bars(lease), is_forsaken: false };
+        let user = User { lease: lease.clone(), bars: self.usable_bars(lease) };
         self.users.entry(lease.id).or_insert(user).lease = lease.clone();
         self.promise();
         self.check_users();
@@ -176,11 +149,7 @@ impl World {
     fn route(&mut self, engine: &Engine, seats: &[Seat]) -> bool {
         let seating = engine.scheduler().seating();
         let is_routed = |seat: &Seat| seating.routed_seat(seat.die).is_some();
-        let (routed, parked): (Vec<_>, Vec<_>) = seats.iter().copied().partition(is_routed);
-        for (id, user) in self.users.iter().filter(|(_, it)| parked.contains(&it.lease.seats[0])) {
-            let is_safe = |job: &Job| job.is_secured || job.is_empty || user.lease.nodes.is_empty();
-            assert!(self.jobs.get(id).is_some_and(is_safe), "a kill of lease {id} would stray");
-        }
+        let routed: Vec<_> = seats.iter().copied().filter(is_routed).collect();
         let plan = self.plans.plan_change(&mut self.wire, &self.layout, seating, seats);
         let fresh = routing::plan_change(&mut self.wire, &self.layout, seating, seats);
         assert_eq!(plan.as_ref().ok(), fresh.as_ref().ok(), "a plan from the cache is stale");
@@ -199,7 +168,7 @@ impl World {
                 self.recalled = recalls.firm.clone();
                 return Some(Outcome::Leases(&(&recalls.firm | &recalls.if_idle) & &self.put_down));
             }
-            Task::Attach(id) if engine.lease(id).mode.access != Access::Raw => {
+            Task::Attach(id) if engine.lease(id).access != Access::Raw => {
                 self.admit(engine.lease(id));
                 let node = |die| DeviceNode {
                     die,
@@ -213,14 +182,8 @@ impl World {
                 self.reports.push_back(Event::Attached(id, verdict().map(|()| attachment)));
                 return Some(Outcome::Underway);
             }
-            Task::Detach(id) if engine.lease(id).mode.access != Access::Raw => {
-                let is_cleaning_up = self.users.contains_key(&id);
-                assert!(!is_cleaning_up || self.can_run(id), "lease {id} cleans up while parked");
+            Task::Detach(id) if engine.lease(id).access != Access::Raw => {
                 self.reports.push_back(Event::Detached(id, verdict()));
-                return Some(Outcome::Underway);
-            }
-            Task::Secure(id) => {
-                self.reports.push_back(Event::Secured(id, verdict()));
                 return Some(Outcome::Underway);
             }
             _ if fails => return None,
@@ -238,42 +201,18 @@ impl World {
                 return routing::are_parked(&mut self.wire, &self.layout, seats)
                     .then_some(Outcome::Done);
             }
-            Task::AddProcess(id, _) => self.job(id).is_empty = false,
+            Task::AddProcess(id, _) => _ = self.jobs.insert(id),
             Task::CheckJob(id) => return Some(self.job_state(id)),
-            Task::CheckWork(id) if self.job(id).is_asleep => return Some(Outcome::Asleep),
-            Task::Watch(id) if self.job(id).is_asleep => {
-                return Some(Outcome::Sleeps {
-                    until: self.job(id).until,
-                    is_watched: !self.job(id).is_unwatched,
-                });
-            }
-            Task::CheckWork(_) | Task::Watch(_) => return Some(Outcome::Running),
-            Task::ListJob(id) if !self.job(id).is_empty => {
+            Task::ListJob(id) if self.jobs.contains(&id) => {
                 return Some(Outcome::Processes("sh".into()));
             }
-            Task::Kill(id) => {
-                let is_routed = engine.lease(id).nodes.is_empty() || !engine.is_parked(id);
-                assert!(is_routed, "the driver of lease {id} would clean up on another's die");
-                // It takes a moment, as a real process does.
-                if !std::mem::replace(&mut self.job(id).is_empty, true) {
-                    return Some(Outcome::Processes("sh".into()));
-                }
-            }
-            Task::Freeze(id) => self.job(id).is_frozen = !self.job(id).will_not_freeze,
-            Task::Thaw(id) => {
-                (self.job(id).is_frozen, self.job(id).is_secured) = (false, false);
-                self.reports.retain(|it| !matches!(it, Event::Secured(own, _) if *own == id));
-                let has_missed =
-                    self.done.last().is_none_or(|(last, _)| !matches!(last, Task::Route(_)));
-                if let Some(user) = self.users.get_mut(&id) {
-                    user.is_forsaken = has_missed && self.jobs[&id].is_empty;
-                }
+            // It takes a moment, as a real process does.
+            Task::Kill(id) if self.jobs.remove(&id) => {
+                return Some(Outcome::Processes("sh".into()));
             }
             Task::Revoke(id) => {
-                let is_shared = engine.lease(id).mode.shared;
-                assert!(!is_shared || self.job(id).is_empty, "lease {id} ends under its job");
                 self.put_down.remove(&id);
-                if engine.lease(id).mode.access == Access::Raw {
+                if engine.lease(id).access == Access::Raw {
                     self.cut_off(id);
                 }
             }

@@ -1,6 +1,6 @@
 //! This machine, through sysfs and /dev/mem, or under lockdown through the module.
 
-use std::cell::{OnceCell, RefCell};
+use std::cell::{Cell, OnceCell, RefCell};
 use std::collections::HashMap;
 use std::fs::{self, File, OpenOptions};
 use std::io::{self, ErrorKind};
@@ -8,12 +8,14 @@ use std::os::fd::OwnedFd;
 use std::os::unix::fs::FileExt;
 use std::path::PathBuf;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use barswap_core::Range;
+use barswap_core::layout::PageTable;
 use barswap_core::machine::Machine;
 use barswap_core::machine::live::System;
 use barswap_core::pci::{BarId, Header, PciAddress, reg};
 use barswap_core::protocol::OpenedWindow;
+use barswap_core::protocol::status::PagingCounters;
 use barswap_core::routing::bus::Register;
 use barswap_core::schedule::Lease;
 use barswap_memory::{Mapping, MemoryType};
@@ -22,6 +24,7 @@ use super::Host;
 use crate::linux::drivers;
 use crate::linux::job::{Cgroup, Job};
 use crate::linux::module::{self, Module};
+use crate::linux::paging::{self, PagingModule};
 use crate::linux::setting::{Attribute, Setting};
 use crate::linux::syscalls::open_memory;
 
@@ -34,6 +37,8 @@ pub struct Live {
     configs: RefCell<HashMap<PciAddress, File>>,
     is_locked_down: OnceCell<bool>,
     writer: OnceCell<Module>,
+    /// While dies are paged, /dev/mem can map neither their far addresses nor the slots.
+    is_paging: Cell<bool>,
 }
 
 impl Live {
@@ -110,6 +115,10 @@ fn map_memory(addresses: Range) -> Result<Mapping> {
     let map =
         |memory| Mapping::new(&memory, addresses.start(), addresses.size(), MemoryType::Device);
     open_memory().and_then(map).with_context(|| format!("cannot map {addresses} through /dev/mem"))
+}
+
+fn paging_module() -> Result<PagingModule> {
+    PagingModule::open()?.context("the paging module is not loaded")
 }
 
 fn map_word(address: u64) -> Result<Mapping> {
@@ -211,7 +220,6 @@ impl Host for Live {
         &self,
         die: PciAddress,
         addresses: Range,
-        _: bool,
     ) -> Result<Option<(OpenedWindow, OwnedFd)>> {
         let window =
             Module::open()?.map(|module| module.open_window(die, addresses)).transpose()?;
@@ -224,11 +232,44 @@ impl Host for Live {
     }
 
     fn map(&self, die: PciAddress, addresses: Range) -> Result<Mapping> {
-        let Some(module) = self.writer()? else { return map_memory(addresses) };
+        if !self.is_paging.get() && !self.is_locked_down() {
+            return map_memory(addresses);
+        }
+        let module = Module::open()?.context("barswap's kernel module is not loaded")?;
         let pages = addresses.rounded_out(PAGE);
         let window = File::from(module.open_window(die, pages)?);
         let offset = addresses.start() - pages.start();
         Ok(Mapping::new(&window, offset, addresses.size(), MemoryType::Device)?)
+    }
+
+    fn prepare_paging(&self) -> Result<()> {
+        ensure!(
+            !self.is_locked_down(),
+            "the kernel is in lockdown, which a page table could get round"
+        );
+        if Module::open()?.is_none() {
+            drivers::load_module(module::NAME)?;
+        }
+        if PagingModule::open()?.is_none() {
+            drivers::load_module(paging::NAME)?;
+        }
+        Ok(())
+    }
+
+    fn start_paging(&self, table: &PageTable) -> Result<()> {
+        paging_module()?.start(table)?;
+        self.is_paging.set(true);
+        Ok(())
+    }
+
+    fn stop_paging(&self) -> Result<()> {
+        PagingModule::open()?.map_or(Ok(()), |module| module.stop())?;
+        self.is_paging.set(false);
+        Ok(())
+    }
+
+    fn paging_counters(&self) -> Result<PagingCounters> {
+        paging_module()?.counters()
     }
 
     fn peek(&self, die: PciAddress, addresses: Range) -> Result<Vec<u8>> {

@@ -2,7 +2,6 @@
 //!
 //! Its processes are known by their limit on file locks. Linux has ignored that limit since 2.4,
 //! and a child inherits it whatever becomes of its parent, environment or descriptors.
-//! SIGSTOP stands in for the freezer.
 
 use std::fs;
 use std::os::fd::BorrowedFd;
@@ -22,15 +21,13 @@ pub struct Marked {
     mark: u64,
     /// As of the last look.
     members: Vec<i32>,
-    /// `None` until this daemon has frozen or thawed it.
-    frozen: Option<bool>,
 }
 
 impl Marked {
     /// `dir` tells this simulator's leases from another's.
     pub fn open(dir: &Path, lease: LeaseId) -> Result<Self> {
         let mark = 1 << 62 | (fs::metadata(dir)?.ino() & 0xffff_ffff) << 30 | lease.0 & 0x3fff_ffff;
-        Ok(Self { mark, members: Vec::new(), frozen: None })
+        Ok(Self { mark, members: Vec::new() })
     }
 
     fn is_member(&self, pid: i32) -> bool {
@@ -44,26 +41,15 @@ impl Marked {
 impl Job for Marked {
     fn add(&mut self, pid: i32, _: &JobTerms) -> Result<()> {
         syscalls::limit_locks(pid, self.mark).context("cannot mark the process")?;
-        (self.members, self.frozen) = (vec![pid], Some(false));
+        self.members = vec![pid];
         Ok(())
     }
 
     fn state(&mut self) -> Result<Outcome> {
         // A process that forks and exits during one look is found, as its child, by the next.
-        if self.frozen != Some(false) || !self.members.iter().any(|&pid| self.is_member(pid)) {
-            self.processes()?;
-        }
-        if self.members.is_empty() && self.processes()?.is_empty() {
-            return Ok(Outcome::Empty);
-        }
-        // One that waits in vfork for a stopped child cannot stop, but cannot run either.
-        let is_running = |pid: &i32| !matches!(processes::state(*pid), None | Some(b'T' | b'D'));
-        let running: Vec<_> = self.members.iter().copied().filter(is_running).collect();
-        if self.frozen == Some(true) {
-            running.iter().try_for_each(|&pid| processes::signal(pid, Signal::SIGSTOP))?;
-        }
-        let is_frozen = running.is_empty() && self.frozen != Some(false);
-        Ok(if is_frozen { Outcome::Frozen } else { Outcome::Running })
+        let is_running = self.members.iter().any(|&pid| self.is_member(pid))
+            || (0..2).any(|_| self.processes().is_ok_and(|found| !found.is_empty()));
+        Ok(if is_running { Outcome::Running } else { Outcome::Empty })
     }
 
     fn processes(&mut self) -> Result<Vec<i32>> {
@@ -71,18 +57,8 @@ impl Job for Marked {
         Ok(self.members.clone())
     }
 
-    fn threads(&mut self) -> Result<Vec<i32>> {
-        Ok(self.processes()?.into_iter().flat_map(processes::threads).collect())
-    }
-
-    fn set_frozen(&mut self, frozen: bool) -> Result<()> {
-        self.frozen = Some(frozen);
-        let signal = if frozen { Signal::SIGSTOP } else { Signal::SIGCONT };
-        self.processes()?.into_iter().try_for_each(|pid| processes::signal(pid, signal))
-    }
-
-    fn is_told_to_freeze(&self) -> Result<bool> {
-        Ok(self.frozen == Some(true))
+    fn thaw(&mut self) -> Result<()> {
+        self.processes()?.into_iter().try_for_each(|pid| processes::signal(pid, Signal::SIGCONT))
     }
 
     /// The simulator's dies have no nodes.

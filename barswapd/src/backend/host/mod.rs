@@ -13,14 +13,17 @@ use std::rc::Rc;
 
 use anyhow::Result;
 use barswap_core::Range;
+use barswap_core::layout::PageTable;
 use barswap_core::machine::Machine;
 use barswap_core::pci::{BarId, Header, PciAddress, PrefetchWindow, reg};
 use barswap_core::protocol::OpenedWindow;
+use barswap_core::protocol::status::PagingCounters;
 use barswap_core::routing::bus::{Bus, BusError, Controls, Register};
 use barswap_core::schedule::Lease;
 use barswap_core::trial::Outcome;
 use barswap_memory::Mapping;
 pub use live::Live;
+use rustc_hash::FxHashMap;
 pub use simulated::Simulated;
 pub use simulated_disk::SimulatedDisk;
 
@@ -85,23 +88,58 @@ pub trait Host {
         &self,
         die: PciAddress,
         addresses: Range,
-        is_shared: bool,
     ) -> Result<Option<(OpenedWindow, OwnedFd)>>;
 
     /// Cuts off the window descriptors of these big BARs, which are or were in these slots.
     fn revoke(&self, bars: &[BarId], slots: &[Range]) -> Result<()>;
+
+    /// Fails, with the reason, if paging is not going to work.
+    fn prepare_paging(&self) -> Result<()> {
+        Ok(())
+    }
+
+    /// From here on the far addresses lead to their dies. It does nothing if they do so already.
+    fn start_paging(&self, table: &PageTable) -> Result<()>;
+
+    /// It leaves the gates as they happen to be.
+    fn stop_paging(&self) -> Result<()>;
+
+    fn paging_counters(&self) -> Result<PagingCounters>;
 }
 
 /// A host's config space.
-pub struct ConfigSpace(pub Rc<dyn Host>);
+#[derive(Clone)]
+pub struct ConfigSpace {
+    host: Rc<dyn Host>,
+    /// What the windows that paging owns seem to hold.
+    paged_windows: FxHashMap<PciAddress, PrefetchWindow>,
+}
 
 impl ConfigSpace {
+    pub fn new(host: Rc<dyn Host>) -> Self {
+        Self { host, paged_windows: FxHashMap::default() }
+    }
+
+    /// The module changes these windows at any time, and keeps them right. So they are shown as they
+    /// were when paging began, and no plan, check or watch for drift finds anything to do about them.
+    pub fn hide_gates_of(&mut self, table: Option<&PageTable>) {
+        let addresses = table.iter().flat_map(|table| &table.bridges).map(|bridge| bridge.address);
+        self.paged_windows =
+            addresses.filter_map(|it| Some((it, table?.first_window(it)?))).collect();
+    }
+
     /// A header of which only `offsets` are read.
     fn part(&self, device: PciAddress, offsets: std::ops::Range<u8>) -> Result<Header, BusError> {
         let mut bytes = [0; 64];
         let part = &mut bytes[offsets.start.into()..offsets.end.into()];
-        self.0.read(device, offsets.start, part).map_err(|error| BusError::Io { device, error })?;
-        Ok(Header::from_bytes(&bytes))
+        self.host
+            .read(device, offsets.start, part)
+            .map_err(|error| BusError::Io { device, error })?;
+        let mut header = Header::from_bytes(&bytes);
+        if let Some(&window) = self.paged_windows.get(&device) {
+            header.set_prefetch_window(window);
+        }
+        Ok(header)
     }
 }
 
@@ -121,13 +159,15 @@ impl Bus for ConfigSpace {
     }
 
     fn write(&mut self, device: PciAddress, offset: u8, value: u32) -> Result<(), BusError> {
-        self.0.write(device, offset, value).map_err(|error| BusError::Io { device, error })
+        self.host.write(device, offset, value).map_err(|error| BusError::Io { device, error })
     }
 }
 
 impl Controls for ConfigSpace {
     fn read_register(&mut self, device: PciAddress, register: Register) -> Result<u32, BusError> {
-        self.0.read_register(device, register).map_err(|error| unreachable_register(device, &error))
+        self.host
+            .read_register(device, register)
+            .map_err(|error| unreachable_register(device, &error))
     }
 
     fn write_register(
@@ -136,7 +176,7 @@ impl Controls for ConfigSpace {
         register: Register,
         value: u32,
     ) -> Result<(), BusError> {
-        let written = self.0.write_register(bar, register, value);
+        let written = self.host.write_register(bar, register, value);
         written.map_err(|error| unreachable_register(bar.device, &error))
     }
 }

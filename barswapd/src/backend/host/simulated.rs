@@ -1,19 +1,22 @@
 //! A simulated machine whose registers and die memory are files, so that like hardware it outlives
 //! the daemon.
 
-use std::cell::{RefCell, RefMut};
+use std::cell::{Cell, RefCell, RefMut};
 use std::fs::{self, File, OpenOptions};
 use std::io;
 use std::os::fd::OwnedFd;
 use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result};
 use barswap_core::Range;
+use barswap_core::layout::PageTable;
 use barswap_core::machine::Machine;
 use barswap_core::pci::{BarId, Header, PciAddress, reg};
 use barswap_core::protocol::OpenedWindow;
+use barswap_core::protocol::status::PagingCounters;
 use barswap_core::routing::bus::{Bus, Controls, Register};
+use barswap_core::routing::paging::page_in;
 use barswap_core::schedule::Lease;
 use barswap_core::sim::{AccessError, ChipState, Fabric, Fate};
 use barswap_core::trial::Outcome;
@@ -44,6 +47,8 @@ pub struct Simulated {
     positions: FxHashMap<PciAddress, usize>,
     /// Knows which bits take a write, and where an address leads. Its registers are scratch.
     fabric: RefCell<Fabric>,
+    page_table: RefCell<PageTable>,
+    swaps: Cell<u64>,
 }
 
 /// Maps a file of words, which is first filled with `at_boot` unless it is to be resumed.
@@ -77,6 +82,8 @@ impl Simulated {
             chips: map_words(&dir.join("chips"), chips.collect(), resume)?,
             positions: machine.devices.iter().map(|it| it.address).zip(0..).collect(),
             fabric: fabric.into(),
+            page_table: RefCell::default(),
+            swaps: Cell::default(),
             machine,
             dir,
             disk,
@@ -133,14 +140,29 @@ impl Simulated {
         DieMemory { path: self.dir.join(format!("{}-bar{}", bar.device, bar.index)), size }
     }
 
+    /// The real addresses for far ones, whose die it routes as the module would at a fault. A mapping
+    /// is then of the die's own file, so it needs no more faults.
+    fn page_in(&self, addresses: Range) -> Result<Range> {
+        let table = self.page_table.borrow();
+        let Some((bar, real)) = table.translate(addresses) else { return Ok(addresses) };
+        let mut fabric = self.load_all()?;
+        self.swaps.set(self.swaps.get() + u64::from(page_in(&mut *fabric, &table, bar.die)?));
+        for (bridge, _) in table.steps_to_route(bar.die) {
+            self.store(&fabric, bridge, reg::PREFETCH_LIMIT_UPPER)?;
+        }
+        Ok(real)
+    }
+
     /// What the registers lead these addresses to, and the offset there.
     fn memory_at(&self, addresses: Range) -> Result<(DieMemory, u64)> {
+        let addresses = self.page_in(addresses)?;
         let (bar, offset) = self.load_all()?.decode(addresses)?;
         Ok((self.memory(bar), offset))
     }
 
     /// The same for the CPU's own access, which may hang the machine. `None` in a dead range.
     fn access(&self, addresses: Range) -> Result<Option<(DieMemory, u64)>> {
+        let addresses = self.page_in(addresses)?;
         let decoded = self.load_all()?.decode(addresses);
         match decoded {
             Err(AccessError::Dead(_)) => Ok(None),
@@ -264,14 +286,25 @@ impl Host for Simulated {
         &self,
         _: PciAddress,
         addresses: Range,
-        is_shared: bool,
     ) -> Result<Option<(OpenedWindow, OwnedFd)>> {
-        // It would lend whichever die is there now, for good.
-        ensure!(!is_shared, "the simulator maps no window of a shared lease; use Read and Write");
         Ok(Some((
             OpenedWindow { write_combined: false },
             self.memory_at(addresses)?.0.lend()?.into(),
         )))
+    }
+
+    fn start_paging(&self, table: &PageTable) -> Result<()> {
+        self.page_table.replace(table.clone());
+        Ok(())
+    }
+
+    fn stop_paging(&self) -> Result<()> {
+        self.page_table.take();
+        Ok(())
+    }
+
+    fn paging_counters(&self) -> Result<PagingCounters> {
+        Ok(PagingCounters { swaps: self.swaps.get(), ..PagingCounters::default() })
     }
 
     fn revoke(&self, bars: &[BarId], _: &[Range]) -> Result<()> {

@@ -2,6 +2,7 @@
 
 pub mod nodes;
 mod nvidia;
+pub mod peers;
 pub mod rescan;
 pub mod start;
 mod vfio;
@@ -25,7 +26,6 @@ pub use vfio::{DRIVER as VFIO_DRIVER, iommu_group};
 
 use self::rescan::Card;
 use crate::linux::clearing::{self, Progress};
-use crate::linux::keeper;
 use crate::linux::processes;
 use crate::linux::setting::NO_DRIVER;
 
@@ -45,6 +45,8 @@ pub struct Binding {
     pub driver: String,
     /// Whether its nodes are everyone's, as on any machine.
     pub is_resident: bool,
+    /// Whether its driver must have peer-to-peer off.
+    pub forbids_peers: bool,
 }
 
 /// Makes routed dies ready for their lease.
@@ -59,7 +61,6 @@ pub struct Attach {
 /// Takes every way to some dies from their holder.
 #[derive(Default, Serialize, Deserialize)]
 pub struct Detach {
-    pub keeper: Option<PathBuf>,
     pub dies: Vec<Binding>,
     /// Those that the journal knows of.
     pub nodes: Vec<DeviceNode>,
@@ -110,7 +111,6 @@ impl Attach {
 
 /// Returns once the kernel has confirmed it. Meanwhile `blocked` hears who is in the way.
 pub fn detach(task: &Detach, mut blocked: impl FnMut(String) -> Result<()>) -> Result<()> {
-    task.keeper.as_deref().map(keeper::dismiss).transpose()?;
     let mut nodes = task.nodes.clone();
     for die in &task.dies {
         // A die that is unbound already may have lost its minor to another lease's.
@@ -164,7 +164,7 @@ fn unseen_holder(dies: &[Binding]) -> Option<String> {
 
 /// What would make NVIDIA's unbind hang, which says nothing of why.
 fn obstacle(dies: &[Binding], nodes: &[DeviceNode]) -> Option<String> {
-    let users = nodes::users(nodes, nodes::Uses::OpenOrMapped, |_| true);
+    let users = nodes::users(nodes);
     let Some((_, node)) = users.first() else {
         return dies.iter().find_map(|die| nvidia::held_by_drm(die.address));
     };
@@ -216,7 +216,9 @@ fn bind(die: &Binding) -> Result<()> {
     if die.functions.is_empty() {
         return Ok(());
     }
-    if !Path::new("/sys/bus/pci/drivers").join(driver).exists() {
+    if die.forbids_peers && driver == nvidia::DRIVER {
+        peers::load_driver()?;
+    } else if !Path::new("/sys/bus/pci/drivers").join(driver).exists() {
         load_module(driver)?;
     }
     die.functions.iter().try_for_each(|&function| probe(function))?;
@@ -247,9 +249,12 @@ fn probe(function: PciAddress) -> Result<()> {
 
 pub fn load_module(name: &str) -> Result<()> {
     // Idle, vfio-pci would put its device to sleep, and some forget their BARs when they wake.
-    let options = (name == VFIO_DRIVER).then_some("disable_idle_d3=1");
+    load_module_with(name, (name == VFIO_DRIVER).then_some("disable_idle_d3=1"))
+}
+
+fn load_module_with(name: &str, option: Option<&str>) -> Result<()> {
     let output =
-        system_tool("modprobe").arg(name).args(options).output().context("cannot run modprobe")?;
+        system_tool("modprobe").arg(name).args(option).output().context("cannot run modprobe")?;
     let complaint = String::from_utf8_lossy(&output.stderr);
     ensure!(output.status.success(), "cannot load the {name} module: {}", complaint.trim());
     Ok(())

@@ -130,32 +130,16 @@ pub fn withdraw(node: &DeviceNode) -> Result<()> {
     Ok(())
 }
 
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Uses {
-    Open,
-    /// Only for a helper: reading a process's mappings can wait for a driver.
-    OpenOrMapped,
-}
-
-/// The `suspects` that use one of `nodes`.
-pub fn users(
-    nodes: &[DeviceNode],
-    uses: Uses,
-    suspects: impl Fn(i32) -> bool,
-) -> Vec<(i32, &DeviceNode)> {
+/// The processes that use one of `nodes`. Only for a helper: reading their mappings can wait for a driver.
+pub fn users(nodes: &[DeviceNode]) -> Vec<(i32, &DeviceNode)> {
     let user = |pid| {
         let open: Vec<_> = processes::open_files(pid).map(|(_, file)| file).collect();
         let is_used = |node: &&DeviceNode| {
-            open.iter().any(|file| is_same(node, file))
-                || uses == Uses::OpenOrMapped && processes::has_mapped(pid, &node.path)
+            open.iter().any(|file| is_same(node, file)) || processes::has_mapped(pid, &node.path)
         };
         Some((pid, nodes.iter().find(is_used)?))
     };
-    if nodes.is_empty() {
-        Vec::new()
-    } else {
-        processes::all().filter(|&pid| suspects(pid)).filter_map(user).collect()
-    }
+    if nodes.is_empty() { Vec::new() } else { processes::all().filter_map(user).collect() }
 }
 
 fn is_there(node: &DeviceNode) -> bool {
@@ -182,6 +166,7 @@ mod tests {
             functions: vec![],
             driver: "nvidia".into(),
             is_resident: false,
+            forbids_peers: false,
         };
         let majors = "Character devices:\n  1 mem\n234 nvidia-uvm\n195 nvidia-frontend\n";
         for (listed, uuid) in [("GPU-1f2e", Some("GPU-1f2e")), ("GPU-????", None)] {

@@ -1,6 +1,6 @@
 //! A job as a cgroup and all below it. It lies outside the daemon's own, so that it outlives the daemon.
 
-use std::fs::{self, File, OpenOptions};
+use std::fs::{self, File};
 use std::io::{self, ErrorKind, Read, Seek};
 use std::os::fd::{AsFd, BorrowedFd};
 use std::os::unix::fs::{FileExt, MetadataExt};
@@ -16,7 +16,6 @@ use crate::linux::processes;
 
 const MOUNT: &str = "/sys/fs/cgroup";
 const PARENT: &str = "barswap";
-const KEEPERS: &str = "keepers";
 /// The start of the name of a tied job's cgroup, which lies in someone else's.
 const TIED: &str = "barswap-lease-";
 /// More cgroups than this in one job are an error, so that no job can hold up the daemon.
@@ -26,9 +25,7 @@ pub struct Cgroup {
     path: PathBuf,
     dir: File,
     events: File,
-    freeze: File,
     processes: File,
-    threads: File,
 }
 
 fn check_mount() -> Result<()> {
@@ -46,11 +43,6 @@ fn create(name: &str) -> Result<PathBuf> {
     Ok(dir)
 }
 
-/// Moves a helper to where it outlives the daemon.
-pub fn move_out_of_service(pid: u32) -> Result<()> {
-    Ok(fs::write(create(KEEPERS)?.join("cgroup.procs"), pid.to_string())?)
-}
-
 /// Does `work` in a cgroup that can open no GPU's nodes but `own`.
 pub fn confined(name: &str, own: &[DeviceNode], work: impl FnOnce() -> Result<()>) -> Result<()> {
     let pid = std::process::id();
@@ -63,10 +55,6 @@ pub fn confined(name: &str, own: &[DeviceNode], work: impl FnOnce() -> Result<()
     enter(format!("{MOUNT}{home}").as_ref())?;
     fs::remove_dir(cgroup)?;
     worked
-}
-
-pub fn is_keeper(pid: i32) -> bool {
-    processes::cgroup(pid).is_some_and(|place| place == format!("/{PARENT}/{KEEPERS}"))
 }
 
 /// `None` for one that an earlier daemon made, and that its supervisor has cleared away since.
@@ -89,11 +77,9 @@ impl Cgroup {
         let tied = if lease.job.tied { beneath_origin(lease)? } else { None };
         let path = tied.map_or_else(|| create(&format!("lease-{}", lease.id)), Ok)?;
         let events = File::open(path.join("cgroup.events"))?;
-        let freeze = OpenOptions::new().read(true).write(true).open(path.join("cgroup.freeze"))?;
-        ensure!(freeze.metadata()?.uid() == 0, "{} is not root's", path.display());
-        let threads = File::open(path.join("cgroup.threads"))?;
+        ensure!(events.metadata()?.uid() == 0, "{} is not root's", path.display());
         let processes = File::open(path.join("cgroup.procs"))?;
-        Ok(Self { dir: File::open(&path)?, path, events, freeze, processes, threads })
+        Ok(Self { dir: File::open(&path)?, path, events, processes })
     }
 
     /// Parents come before their children.
@@ -114,15 +100,11 @@ impl Cgroup {
         Ok(found.split_off(1))
     }
 
-    /// What a file lists, here and below.
-    fn listed(&self, own: &File, name: &str) -> Result<Vec<i32>> {
-        let mut members = unless_gone(numbers(own))?;
-        for cgroup in self.descendants()? {
-            members.extend(unless_gone(File::open(cgroup.join(name)).and_then(|it| numbers(&it)))?);
-        }
-        // One of another pid namespace reads as 0, which to kill(2) is the daemon's own group.
-        members.retain(|&id| id > 0);
-        Ok(members)
+    /// Whether cgroup.events has this line.
+    fn says(&self, line: &[u8]) -> Result<bool> {
+        let mut bytes = [0; 256];
+        let length = unless_gone(self.events.read_at(&mut bytes, 0))?;
+        Ok(bytes[..length].split(|&byte| byte == b'\n').any(|own| own == line))
     }
 }
 
@@ -151,7 +133,7 @@ fn unless_gone<T: Default>(result: io::Result<T>) -> io::Result<T> {
 
 impl Job for Cgroup {
     fn add(&mut self, pid: i32, terms: &JobTerms) -> Result<()> {
-        // Leaving a job would take open GPU descriptors out of the reach of its freezer.
+        // Leaving a job would take open GPU descriptors out of its lease.
         let place = processes::cgroup(pid).context("the process has gone")?;
         ensure!(
             !place.starts_with(&format!("/{PARENT}/")) && !place.contains(&format!("/{TIED}")),
@@ -164,32 +146,22 @@ impl Job for Cgroup {
     }
 
     fn state(&mut self) -> Result<Outcome> {
-        let mut bytes = [0; 256];
-        let length = unless_gone(self.events.read_at(&mut bytes, 0))?;
-        let says = |line: &[u8]| bytes[..length].split(|&byte| byte == b'\n').any(|l| l == line);
-        Ok(match (says(b"populated 1"), says(b"frozen 1")) {
-            (false, _) => Outcome::Empty,
-            // The kernel says so once a cgroup's own threads are frozen, or once its children are.
-            (_, true) if self.dir.metadata()?.nlink() <= 2 || !self.is_busy()? => Outcome::Frozen,
-            _ => Outcome::Running,
-        })
+        Ok(if self.says(b"populated 1")? { Outcome::Running } else { Outcome::Empty })
+    }
+
+    fn thaw(&mut self) -> Result<()> {
+        fs::write(self.path.join("cgroup.freeze"), "0").context("cannot thaw its job")
     }
 
     fn processes(&mut self) -> Result<Vec<i32>> {
-        self.listed(&self.processes, "cgroup.procs")
-    }
-
-    fn threads(&mut self) -> Result<Vec<i32>> {
-        self.listed(&self.threads, "cgroup.threads")
-    }
-
-    fn set_frozen(&mut self, frozen: bool) -> Result<()> {
-        unless_gone(self.freeze.write_all_at(if frozen { b"1" } else { b"0" }, 0))
-            .with_context(|| format!("cannot work the freezer of {}", self.path.display()))
-    }
-
-    fn is_told_to_freeze(&self) -> Result<bool> {
-        Ok(unless_gone(numbers(&self.freeze))? == [1])
+        let mut members = unless_gone(numbers(&self.processes))?;
+        for cgroup in self.descendants()? {
+            let listed = File::open(cgroup.join("cgroup.procs")).and_then(|file| numbers(&file));
+            members.extend(unless_gone(listed)?);
+        }
+        // One of another pid namespace reads as 0, which to kill(2) is the daemon's own group.
+        members.retain(|&id| id > 0);
+        Ok(members)
     }
 
     fn confine(&mut self, own: &[DeviceNode], known: &[DeviceNode]) -> Result<()> {

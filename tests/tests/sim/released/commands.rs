@@ -6,7 +6,7 @@ use std::process::Command;
 use barswap_tests::binary;
 use barswap_tests::host::stdout_of;
 
-use super::{fixture, json_lines, lost_field, sandbox};
+use super::{fixture, json_lines, lost_field, unpaged_sandbox};
 
 #[test]
 fn every_released_flag_is_still_offered() {
@@ -29,7 +29,7 @@ fn every_released_flag_is_still_offered() {
 
 #[test]
 fn released_commands_exit_as_they_did_and_print_every_json_field() {
-    let sandbox = sandbox();
+    let sandbox = unpaged_sandbox();
     fs::write(sandbox.path("snapshot.json"), fixture("snapshot.json")).unwrap();
     let _daemon = sandbox.start();
     for old in json_lines("commands.jsonl") {

@@ -23,8 +23,8 @@ fn rig(name: &str) -> Description {
 fn a_released_config_opens_whole() {
     let config = config();
     assert!(config.allow_shared && config.allow_undeclared_space);
-    let times = [config.slice(), config.recall(), config.group()];
-    assert_eq!(times, [41, 42_000, 43].map(Duration::from_millis));
+    let times = [config.recall(), config.group()];
+    assert_eq!(times, [42_000, 43].map(Duration::from_millis));
     let quota = config.quota();
     assert_eq!(
         (quota.connections, quota.leases, quota.waiting, quota.dies),

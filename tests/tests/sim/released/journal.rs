@@ -63,8 +63,11 @@ fn a_released_journal_keeps_its_reservations_spills_time_limits_and_jobs() {
         .map(|lease| lease["expires_in_ms"].take().as_f64().unwrap());
     assert!((0.9..1.1).contains(&(left / was_left)), "{left} ms of {was_left}");
     for (at, old) in old.iter_mut().enumerate() {
+        // Neither shared job is paged, and the second waits for the first one's slots.
         if old["shared"] == true {
-            old["parked"] = new[at]["parked"].clone();
+            (old["shared"], old["parked"]) = (false.into(), false.into());
+            let reason = new[at]["quarantine"].take();
+            assert_eq!(reason.to_string().contains("is parked until"), old["lease"] == 7);
         }
         // The stored holder of a job is long gone, and a live process of the job stands for it.
         if old["job"] == true {
@@ -76,8 +79,15 @@ fn a_released_journal_keeps_its_reservations_spills_time_limits_and_jobs() {
         assert_eq!(&without_additions(old, &new[at]), old);
     }
 
-    // The two shared jobs have the same slots, so each step shows that turns go on.
-    (0..jobs.len()).for_each(|job| wait_for_a_step(&sandbox, job));
+    sandbox.assert_status_is_true();
+    sandbox.assert_fails("reserve --die 3", 75, "lease 6");
+    sandbox.text("release 6 --force");
+    assert_eq!(jobs.remove(1).wait().code(), Some(137));
+    eventually("the second shared job has its slots", || {
+        sandbox.status().leases.iter().all(|lease| lease.quarantine.is_none()).then_some(())
+    });
+    sandbox.assert_status_is_true();
+    [0, 2].into_iter().for_each(|job| wait_for_a_step(&sandbox, job));
     fs::write(sandbox.path("stop"), "").unwrap();
     jobs.iter_mut().for_each(|job| assert_eq!(job.wait().code(), Some(0)));
     eventually("the jobs' leases end", || only(&[1, 2, 3]));

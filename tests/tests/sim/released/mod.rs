@@ -33,6 +33,11 @@ fn sandbox() -> Sandbox {
     Sandbox::of_rig(fixture_path("rig.toml").to_str().unwrap()).configured(&fixture("config.toml"))
 }
 
+/// The same, but with no die paged, as none was. `allow_shared` would now turn peer-to-peer off.
+fn unpaged_sandbox() -> Sandbox {
+    sandbox().configured(&fixture("config.toml").replace("allow_shared = true", ""))
+}
+
 /// Where `new` has lost a field of `old`, or has given it another type. A null may be anything now.
 fn lost_field(old: &Value, new: &Value) -> Option<String> {
     match (old, new) {

@@ -21,7 +21,7 @@ use barswap_core::{
     machine::{
         Bar as _, Bridge as _, Device as _, FIXED_RANGES as _, Machine as _, RootWindow as _,
     },
-    need::{Access as _, Mode as _, Need as _, Want as _},
+    need::{Access as _, Need as _, Want as _},
     pci::{
         BarId as _, Header as _, Link as _, MemoryWindow as _, PciAddress as _, PciId as _,
         PrefetchWindow as _, Registers as _, RootBus as _,
@@ -117,11 +117,11 @@ methods! {
     dyn barswap_core::bus::Bus: header write read prefetch_window;
     barswap_core::capacity::Capacity: of;
     barswap_core::check::Checked<barswap_core::sim::Fabric>: new inherited check;
-    barswap_core::config::Config: parse load slice recall group quota board_table;
+    barswap_core::config::Config: parse load recall group quota board_table;
     barswap_core::inventory::Die: devices bars big_bar has_its_bars driver is_boot_display;
     barswap_core::inventory::Inventory: of die card_of;
     barswap_core::layout::Layout: has_low_companions companion_windows new check_usable machine
-        config inventory slots slot_of hindrance is_by_kernel driver_for sharing_obstacle seats_for
+        config inventory slots slot_of hindrance is_by_kernel driver_for seats_for
         seats gate_address has_repacked is_swapped swapped_dies managed window fits slot_limit;
     barswap_core::layout::Seat: span;
     barswap_core::live::System: addresses id driver report device_dir machine recall_bar_sizes
@@ -131,7 +131,6 @@ methods! {
     barswap_core::machine::Machine: device bar ancestors is_below children root_bus ram_top
         address_limit high_space;
     barswap_core::need::Want: named_dies count;
-    barswap_core::need::Mode: RAW;
     barswap_core::need::Need: new;
     barswap_core::pci::Header: ABSENT from_bytes get set class is_bridge decodes set_decodes
         memory_bars bar_is_wide bar_address set_bar_address memory_window set_memory_window
@@ -150,7 +149,7 @@ methods! {
     barswap_core::report::Report: knows;
     barswap_core::scheduler::Lease: is_or_spills dies;
     barswap_core::scheduler::Scheduler: hint next_prefetch abandon_prefetch take_displaced impound
-        has_news spill_need is_parked has_rival end_turn set_resting begin_turn reinstate_parked new
+        has_news spill_need new
         layout seating next_lease lease reseat leases queue queued_by request disconnect end
         reinstate report_health next_action next_deadline;
     barswap_core::seating::Seating: new routed idle live routed_seat home route park;

@@ -11,7 +11,7 @@ use barswap_tests::sim::daemon::{PATIENCE, eventually};
 use nix::sys::socket::{ControlMessageOwned, MsgFlags, recvmsg};
 use serde_json::Value;
 
-use super::{json_lines, lost_field, sandbox, without_additions};
+use super::{json_lines, lost_field, unpaged_sandbox, without_additions};
 
 /// A released client knows only certain words in these fields.
 const WORDS: [&str; 6] = [
@@ -45,7 +45,7 @@ fn receive(stream: &UnixStream) -> (Value, usize) {
 
 #[test]
 fn each_released_call_is_answered_with_every_field_that_it_had() {
-    let sandbox = sandbox();
+    let sandbox = unpaged_sandbox();
     let _daemon = sandbox.start();
     let mut connections = BTreeMap::new();
     for exchange in json_lines("socket.jsonl") {
@@ -66,7 +66,9 @@ fn each_released_call_is_answered_with_every_field_that_it_had() {
         assert_eq!(descriptors as u64, exchange["descriptors"].as_u64().unwrap_or(0), "{call}");
         // A released client refuses any other key here.
         let config = "/parameters/config";
-        assert_eq!(new.pointer(config), old.pointer(config), "{call}");
+        let unpaged =
+            old.pointer(config).map(|it| it.to_string().replace("shared\":true", "shared\":false"));
+        assert_eq!(new.pointer(config).map(ToString::to_string), unpaged, "{call}");
     }
 }
 

@@ -14,14 +14,3 @@ pub enum Access {
     /// Through a VFIO device descriptor.
     Vfio,
 }
-
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-pub struct Mode {
-    pub access: Access,
-    /// Whether the lease takes turns on its slots, its processes frozen while its dies are parked.
-    pub shared: bool,
-}
-
-impl Mode {
-    pub const RAW: Self = Self { access: Access::Raw, shared: false };
-}
