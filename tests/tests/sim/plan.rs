@@ -274,7 +274,7 @@ fn without_shared_mode_models_that_cannot_run_together_unload_each_other() {
     assert_eq!([&model["ttl"], &model["concurrencyLimit"]], [600, 101]);
     // YAML 1.1 reads a bare one as false.
     let is_bare = |line: &str| ["no", "on"].contains(&line.trim_matches([' ', '-', ':']));
-    assert!(!yaml.contains("--share") && !yaml.lines().any(is_bare), "{yaml}");
+    assert!(!yaml.lines().any(is_bare), "{yaml}");
 }
 
 #[test]

@@ -2,6 +2,7 @@
 
 use std::path::Path;
 
+use barswap_tests::host::installed_in_full;
 use barswap_tests::sim::serving::{answer, question};
 use barswap_tests::vm::{Card, Model, Rig, Vm};
 
@@ -33,6 +34,8 @@ fn boot(number: u8, name: &str, cable: &Path) -> Vm {
         "virtio-net-pci,netdev=net,addr=1b.0,mac=52:54:00:00:00:0{number},disable-modern=on,romfile="
     );
     let rig = Rig::new().cards(2, Card::PAIR).qemu_args(&["-netdev", &netdev]).device(&card);
+    let rig =
+        rig.copy("/usr/bin/ggml-rpc-server", installed_in_full("llama-rpc/bin/ggml-rpc-server"));
     let rig = rig.llama_files(Model::SmolLm).file("/etc/figures.toml", FIGURES);
     let vm = rig.file("/etc/question", question().to_string()).boot_with_package();
     vm.sh(&format!(
