@@ -18,19 +18,19 @@ const MAKE_IMAGE: &str = r"mkdir -p /image/bin; cd /image
     systemctl start docker; docker import /image.tar image; podman import -q /image.tar image";
 
 impl Rig {
-    /// Returns once barswapd runs under its unit, with the test driver and paging.
+    /// Returns once barswapd runs under its unit, with the test driver.
     #[must_use]
     pub fn boot_with_package(self) -> Vm {
-        let vm = self.debian().test_driver().paging().boot();
+        let vm = self.debian().test_driver().boot();
         vm.sh_slowly(INSTALL);
         vm
     }
 
-    /// Also, `setup` has registered the runtime, and podman and Docker have `image`, with busybox
-    /// and the test engine in it.
+    /// Also, paging is on, `setup` has registered the runtime, and podman and Docker have `image`,
+    /// with busybox and the test engine in it.
     #[must_use]
     pub fn boot_with_engines(self, setup_options: &str) -> Vm {
-        let vm = self.file("/etc/docker/daemon.json", DOCKER).boot_with_package();
+        let vm = self.file("/etc/docker/daemon.json", DOCKER).paging().boot_with_package();
         vm.sh_slowly(&format!("barswap setup {setup_options}"));
         vm.sh_slowly(MAKE_IMAGE);
         vm
