@@ -44,6 +44,8 @@ fn nothing_swaps_while_idle(vm: &Vm) {
 
 /// The control: once the gates are changed behind the module's back, the same checks fail.
 fn a_wrong_die_is_noticed(vm: &Vm) {
+    // The hammer picks its dies at random, so die 2 may or may not have its own mark by now.
+    let mut marks = vm.dies()[2].written_by_engines_of();
     vm.sh(&format!(
         "toucher hammer 60{} >/tmp/control 2>/tmp/ready &
          until [ -s /tmp/ready ]; do usleep 100000; done
@@ -51,7 +53,8 @@ fn a_wrong_die_is_noticed(vm: &Vm) {
         nodes([0])
     ));
     assert!(vm.json("cat /tmp/control")["wrong"].as_u64() > Some(0));
-    assert_eq!(vm.dies()[2].written_by_engines_of(), [0, 2]);
+    marks.insert(0, 0);
+    assert_eq!(vm.dies()[2].written_by_engines_of(), marks);
 }
 
 fn all_accesses(kernel: Kernel, cpus: u32, cards: usize) {
