@@ -7,8 +7,8 @@ use std::mem::MaybeUninit;
 use std::time::Duration;
 use std::{ptr, slice};
 
-use crate::status::Failure;
 use crate::status::barswap_status::BARSWAP_INVALID;
+use crate::status::{Failure, barswap_status, report};
 
 pub fn required<T>(name: &str, argument: Option<T>) -> Result<T, Failure> {
     argument.ok_or_else(|| BARSWAP_INVALID.with_message(format!("`{name}` must not be NULL")))
@@ -19,10 +19,24 @@ pub fn hand_out<T>(
     name: &str,
     place: Option<&mut MaybeUninit<*mut T>>,
     make: impl FnOnce() -> Result<T, Failure>,
-) -> Result<(), Failure> {
-    let place = required(name, place)?.write(ptr::null_mut());
-    *place = Box::into_raw(Box::new(make()?));
-    Ok(())
+) -> barswap_status {
+    report(|| {
+        let place = required(name, place)?.write(ptr::null_mut());
+        *place = Box::into_raw(Box::new(make()?));
+        Ok(())
+    })
+}
+
+/// Stores a result, or nothing if it cannot be made.
+pub fn give<T>(
+    name: &str,
+    place: Option<&mut MaybeUninit<T>>,
+    make: impl FnOnce() -> Result<T, Failure>,
+) -> barswap_status {
+    report(|| {
+        required(name, place)?.write(make()?);
+        Ok(())
+    })
 }
 
 /// Borrows a C array.

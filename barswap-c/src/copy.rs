@@ -8,7 +8,7 @@ use std::ops::ControlFlow;
 
 use barswap_client::{Place, Route, RouteKind};
 
-use crate::arguments::{fixed_string, required, wait};
+use crate::arguments::{fixed_string, give, wait};
 use crate::lease::{barswap_lease, lease_of};
 use crate::session::{barswap_session, session_of};
 use crate::status::{barswap_status, report};
@@ -74,9 +74,8 @@ pub extern "C" fn barswap_find_route(
     to: usize,
     route: Option<&mut MaybeUninit<barswap_route>>,
 ) -> barswap_status {
-    report(|| {
-        required("route", route)?.write(session_of(session)?.route(from, to)?.into());
-        Ok(())
+    give("route", route, || {
+        Ok(session_of(session)?.route(from, to)?.into())
     })
 }
 

@@ -7,7 +7,7 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use barswap_client::{Lease, LeaseId, Session};
 
-use crate::arguments::{hand_out, required};
+use crate::arguments::{give, hand_out, required};
 use crate::fork::ProcessLocal;
 use crate::request::{self, barswap_request};
 use crate::session::{barswap_session, session_of};
@@ -68,13 +68,11 @@ pub unsafe extern "C" fn barswap_acquire(
     request: *const barswap_request,
     lease: Option<&mut MaybeUninit<*mut barswap_lease>>,
 ) -> barswap_status {
-    report(|| {
-        hand_out("lease", lease, || {
-            let session = session_of(session)?;
-            // SAFETY: the caller promises a request that is as long as it says.
-            let request = unsafe { request::read(request) }?;
-            Ok(barswap_lease::new(session, session.lease(&request)?))
-        })
+    hand_out("lease", lease, || {
+        let session = session_of(session)?;
+        // SAFETY: the caller promises a request that is as long as it says.
+        let request = unsafe { request::read(request) }?;
+        Ok(barswap_lease::new(session, session.lease(&request)?))
     })
 }
 
@@ -87,13 +85,11 @@ pub unsafe extern "C" fn barswap_join(
     request: *const barswap_request,
     lease: Option<&mut MaybeUninit<*mut barswap_lease>>,
 ) -> barswap_status {
-    report(|| {
-        hand_out("lease", lease, || {
-            let session = session_of(session)?;
-            // SAFETY: as in `barswap_acquire`.
-            let request = unsafe { request::read(request) }?;
-            Ok(barswap_lease::new(session, session.join(&request)?))
-        })
+    hand_out("lease", lease, || {
+        let session = session_of(session)?;
+        // SAFETY: as in `barswap_acquire`.
+        let request = unsafe { request::read(request) }?;
+        Ok(barswap_lease::new(session, session.join(&request)?))
     })
 }
 
@@ -105,11 +101,9 @@ pub extern "C" fn barswap_borrow(
     id: u64,
     lease: Option<&mut MaybeUninit<*mut barswap_lease>>,
 ) -> barswap_status {
-    report(|| {
-        hand_out("lease", lease, || {
-            let session = session_of(session)?;
-            Ok(barswap_lease::new(session, session.borrow(LeaseId(id))?))
-        })
+    hand_out("lease", lease, || {
+        let session = session_of(session)?;
+        Ok(barswap_lease::new(session, session.borrow(LeaseId(id))?))
     })
 }
 
@@ -121,14 +115,12 @@ pub extern "C" fn barswap_spill(
     sibling: isize,
     overflow: Option<&mut MaybeUninit<*mut barswap_lease>>,
 ) -> barswap_status {
-    report(|| {
-        hand_out("overflow", overflow, || {
-            let sibling = (sibling != BARSWAP_ANY_SIBLING).then_some(sibling.cast_unsigned());
-            Ok(barswap_lease::new(
-                &holder_of(lease)?.session,
-                lease_of(lease)?.spill(sibling)?,
-            ))
-        })
+    hand_out("overflow", overflow, || {
+        let sibling = (sibling != BARSWAP_ANY_SIBLING).then_some(sibling.cast_unsigned());
+        Ok(barswap_lease::new(
+            &holder_of(lease)?.session,
+            lease_of(lease)?.spill(sibling)?,
+        ))
     })
 }
 
@@ -186,10 +178,7 @@ pub extern "C" fn barswap_lease_id(
     lease: Option<&barswap_lease>,
     id: Option<&mut MaybeUninit<u64>>,
 ) -> barswap_status {
-    report(|| {
-        required("id", id)?.write(lease_of(lease)?.id().0);
-        Ok(())
-    })
+    give("id", id, || Ok(lease_of(lease)?.id().0))
 }
 
 /// Asks the daemon whether the lease still holds.
@@ -205,8 +194,5 @@ pub extern "C" fn barswap_is_recalled(
     lease: Option<&barswap_lease>,
     recalled: Option<&mut MaybeUninit<bool>>,
 ) -> barswap_status {
-    report(|| {
-        required("recalled", recalled)?.write(lease_of(lease)?.is_recalled());
-        Ok(())
-    })
+    give("recalled", recalled, || Ok(lease_of(lease)?.is_recalled()))
 }

@@ -6,7 +6,7 @@ use std::ffi::{CString, c_char};
 use std::mem::MaybeUninit;
 use std::ptr;
 
-use crate::arguments::{fixed_string, required};
+use crate::arguments::{fixed_string, give, required};
 use crate::session::{barswap_session, session_of};
 use crate::status::barswap_status::{BARSWAP_FAILED, BARSWAP_INVALID};
 use crate::status::{barswap_status, report};
@@ -32,10 +32,7 @@ pub extern "C" fn barswap_card_count(
     session: Option<&barswap_session>,
     count: Option<&mut MaybeUninit<usize>>,
 ) -> barswap_status {
-    report(|| {
-        required("count", count)?.write(session_of(session)?.cards()?.len());
-        Ok(())
-    })
+    give("count", count, || Ok(session_of(session)?.cards()?.len()))
 }
 
 /// Describes the card that has this number.
@@ -45,20 +42,19 @@ pub extern "C" fn barswap_describe_card(
     card: usize,
     info: Option<&mut MaybeUninit<barswap_card_info>>,
 ) -> barswap_status {
-    report(|| {
+    give("info", info, || {
         let cards = session_of(session)?.cards()?;
         let card = cards.get(card).ok_or_else(|| {
             BARSWAP_INVALID.with_message(format!("`card` must be below {}", cards.len()))
         })?;
         let unavailable = card.dies.iter().filter(|die| die.unavailable.is_some());
-        required("info", info)?.write(barswap_card_info {
+        Ok(barswap_card_info {
             first_die: card.dies.first().map_or(0, |die| die.index.0),
             die_count: card.dies.len(),
             unavailable_count: unavailable.count(),
             name: fixed_string(&card.name),
             reserved: [0; 8],
-        });
-        Ok(())
+        })
     })
 }
 

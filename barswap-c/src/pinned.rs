@@ -10,7 +10,7 @@ use barswap_client::{PinnedBuffer, pinned_buffer};
 
 use crate::arguments::{hand_out, required};
 use crate::fork::ProcessLocal;
-use crate::status::{barswap_status, report};
+use crate::status::barswap_status;
 
 /// Zeroed, page-aligned and page-locked host memory, which a forked child does not inherit.
 pub struct barswap_pinned {
@@ -25,14 +25,12 @@ pub extern "C" fn barswap_pinned_new(
     pinned: Option<&mut MaybeUninit<*mut barswap_pinned>>,
     data: Option<&mut MaybeUninit<*mut c_void>>,
 ) -> barswap_status {
-    report(|| {
-        hand_out("pinned", pinned, || {
-            let data = required("data", data)?.write(ptr::null_mut());
-            let mut memory = pinned_buffer(size)?;
-            *data = memory.as_mut_ptr().cast();
-            Ok(barswap_pinned {
-                _memory: ProcessLocal::new(memory),
-            })
+    hand_out("pinned", pinned, || {
+        let data = required("data", data)?.write(ptr::null_mut());
+        let mut memory = pinned_buffer(size)?;
+        *data = memory.as_mut_ptr().cast();
+        Ok(barswap_pinned {
+            _memory: ProcessLocal::new(memory),
         })
     })
 }

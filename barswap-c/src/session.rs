@@ -31,10 +31,8 @@ pub unsafe extern "C" fn barswap_connect(
         Some(socket) => Session::connect(OsStr::from_bytes(socket).as_ref()),
         None => Session::open(),
     };
-    report(|| {
-        hand_out("session", session, || {
-            Ok(barswap_session(ProcessLocal::new(connect()?)))
-        })
+    hand_out("session", session, || {
+        Ok(barswap_session(ProcessLocal::new(connect()?)))
     })
 }
 

@@ -6,7 +6,7 @@ use std::ffi::{c_char, c_void};
 use std::mem::MaybeUninit;
 use std::ptr;
 
-use crate::arguments::{array, bytes_mut, fixed_string, required};
+use crate::arguments::{array, bytes_mut, fixed_string, give, required};
 use crate::lease::{barswap_lease, lease_of};
 use crate::status::barswap_status::BARSWAP_INVALID;
 use crate::status::{Failure, barswap_status, report};
@@ -41,10 +41,7 @@ pub extern "C" fn barswap_lease_die_count(
     lease: Option<&barswap_lease>,
     count: Option<&mut MaybeUninit<usize>>,
 ) -> barswap_status {
-    report(|| {
-        required("count", count)?.write(lease_of(lease)?.dies().len());
-        Ok(())
-    })
+    give("count", count, || Ok(lease_of(lease)?.dies().len()))
 }
 
 fn at<'a, T>(name: &str, place: usize, items: &'a [T]) -> Result<&'a T, Failure> {
@@ -61,13 +58,10 @@ pub extern "C" fn barswap_lease_node_count(
     position: usize,
     count: Option<&mut MaybeUninit<usize>>,
 ) -> barswap_status {
-    report(|| {
-        required("count", count)?.write(
-            at("position", position, lease_of(lease)?.dies())?
-                .nodes
-                .len(),
-        );
-        Ok(())
+    give("count", count, || {
+        Ok(at("position", position, lease_of(lease)?.dies())?
+            .nodes
+            .len())
     })
 }
 
@@ -79,17 +73,16 @@ pub extern "C" fn barswap_lease_node(
     number: usize,
     node: Option<&mut MaybeUninit<barswap_node>>,
 ) -> barswap_status {
-    report(|| {
+    give("node", node, || {
         let lease = lease_of(lease)?;
         let path = at(
             "number",
             number,
             &at("position", position, lease.dies())?.nodes,
         )?;
-        required("node", node)?.write(barswap_node {
+        Ok(barswap_node {
             path: fixed_string(&path.to_string_lossy()),
-        });
-        Ok(())
+        })
     })
 }
 
@@ -100,18 +93,17 @@ pub extern "C" fn barswap_lease_die(
     position: usize,
     die: Option<&mut MaybeUninit<barswap_die>>,
 ) -> barswap_status {
-    report(|| {
+    give("die", die, || {
         let lease = lease_of(lease)?;
         let found = at("position", position, lease.dies())?;
-        required("die", die)?.write(barswap_die {
+        Ok(barswap_die {
             index: found.index.0,
             base: found.base,
             size: found.size,
             pci_address: fixed_string(&found.address.to_string()),
             uuid: fixed_string(found.uuid.as_deref().unwrap_or_default()),
             reserved: [0; 8],
-        });
-        Ok(())
+        })
     })
 }
 

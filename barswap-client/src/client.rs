@@ -95,8 +95,7 @@ impl Client {
                 .try_into()
                 .unwrap_or(u64::MAX),
         );
-        self.call::<IgnoredAny>("Reserve", &Reserve { lease, limit_ms })
-            .map(drop)
+        self.call_unit("Reserve", &Reserve { lease, limit_ms })
     }
 
     /// Names the dies that this connection will want next, soonest first.

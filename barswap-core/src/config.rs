@@ -7,9 +7,10 @@ use std::time::Duration;
 use barswap_protocol::size::GIB;
 use barswap_protocol::{Backend, DieIndex, Range};
 use serde::{Deserialize, Serialize};
+use serde_with::{As, DisplayFromStr};
 
-use crate::file::{self, FileError, FormatError};
-use crate::machine::boards::{Board, Boards, MAX_DIES_PER_BOARD};
+use crate::file::{self, FileError, FormatError, require};
+use crate::machine::boards::{self, Board, Boards};
 
 /// Where the config is, unless another file is named.
 pub const DEFAULT_CONFIG: &str = "/etc/barswap/config.toml";
@@ -19,6 +20,9 @@ pub const ATTEMPT_FILE: &str = "/var/lib/barswap/attempt";
 const DEFAULT_RECALL_MS: u64 = 10_000;
 const DEFAULT_GROUP_MS: u64 = 100;
 const MAX_AVOIDED: usize = 256;
+
+/// People write a range as barswap prints it.
+pub(crate) type RangesAsText = As<Vec<DisplayFromStr>>;
 
 /// The keys of the config file.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -31,17 +35,15 @@ pub struct Config {
     /// Whether slots may lie outside the root windows that firmware declares.
     pub allow_undeclared_space: bool,
     /// Addresses that no die is given.
-    #[serde(skip_serializing_if = "Vec::is_empty", with = "ranges_as_text")]
+    #[serde(with = "RangesAsText")]
     pub avoid: Vec<Range>,
     /// Whether to page, unless the backend is `rescan`. It is an older name for `backend =
     /// "paging"`.
     pub allow_shared: bool,
     /// Whether to shrink the big BARs that the kernel could not place, on the boards that are known
     /// to allow it.
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub shrink: Option<bool>,
     /// The dies that are routed and bound from the start.
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub resident: Option<Resident>,
     /// This has no effect, but stored configs have it.
     slice_ms: Option<u64>,
@@ -56,25 +58,22 @@ pub struct Config {
     /// The kernel driver to bind for a lease, on boards that name none of their own.
     pub driver: Option<String>,
     /// A shell command that root runs for each die that has just got its driver.
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub after_bind: Option<String>,
     /// What barswap-runtime hands a container with dies to.
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub oci_runtime: Option<PathBuf>,
     /// Whether a container may ask for dies by its variables, which an image can set.
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub container_variables: Option<bool>,
     /// The boards that are added to the built-in table, or changed in it.
     #[serde(rename = "board")]
     pub boards: Vec<Board>,
 }
 
+/// The dies that the config keeps routed and bound.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(
     untagged,
     expecting = "resident is true, false or a list of die numbers, such as [0, 1]"
 )]
-/// The dies that the config keeps routed and bound.
 pub enum Resident {
     /// Every die, or none.
     All(bool),
@@ -105,27 +104,27 @@ impl Config {
             version: None,
             ..file::parse_toml(text)?
         };
-        if config
-            .recall_ms
-            .is_some_and(|ms| !(1..=3_600_000).contains(&ms))
-        {
-            return Err("recall_ms must be 1 to 3600000".into());
+        let is_recall_time = |ms| (1..=3_600_000).contains(&ms);
+        require(
+            config.recall_ms.is_none_or(is_recall_time),
+            "recall_ms must be 1 to 3600000",
+        )?;
+        require(
+            config.group_ms.is_none_or(|ms| ms <= 60_000),
+            "group_ms must be 0 to 60000",
+        )?;
+        if config.backend == Backend::Rescan {
+            require(
+                !config.has_residents(),
+                "resident dies need backend = \"direct\"",
+            )?;
+            require(!config.shrinks(), "shrink needs backend = \"direct\"")?;
+            require(config.avoid.is_empty(), "avoid needs backend = \"direct\"")?;
         }
-        if config.group_ms.is_some_and(|ms| ms > 60_000) {
-            return Err("group_ms must be 0 to 60000".into());
-        }
-        if config.has_residents() && config.backend == Backend::Rescan {
-            return Err("resident dies need backend = \"direct\"".into());
-        }
-        if config.shrinks() && config.backend == Backend::Rescan {
-            return Err("shrink needs backend = \"direct\"".into());
-        }
-        if !config.avoid.is_empty() && config.backend == Backend::Rescan {
-            return Err("avoid needs backend = \"direct\"".into());
-        }
-        if config.avoid.len() > MAX_AVOIDED {
-            return Err(format!("avoid has at most {MAX_AVOIDED} ranges").into());
-        }
+        require(
+            config.avoid.len() <= MAX_AVOIDED,
+            "avoid has at most 256 ranges",
+        )?;
         if let Some(range) = config.avoid.iter().find(|range| range.start() < 4 * GIB) {
             return Err(
                 format!("avoid takes addresses from 0x100000000 up, which {range} is not").into(),
@@ -137,13 +136,11 @@ impl Config {
             waiting,
             dies,
         } = config.quota();
-        if [connections, leases, waiting]
-            .into_iter()
-            .chain(dies)
-            .any(|most| most == 0)
-        {
-            return Err("a limit for each user must be 1 or more".into());
-        }
+        let mut limits = [connections, leases, waiting].into_iter().chain(dies);
+        require(
+            limits.all(|most| most > 0),
+            "a limit for each user must be 1 or more",
+        )?;
         // The name goes into sysfs paths, and to modprobe.
         let is_name = |name: &str| {
             name.starts_with(|c: char| c.is_ascii_lowercase())
@@ -162,23 +159,7 @@ impl Config {
             )
             .into());
         }
-        for (position, board) in config.boards.iter().enumerate() {
-            let id = board.id;
-            if config.boards[..position]
-                .iter()
-                .any(|earlier| earlier.id == id)
-            {
-                return Err(format!("board {id} is listed twice; keep one").into());
-            }
-            if !(1..=MAX_DIES_PER_BOARD).contains(&board.dies()) {
-                return Err(format!("board {id}: dies must be 1 to {MAX_DIES_PER_BOARD}").into());
-            }
-            if board.big_bar.is_some_and(|size| !size.0.is_power_of_two()) {
-                return Err(
-                    format!("board {id}: big_bar must be a power of two, such as 16GiB").into(),
-                );
-            }
-        }
+        boards::check(&config.boards)?;
         Ok(config)
     }
 
@@ -187,13 +168,9 @@ impl Config {
     /// # Errors
     /// If the file cannot be read, or as [`Config::parse`].
     pub fn load(path: Option<&Path>) -> Result<Self, FileError> {
-        match file::load(path.unwrap_or(Path::new(DEFAULT_CONFIG)), Self::parse) {
-            Err(FileError::Unreadable { source, .. })
-                if path.is_none() && source.kind() == std::io::ErrorKind::NotFound =>
-            {
-                Ok(Self::default())
-            }
-            result => result,
+        match path {
+            Some(path) => file::load(path, Self::parse),
+            None => file::load_or_default(DEFAULT_CONFIG.as_ref(), Self::parse),
         }
     }
 
@@ -259,24 +236,6 @@ impl Config {
     /// Returns the built-in boards, with the config's own on top.
     pub fn board_table(&self) -> Boards {
         Boards::with(&self.boards)
-    }
-}
-
-/// People write a range as barswap prints it.
-mod ranges_as_text {
-    use barswap_protocol::Range;
-    use serde::{Deserialize, Deserializer, Serializer, de};
-
-    pub fn serialize<S: Serializer>(ranges: &[Range], serializer: S) -> Result<S::Ok, S::Error> {
-        serializer.collect_seq(ranges.iter().map(Range::to_string))
-    }
-
-    pub fn deserialize<'de, D: Deserializer<'de>>(from: D) -> Result<Vec<Range>, D::Error> {
-        let texts = Vec::<String>::deserialize(from)?;
-        texts
-            .iter()
-            .map(|text| text.parse().map_err(de::Error::custom))
-            .collect()
     }
 }
 

@@ -1,7 +1,7 @@
 //! Reading the small files that people hand over: the config, rig files and snapshots.
 
 use std::fs::File;
-use std::io::{self, Read};
+use std::io::{self, ErrorKind, Read};
 use std::path::{Path, PathBuf};
 
 use barswap_protocol::size::{MIB, Size};
@@ -12,21 +12,10 @@ pub(crate) const MAX_SNAPSHOT_BYTES: u64 = 16 * MIB;
 pub(crate) const SNAPSHOT_FORMAT: &str = "barswap-snapshot";
 
 /// The text of a file breaks a rule of its format.
-#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error, derive_more::From)]
 #[error("{0}")]
+#[from(String, &str)]
 pub struct FormatError(String);
-
-impl From<String> for FormatError {
-    fn from(rule: String) -> Self {
-        Self(rule)
-    }
-}
-
-impl From<&str> for FormatError {
-    fn from(rule: &str) -> Self {
-        Self(rule.to_owned())
-    }
-}
 
 /// A file cannot be used.
 #[derive(Debug, thiserror::Error)]
@@ -76,6 +65,19 @@ pub fn load<T>(
     let text = String::from_utf8(bytes)
         .map_err(|_| invalid("not UTF-8 text; save it again as UTF-8".into()))?;
     parse(&text).map_err(invalid)
+}
+
+/// Does as [`load`] does, but gives the default where there is no such file.
+pub(crate) fn load_or_default<T: Default>(
+    path: &Path,
+    parse: impl FnOnce(&str) -> Result<T, FormatError>,
+) -> Result<T, FileError> {
+    match load(path, parse) {
+        Err(FileError::Unreadable { source, .. }) if source.kind() == ErrorKind::NotFound => {
+            Ok(T::default())
+        }
+        loaded => loaded,
+    }
 }
 
 /// Whether text is meant to be a snapshot, sound or not.

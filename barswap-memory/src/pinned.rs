@@ -1,13 +1,15 @@
 //! Host memory that is never paged out.
 
 use std::io;
-use std::ops::{Deref, DerefMut};
 
+use derive_more::{Deref, DerefMut};
 use memmap2::{Advice, MmapMut};
 
 /// Zeroed, page-aligned and page-locked memory. For a GPU to reach it by DMA, register it with the
 /// driver, as by `cuMemHostRegister`.
-#[derive(Debug)]
+#[derive(Debug, Deref, DerefMut)]
+#[deref(forward)]
+#[deref_mut(forward)]
 pub struct PinnedBuffer(MmapMut);
 
 impl PinnedBuffer {
@@ -21,19 +23,5 @@ impl PinnedBuffer {
         map.advise(Advice::DontFork)?;
         map.lock()?;
         Ok(Self(map))
-    }
-}
-
-impl Deref for PinnedBuffer {
-    type Target = [u8];
-
-    fn deref(&self) -> &[u8] {
-        &self.0
-    }
-}
-
-impl DerefMut for PinnedBuffer {
-    fn deref_mut(&mut self) -> &mut [u8] {
-        &mut self.0
     }
 }

@@ -23,6 +23,7 @@ pub enum Access {
 
 /// The parameters of `Acquire`. Without `spill`, exactly one of `card`, `dies` and `count` is
 /// given.
+#[serde_with::skip_serializing_none]
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Acquire {

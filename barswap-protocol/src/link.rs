@@ -1,14 +1,14 @@
 //! PCI Express link speeds.
 
-use std::fmt;
-
+use derive_more::Display;
 use serde::{Deserialize, Serialize};
 
 /// Transfers a second, in tenths of a GT/s, for generations 1 to 6.
 const RATES: [u16; 6] = [25, 50, 80, 160, 320, 640];
 
 /// A link's generation and number of lanes.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Display, Serialize, Deserialize)]
+#[display("Gen{generation} x{width}")]
 #[serde(deny_unknown_fields)]
 pub struct Link {
     /// The generation of PCI Express, from 1.
@@ -27,6 +27,11 @@ impl Link {
         (width > 0).then_some(Self { generation, width })
     }
 
+    /// Whether its generation is a known one, and it has lanes.
+    pub fn is_possible(self) -> bool {
+        (1..=RATES.len()).contains(&self.generation.into()) && self.width > 0
+    }
+
     /// Returns the bytes a second in one direction, after line coding.
     pub fn bandwidth(self) -> u64 {
         let rate = RATES
@@ -39,12 +44,6 @@ impl Link {
         } else {
             raw * 128 / 130
         }
-    }
-}
-
-impl fmt::Display for Link {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "Gen{} x{}", self.generation, self.width)
     }
 }
 

@@ -1,15 +1,29 @@
 //! Where a function sits, and what it is.
 
-use std::fmt;
+use std::path::Path;
 use std::str::FromStr;
 
-use serde::{Deserialize, Serialize};
+use derive_more::{Debug, Display};
+use serde_with::{DeserializeFromStr, SerializeDisplay};
 
 use crate::ParseError;
 
 /// A function's place on the bus, written `0000:0f:00.0`. The order is PCI order.
-#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
-#[serde(try_from = "String", into = "String")]
+#[derive(
+    Clone,
+    Copy,
+    PartialEq,
+    Eq,
+    PartialOrd,
+    Ord,
+    Hash,
+    Debug,
+    Display,
+    SerializeDisplay,
+    DeserializeFromStr,
+)]
+#[display("{domain:04x}:{bus:02x}:{device:02x}.{function}")]
+#[debug("{self}")]
 pub struct PciAddress {
     /// The segment, which is 0 on most machines.
     pub domain: u32,
@@ -22,6 +36,16 @@ pub struct PciAddress {
 }
 
 impl PciAddress {
+    /// Returns the device and function as one byte, as the kernel has them.
+    pub fn devfn(self) -> u8 {
+        self.device << 3 | self.function
+    }
+
+    /// Returns the function that a sysfs path ends in.
+    pub fn from_path(path: &Path) -> Option<Self> {
+        path.file_name()?.to_str()?.parse().ok()
+    }
+
     /// Whether both are functions of one device.
     pub fn same_device(self, other: Self) -> bool {
         Self {
@@ -32,8 +56,21 @@ impl PciAddress {
 }
 
 /// Vendor and device numbers, written `10de:102d`.
-#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
-#[serde(try_from = "String", into = "String")]
+#[derive(
+    Clone,
+    Copy,
+    PartialEq,
+    Eq,
+    PartialOrd,
+    Ord,
+    Hash,
+    Debug,
+    Display,
+    SerializeDisplay,
+    DeserializeFromStr,
+)]
+#[display("{vendor:04x}:{device:04x}")]
+#[debug("{self}")]
 pub struct PciId {
     /// The maker's number.
     pub vendor: u16,
@@ -102,48 +139,6 @@ impl FromStr for PciId {
         })
     }
 }
-
-impl fmt::Display for PciAddress {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(
-            f,
-            "{:04x}:{:02x}:{:02x}.{}",
-            self.domain, self.bus, self.device, self.function
-        )
-    }
-}
-
-impl fmt::Display for PciId {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{:04x}:{:04x}", self.vendor, self.device)
-    }
-}
-
-macro_rules! stored_as_text {
-    ($($name:ident),*) => {$(
-        impl TryFrom<String> for $name {
-            type Error = ParseError;
-
-            fn try_from(text: String) -> Result<Self, ParseError> {
-                text.parse()
-            }
-        }
-
-        impl From<$name> for String {
-            fn from(value: $name) -> Self {
-                value.to_string()
-            }
-        }
-
-        impl fmt::Debug for $name {
-            fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-                fmt::Display::fmt(self, f)
-            }
-        }
-    )*};
-}
-
-stored_as_text!(PciAddress, PciId);
 
 #[cfg(test)]
 mod tests {

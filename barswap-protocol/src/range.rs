@@ -1,14 +1,18 @@
 //! Ranges of physical addresses.
 
-use std::fmt;
 use std::str::FromStr;
 
+use derive_more::{Debug, Display};
 use serde::{Deserialize, Serialize};
 
 use crate::ParseError;
 
 /// A non-empty range of physical addresses.
-#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+#[derive(
+    Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Debug, Display, Serialize, Deserialize,
+)]
+#[display("{start:#x}-{last:#x}")]
+#[debug("{self}")]
 #[serde(try_from = "[u64; 2]", into = "[u64; 2]")]
 pub struct Range {
     start: u64,
@@ -182,18 +186,6 @@ impl FromStr for Range {
 impl From<Range> for [u64; 2] {
     fn from(range: Range) -> Self {
         [range.start, range.last]
-    }
-}
-
-impl fmt::Display for Range {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{:#x}-{:#x}", self.start, self.last)
-    }
-}
-
-impl fmt::Debug for Range {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        fmt::Display::fmt(self, f)
     }
 }
 

@@ -1,8 +1,8 @@
 //! The replies to every call but `Status`.
 
-use std::fmt;
 use std::path::PathBuf;
 
+use derive_more::Display;
 use serde::{Deserialize, Serialize};
 
 use crate::size::Size;
@@ -10,6 +10,7 @@ use crate::text::joined;
 use crate::{Access, DieIndex, Fault, FaultKind, LeaseId, PciAddress};
 
 /// The reply to `Acquire`.
+#[serde_with::skip_serializing_none]
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Grant {
     /// The new lease.
@@ -19,10 +20,8 @@ pub struct Grant {
     /// Its dies, in order.
     pub dies: Vec<GrantedDie>,
     /// How the windows map, if their descriptors come with the reply.
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub windows: Option<OpenedWindow>,
     /// How far the clearing is, in the replies that come before the grant itself.
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub clearing: Option<Clearing>,
 }
 
@@ -102,7 +101,8 @@ impl GrantedDie {
 }
 
 /// How much of another user's data has been cleared from a die.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Display, Serialize, Deserialize)]
+#[display("clearing another user's data from die {die}: {}% of {}", self.percent(), Size(*total))]
 pub struct Clearing {
     /// The die that is being cleared.
     pub die: DieIndex,
@@ -116,18 +116,6 @@ impl Clearing {
     /// Returns the share that is done, from 0 to 100.
     pub fn percent(self) -> u64 {
         self.done.saturating_mul(100) / self.total.max(1)
-    }
-}
-
-impl fmt::Display for Clearing {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let total = Size(self.total);
-        write!(
-            f,
-            "clearing another user's data from die {}: {}% of {total}",
-            self.die,
-            self.percent()
-        )
     }
 }
 

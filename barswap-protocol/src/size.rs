@@ -6,6 +6,7 @@ use std::str::FromStr;
 use serde::{Deserialize, Deserializer, Serialize};
 
 use crate::ParseError;
+use crate::text::decimal;
 
 /// The bytes in a kibibyte.
 pub const KIB: u64 = 1 << 10;
@@ -57,14 +58,7 @@ impl fmt::Display for Size {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match UNITS.iter().find(|(_, unit)| self.0 >= *unit) {
             None => write!(f, "{} B", self.0),
-            Some((name, unit)) => {
-                let exact = format!("{:.2}", self.0 as f64 / *unit as f64);
-                write!(
-                    f,
-                    "{} {name}",
-                    exact.trim_end_matches('0').trim_end_matches('.')
-                )
-            }
+            Some((name, unit)) => write!(f, "{} {name}", decimal(self.0 as f64 / *unit as f64)),
         }
     }
 }

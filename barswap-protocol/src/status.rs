@@ -1,7 +1,6 @@
 //! The reply to `Status`: slots, cards, leases and the queue at one moment.
 
-use std::fmt;
-
+use derive_more::Display;
 use serde::{Deserialize, Serialize};
 
 use crate::text::printable;
@@ -89,7 +88,8 @@ pub struct SlotStatus {
 }
 
 /// Addresses at which no die works.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Display, Serialize, Deserialize)]
+#[display("{range} is dead: {}", printable(evidence))]
 pub struct DeadRange {
     /// The addresses.
     pub range: Range,
@@ -97,12 +97,6 @@ pub struct DeadRange {
     pub sign: Sign,
     /// That failure, as a clause.
     pub evidence: String,
-}
-
-impl fmt::Display for DeadRange {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{} is dead: {}", self.range, printable(&self.evidence))
-    }
 }
 
 /// The kind of failure that showed a range to be dead.
@@ -164,7 +158,8 @@ pub struct DieStatus {
 }
 
 /// The process that made a request, by the kernel's account of the connection.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Display, Serialize, Deserialize)]
+#[display("{user} ({command}, pid {pid})")]
 pub struct Holder {
     /// Its user's number.
     pub uid: u32,
@@ -174,12 +169,6 @@ pub struct Holder {
     pub user: String,
     /// Its own name.
     pub command: String,
-}
-
-impl fmt::Display for Holder {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{} ({}, pid {})", self.user, self.command, self.pid)
-    }
 }
 
 /// Where a lease is in its life.

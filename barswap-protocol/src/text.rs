@@ -12,6 +12,12 @@ pub fn counted(count: usize, noun: &str) -> String {
     format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
 }
 
+/// Returns a number with up to two decimals, and no zeros at its end.
+pub fn decimal(number: f64) -> String {
+    let exact = format!("{number:.2}");
+    exact.trim_end_matches('0').trim_end_matches('.').to_owned()
+}
+
 /// Returns the items with `separator` between them.
 pub fn joined<T: Display>(items: impl IntoIterator<Item = T>, separator: &str) -> String {
     items

@@ -30,7 +30,7 @@ use crate::options::Options;
 /// EX_TEMPFAIL, after which the unit restarts the daemon. After 1 it does not.
 const START_AGAIN: u8 = 75;
 
-/// Returns the whole program.
+/// Runs the whole program.
 pub fn main() -> ExitCode {
     let options = Options::parse();
     if options.check_resident {

@@ -15,18 +15,12 @@ pub struct Abilities {
 
 impl Abilities {
     pub(super) fn of(backend: Backend) -> Self {
-        match backend {
-            Backend::Direct | Backend::Paging => Self {
-                chooses_slots: true,
-                keeps_idle_dies: true,
-                routes_many_leases: true,
-            },
-            // The kernel places a card whole, and takes it away whole.
-            Backend::Rescan => Self {
-                chooses_slots: false,
-                keeps_idle_dies: false,
-                routes_many_leases: false,
-            },
+        // In a rescan the kernel places a card whole, and takes it away whole.
+        let writes_registers = backend != Backend::Rescan;
+        Self {
+            chooses_slots: writes_registers,
+            keeps_idle_dies: writes_registers,
+            routes_many_leases: writes_registers,
         }
     }
 }

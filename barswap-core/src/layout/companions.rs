@@ -24,7 +24,7 @@ pub(super) fn of_die(machine: &Machine, die: &Die) -> Vec<(BarId, u64)> {
     companions
 }
 
-/// Returns the aligned room that companions of these sizes take together. `None` if there are none.
+/// Returns the aligned room that companions of these sizes take together, if there are any.
 pub(super) fn room_for(sizes: impl Iterator<Item = u64>) -> Option<u64> {
     sizes
         .reduce(u64::saturating_add)?

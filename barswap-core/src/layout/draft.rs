@@ -36,7 +36,8 @@ impl<'a> Draft<'a> {
         rules: Rules,
         dies: Vec<&'a Die>,
     ) -> Self {
-        let (fixed, low) = Default::default();
+        let fixed = BTreeMap::new();
+        let low = LowSpace::default();
         let avoided = avoided(machine, config);
         Self {
             machine,
@@ -253,13 +254,9 @@ impl<'a> Draft<'a> {
             let above = self.machine.ancestors(die.address);
             for bridge in above.filter(|bridge| bridge.parent.is_some() && !has_none) {
                 let own = bridge
-                    .bars
-                    .iter()
-                    .filter(|bar| !bar.goes_high() && bar.size.is_some());
-                bars.extend(own.map(|bar| BarId {
-                    device: bridge.address,
-                    index: bar.index,
-                }));
+                    .named_bars()
+                    .filter(|(_, bar)| !bar.goes_high() && bar.size.is_some());
+                bars.extend(own.map(|(id, _)| id));
             }
             bars
         };
@@ -282,7 +279,7 @@ impl<'a> Draft<'a> {
         let mut dies: Vec<_> = self.unfixed().collect();
         dies.retain(|die| (has_driver(die) || pages) && die.shrunk_from(self.machine).is_none());
         // One low companion lets a pair be live in two slots, so each card gets one first.
-        let is_by_card = self.config.allow_shared && self.rules < Rules::Fourth;
+        let is_by_card = self.config.allow_shared && self.rules < Rules::Third;
         dies.sort_by_key(|die| {
             let siblings = &self.inventory.card_of(die.index).dies;
             let later = siblings.iter().filter(|&&other| other > die.index);

@@ -139,7 +139,7 @@ pub enum LayoutError {
 
 /// Whether a die is free for barswap to write to, behind a bridge that is its alone.
 pub(crate) fn can_be_moved(machine: &Machine, die: &Die) -> bool {
-    !die.is_boot_display(machine) && die.driver(machine).is_none() && has_own_bridge(machine, die)
+    die.is_unowned(machine) && has_own_bridge(machine, die)
 }
 
 fn has_own_bridge(machine: &Machine, die: &Die) -> bool {

@@ -41,10 +41,8 @@ impl LowSpace {
                 || device.bridge.is_some() && device.claims().next().is_none()
         };
         let ports: Vec<_> = (machine.children(None))
-            .filter(|port| managed.contains(&port.address))
             .filter(|port| {
-                let mut devices = machine.devices.iter();
-                devices.all(|d| is_ours(d) || !machine.is_below(d.address, port.address))
+                managed.contains(&port.address) && machine.below(port.address).all(is_ours)
             })
             .collect();
         let mut packer = Packer::new(machine, tree, ports, rules);
@@ -152,11 +150,7 @@ impl<'a> Packer<'a> {
             if device.bridge.is_some() {
                 windows.push(Item::Window(device.address));
             }
-            for bar in &device.bars {
-                let id = BarId {
-                    device: device.address,
-                    index: bar.index,
-                };
+            for (id, bar) in device.named_bars() {
                 let stays_low = !bar.goes_high() && (bar.assigned || self.rules == Rules::First);
                 if stays_low || self.wished.contains(&id) {
                     bars.extend(bar.size.map(|size| (size.max(PAGE), id)));

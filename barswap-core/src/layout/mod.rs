@@ -85,7 +85,7 @@ pub(crate) struct Usable {
 }
 
 impl Usable {
-    /// Returns a die whose big BAR is always at `range`.
+    /// Describes a die whose big BAR is always at `range`.
     pub fn at(die: &Die, big_bar: BarId, range: Range) -> Self {
         let seats = vec![Seat {
             die: die.index,
@@ -127,6 +127,8 @@ pub struct Layout {
 }
 
 impl Layout {
+    /// Checks that barswapd could serve this layout.
+    ///
     /// # Errors
     /// If no die at all can be leased, the resident ones do not fit, or the backend cannot work.
     pub fn check_usable(&self) -> Result<(), LayoutError> {
@@ -191,7 +193,7 @@ impl Layout {
             .filter(|die| self.is_paged(die.index))
     }
 
-    /// `None` unless a die is paged.
+    /// Returns the table for the paging module, if any die is paged.
     pub fn page_table(&self) -> Option<&PageTable> {
         self.page_table.as_ref()
     }

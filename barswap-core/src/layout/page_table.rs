@@ -102,7 +102,7 @@ impl PageTable {
             .filter(|other| other.is_rival_of(bridge))
     }
 
-    /// Returns the bridges above a die, root first. Empty unless it is paged.
+    /// Returns the bridges above a die, root first. There are none unless it is paged.
     pub fn path(&self, die: DieIndex) -> Vec<&PagedBridge> {
         let nearest = self
             .bars

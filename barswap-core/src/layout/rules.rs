@@ -13,20 +13,19 @@ pub enum Rules {
     /// Firmware's prefetchable windows stay taken, and a missing register BAR goes unnoticed.
     #[default]
     First,
-    /// The lowest seats come first, whether or not firmware declares them.
+    /// The lowest seats come first, whether or not firmware declares them. `allow_shared` gives
+    /// whole cards their low companions first, and does not select paging.
     Second,
-    /// `allow_shared` gives whole cards their low companions first, and does not select paging.
+    /// Declared seats come first, and dies that do not fit at once may be paged.
     Third,
-    /// Dies that do not fit at once are paged if the config asks for that.
-    Fourth,
 }
 
 impl Rules {
     /// The rules for a new layout.
-    pub const LATEST: Self = Self::Fourth;
+    pub const LATEST: Self = Self::Third;
 }
 
 /// Whether dies that do not all fit at once are paged.
 pub(super) fn would_page(machine: &Machine, config: &Config, rules: Rules) -> bool {
-    config.pages() && rules >= Rules::Fourth && machine.paging_obstacle.is_none()
+    config.pages() && rules >= Rules::Third && machine.paging_obstacle.is_none()
 }

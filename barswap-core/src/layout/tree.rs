@@ -228,13 +228,14 @@ fn has_idle_window(machine: &Machine, inventory: &Inventory, device: &Device) ->
     let Some(window) = device.bridge.and_then(|bridge| bridge.prefetch) else {
         return false;
     };
-    let is_below = |address| machine.is_below(address, device.address);
-    !inventory.dies.iter().any(|die| is_below(die.address))
-        && !(machine
-            .devices
-            .iter()
-            .filter(|other| is_below(other.address)))
-        .any(|other| other.assigned_ranges().any(|range| range.overlaps(window)))
+    let mut used = machine
+        .below(device.address)
+        .flat_map(Device::assigned_ranges);
+    !inventory
+        .dies
+        .iter()
+        .any(|die| machine.is_below(die.address, device.address))
+        && !used.any(|range| range.overlaps(window))
 }
 
 /// Returns the addresses above RAM that reach the root bus of `port`.

@@ -75,7 +75,7 @@ impl Engine {
         Ok(())
     }
 
-    /// Also settles which dies a spill means.
+    /// Checks a request whole, and settles which dies a spill means.
     fn check_request(&self, request: &mut Request) -> Result<(), Refusal> {
         check_limit(request.limit)?;
         if let Some(id) = request.spill_of {

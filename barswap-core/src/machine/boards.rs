@@ -1,11 +1,15 @@
 //! The table of boards that barswap manages.
 
+use std::collections::BTreeSet;
+
 use barswap_protocol::PciId;
 use barswap_protocol::size::Size;
 use serde::{Deserialize, Serialize};
 
+use crate::file::{FormatError, require};
+
 /// The most dies that one board may have.
-pub(crate) const MAX_DIES_PER_BOARD: usize = 4;
+const MAX_DIES_PER_BOARD: usize = 4;
 
 /// A product that barswap knows.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -22,7 +26,6 @@ pub struct Board {
     pub driver: Option<String>,
     /// Whether to shrink it, whatever the config's `shrink` says. With `true`, the strap of any
     /// NVIDIA board is tried.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
     pub shrink: Option<bool>,
 }
 
@@ -43,6 +46,35 @@ impl Board {
     pub fn dies(&self) -> usize {
         self.dies.unwrap_or(1)
     }
+}
+
+/// Checks the `[[board]]` entries of one file.
+pub(crate) fn check(boards: &[Board]) -> Result<(), FormatError> {
+    let mut seen = BTreeSet::new();
+    for Board {
+        id, dies, big_bar, ..
+    } in boards
+    {
+        require(
+            seen.insert(id),
+            &format!("board {id} is listed twice; keep one"),
+        )?;
+        let is_power = big_bar.is_none_or(|size| size.0.is_power_of_two());
+        check_dies(dies.unwrap_or(1))
+            .and(require(
+                is_power,
+                "big_bar must be a power of two, such as 16GiB",
+            ))
+            .map_err(|problem| format!("board {id}: {problem}"))?;
+    }
+    Ok(())
+}
+
+pub(crate) fn check_dies(dies: usize) -> Result<(), FormatError> {
+    require(
+        (1..=MAX_DIES_PER_BOARD).contains(&dies),
+        "dies must be 1 to 4",
+    )
 }
 
 /// The built-in boards, and a config's on top.

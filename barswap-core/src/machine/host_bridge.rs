@@ -188,10 +188,7 @@ mod tests {
             (&[], Host::Unknown),
         ] {
             let mut report = Report::default();
-            for (address, id) in devices
-                .iter()
-                .filter_map(|indevice| indevice.split_once(' '))
-            {
+            for (address, id) in devices.iter().filter_map(|line| line.split_once(' ')) {
                 let device = Device::new(address.parse().unwrap(), id.parse().unwrap(), 0);
                 report.machine.devices.push(device);
             }

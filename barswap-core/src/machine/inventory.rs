@@ -55,17 +55,7 @@ impl Die {
 
     /// Returns the memory BARs of all its functions.
     pub fn bars<'a>(&'a self, machine: &'a Machine) -> impl Iterator<Item = (BarId, &'a Bar)> {
-        self.devices(machine).flat_map(|device| {
-            device.bars.iter().map(|bar| {
-                (
-                    BarId {
-                        device: device.address,
-                        index: bar.index,
-                    },
-                    bar,
-                )
-            })
-        })
+        self.devices(machine).flat_map(Device::named_bars)
     }
 
     /// Returns its largest prefetchable BAR. One of unknown size failed to fit, so it counts as
@@ -100,6 +90,11 @@ impl Die {
     pub fn driver<'a>(&'a self, machine: &'a Machine) -> Option<&'a str> {
         self.devices(machine)
             .find_map(|device| device.driver.as_deref())
+    }
+
+    /// Whether it has no driver and is not the boot display, so that barswap may write to it.
+    pub fn is_unowned(&self, machine: &Machine) -> bool {
+        self.driver(machine).is_none() && !self.is_boot_display(machine)
     }
 
     /// Whether firmware used it for the screen.

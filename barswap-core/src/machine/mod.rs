@@ -178,6 +178,19 @@ impl Device {
         }
     }
 
+    /// Returns its BARs, each with its id.
+    pub fn named_bars(&self) -> impl Iterator<Item = (BarId, &Bar)> {
+        self.bars.iter().map(|bar| {
+            (
+                BarId {
+                    device: self.address,
+                    index: bar.index,
+                },
+                bar,
+            )
+        })
+    }
+
     /// Returns the ranges that the kernel gave its BARs.
     pub fn assigned_ranges(&self) -> impl Iterator<Item = Range> {
         self.bars.iter().filter_map(Bar::assigned_range)
@@ -307,6 +320,13 @@ impl Machine {
             .any(|ancestor| ancestor.address == bridge)
     }
 
+    /// Returns the functions that lie anywhere below a bridge.
+    pub fn below(&self, bridge: PciAddress) -> impl Iterator<Item = &Device> {
+        self.devices
+            .iter()
+            .filter(move |device| self.is_below(device.address, bridge))
+    }
+
     /// Returns the functions directly below a bridge, or on the root buses for `None`.
     pub fn children(&self, parent: Option<PciAddress>) -> impl Iterator<Item = &Device> {
         self.devices
@@ -344,11 +364,7 @@ impl Machine {
         is_managed(device.address)
             && (device.bridge.is_none()
                 || !device.bars.iter().any(Bar::goes_high)
-                    && port().is_some_and(|port| {
-                        self.devices
-                            .iter()
-                            .all(|d| is_ours(d) || !self.is_below(d.address, port))
-                    }))
+                    && port().is_some_and(|port| self.below(port).all(is_ours)))
     }
 
     /// Returns the root bus above a function.

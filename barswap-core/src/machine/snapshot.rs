@@ -1,5 +1,6 @@
 //! A report saved as one JSON file, so that another machine can diagnose or simulate this one.
 
+use barswap_protocol::Link;
 use serde::{Deserialize, Serialize};
 
 use crate::file::FormatError;
@@ -186,9 +187,7 @@ fn validate_device(machine: &Machine, device: &Device) -> Result<(), FormatError
     )?;
     require(device.class >> 24 == 0, "a class has 24 bits")?;
     require(
-        device
-            .link
-            .is_none_or(|link| (1..=6).contains(&link.generation) && link.width > 0),
+        device.link.is_none_or(Link::is_possible),
         "a link needs a generation of 1 to 6 and a width",
     )?;
     let mut registers = 0u8;

@@ -1,8 +1,9 @@
 //! The first 64 bytes of config space, which hold everything that decides where an address goes.
 
 use std::collections::BTreeMap;
-use std::fmt;
 
+use barswap_protocol::Range;
+use derive_more::Display;
 use serde::{Deserialize, Serialize};
 
 use super::window::halves;
@@ -46,18 +47,15 @@ pub mod reg {
 pub type Registers = BTreeMap<PciAddress, Header>;
 
 /// One BAR of one function.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+#[derive(
+    Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Display, Serialize, Deserialize,
+)]
+#[display("BAR{index} of {device}")]
 pub struct BarId {
     /// The function.
     pub device: PciAddress,
     /// The place of the BAR among its registers.
     pub index: u8,
-}
-
-impl fmt::Display for BarId {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "BAR{} of {}", self.index, self.device)
-    }
 }
 
 /// A function's config header. Offsets are multiples of 4, below 64.
@@ -166,6 +164,13 @@ impl Header {
                 self.get(reg::PREFETCH_LIMIT_UPPER),
             ),
         }
+    }
+
+    /// Returns what a bridge's two windows cover, whether or not it decodes.
+    pub fn open_windows(&self) -> impl Iterator<Item = Range> + use<> {
+        [self.memory_window().range(), self.prefetch_window().range()]
+            .into_iter()
+            .flatten()
     }
 
     /// Sets a bridge's prefetchable window.

@@ -1,10 +1,10 @@
 //! The links of a rig that its PCI tree does not show. Only estimates use them.
 
 use std::collections::BTreeSet;
-use std::fmt;
 
 use barswap_protocol::Link;
 use barswap_protocol::text::counted;
+use derive_more::Display;
 use serde::Deserialize;
 
 use super::units::{Rate, Seconds};
@@ -80,10 +80,11 @@ pub struct Nic {
 }
 
 /// What a network speaks.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Display, Deserialize)]
 #[serde(try_from = "String")]
 pub enum Protocol {
     /// RDMA over Converged Ethernet.
+    #[display("RoCE")]
     Roce,
     /// InfiniBand.
     InfiniBand,
@@ -92,7 +93,7 @@ pub enum Protocol {
 }
 
 impl Nic {
-    /// Returns one port on the first socket.
+    /// Returns an Ethernet card with one port, on the first CPU socket.
     pub fn ethernet(rate: Rate) -> Self {
         Self {
             protocol: Protocol::Ethernet,
@@ -184,15 +185,5 @@ impl TryFrom<String> for Protocol {
         known
             .find(|protocol| text.eq_ignore_ascii_case(&protocol.to_string()))
             .ok_or_else(|| format!("{text:?} is not \"ethernet\", \"roce\" or \"infiniband\""))
-    }
-}
-
-impl fmt::Display for Protocol {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(match self {
-            Self::Roce => "RoCE",
-            Self::InfiniBand => "InfiniBand",
-            Self::Ethernet => "Ethernet",
-        })
     }
 }

@@ -19,14 +19,13 @@ pub use interconnect::{Interconnect, Nic, NvLink, NvSwitch, Protocol};
 use interconnect::{MAX_SOCKETS, check_socket};
 pub use units::{Rate, Seconds};
 
-use barswap_protocol::ParseError;
 use barswap_protocol::size::{GIB, MIB, Size};
 use barswap_protocol::text::{counted, joined, printable};
 use barswap_protocol::{DieIndex, Link, PciAddress, PciId, Range};
 
-use crate::config::Config;
+use crate::config::{Config, RangesAsText};
 use crate::file::{self, FileError, require};
-use crate::machine::boards::{Board, Boards, MAX_DIES_PER_BOARD};
+use crate::machine::boards::{self, Board, Boards, check_dies};
 use crate::machine::inventory::Inventory;
 use crate::machine::report::{Missing, Report};
 use crate::machine::{Machine, snapshot};
@@ -77,14 +76,14 @@ pub struct Rig {
     #[serde(default)]
     high_window: HighWindow,
     /// This and the next three are the lists of [`Faults`].
-    #[serde(default)]
-    dead: Vec<String>,
-    #[serde(default)]
-    hangs: Vec<String>,
-    #[serde(default)]
-    driver_fails: Vec<String>,
-    #[serde(default)]
-    driver_hangs: Vec<String>,
+    #[serde(default, with = "RangesAsText")]
+    dead: Vec<Range>,
+    #[serde(default, with = "RangesAsText")]
+    hangs: Vec<Range>,
+    #[serde(default, with = "RangesAsText")]
+    driver_fails: Vec<Range>,
+    #[serde(default, with = "RangesAsText")]
+    driver_hangs: Vec<Range>,
     /// The dies whose big BAR keeps its size, whatever is written to them.
     #[serde(default)]
     stuck: Vec<DieIndex>,
@@ -233,17 +232,9 @@ fn default_low_window() -> Size {
     Size(1280 * MIB)
 }
 
-fn check_dies(dies: usize) -> Result<(), FormatError> {
-    require(
-        (1..=MAX_DIES_PER_BOARD).contains(&dies),
-        "dies must be 1 to 4",
-    )
-}
-
 fn check_link(link: Option<Link>) -> Result<(), FormatError> {
-    let is_link = |link: Link| (1..=6).contains(&link.generation) && link.width > 0;
     require(
-        link.is_none_or(is_link),
+        link.is_none_or(Link::is_possible),
         "link needs a generation of 1 to 6 and a width",
     )
 }
@@ -372,11 +363,24 @@ impl Rig {
         };
         figures.check()?;
         rig.boards.retain(|board| boards.get(board.id).is_none());
+        let Self {
+            dead,
+            hangs,
+            driver_fails,
+            driver_hangs,
+            ..
+        } = rig;
+        let longest = dead
+            .len()
+            .max(hangs.len())
+            .max(driver_fails.len())
+            .max(driver_hangs.len());
+        require(longest <= MAX_RIG_DEVICES, "a list has at most 256 ranges")?;
         let faults = Faults {
-            dead: ranges(&rig.dead)?,
-            hangs: ranges(&rig.hangs)?,
-            driver_fails: ranges(&rig.driver_fails)?,
-            driver_hangs: ranges(&rig.driver_hangs)?,
+            dead,
+            hangs,
+            driver_fails,
+            driver_hangs,
         };
         let stuck = stuck_dies(&report.machine, &rig.stuck)?;
         let boards = rig.boards;
@@ -396,27 +400,16 @@ impl Rig {
             self.boards.len() <= MAX_RIG_DEVICES,
             "a rig has at most 256 boards",
         )?;
-        let mut seen = BTreeSet::new();
         for board in &mut self.boards {
             board.name = board.name.as_deref().map(printable);
-            let is_power = board.big_bar.is_none_or(|size| size.0.is_power_of_two());
-            require(seen.insert(board.id), "it is listed twice; keep one")
-                .and(require(
-                    board.driver.is_none(),
-                    "`driver` belongs in the config",
-                ))
+            require(board.driver.is_none(), "`driver` belongs in the config")
                 .and(require(
                     board.shrink.is_none(),
                     "`shrink` belongs in the config",
                 ))
-                .and(check_dies(board.dies()))
-                .and(require(
-                    is_power,
-                    "big_bar must be a power of two, such as 16GiB",
-                ))
                 .map_err(|problem| format!("board {}: {problem}", board.id))?;
         }
-        Ok(())
+        boards::check(&self.boards)
     }
 
     /// Checks what firmware needs, and gives each card its board's defaults.
@@ -480,15 +473,6 @@ impl Rig {
         }
         Ok(())
     }
-}
-
-fn ranges(texts: &[String]) -> Result<Vec<Range>, FormatError> {
-    require(
-        texts.len() <= MAX_RIG_DEVICES,
-        "a list has at most 256 ranges",
-    )?;
-    let ranges: Result<_, ParseError> = texts.iter().map(|text| text.parse()).collect();
-    ranges.map_err(|error| error.to_string().into())
 }
 
 /// Returns the addresses of the dies that have these numbers.

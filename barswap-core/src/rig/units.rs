@@ -1,17 +1,20 @@
 //! Rates and times as people write them. Rates are decimal, unlike sizes.
 
-use std::fmt;
 use std::str::FromStr;
 
+use barswap_protocol::text::decimal;
+use derive_more::Display;
 use serde::de::Error;
 use serde::{Deserialize, Deserializer};
 
 /// Bytes a second, one way. It reads `0.4GB/s`, `985 MB/s`, `200Gb/s` and `200 Gbps`.
-#[derive(Clone, Copy, Debug, PartialEq, PartialOrd)]
+#[derive(Clone, Copy, Debug, PartialEq, PartialOrd, Display)]
+#[display("{}", scaled(*_0, [("TB/s", 1e12), ("GB/s", 1e9), ("MB/s", 1e6), ("kB/s", 1e3)]))]
 pub struct Rate(pub f64);
 
 /// A time. It reads `0.8ms`, `2 us` and `500ns`.
-#[derive(Clone, Copy, Debug, PartialEq, PartialOrd)]
+#[derive(Clone, Copy, Debug, PartialEq, PartialOrd, Display)]
+#[display("{}", scaled(*_0, [("s", 1.0), ("ms", 1e-3), ("us", 1e-6), ("ns", 1e-9)]))]
 pub struct Seconds(pub f64);
 
 fn number_and_unit(text: &str) -> Option<(f64, &str)> {
@@ -19,18 +22,13 @@ fn number_and_unit(text: &str) -> Option<(f64, &str)> {
     Some((number.trim().parse().ok()?, unit.trim()))
 }
 
-/// Writes up to two decimals of the largest unit that the value reaches.
-fn write_scaled(f: &mut fmt::Formatter<'_>, value: f64, units: [(&str, f64); 4]) -> fmt::Result {
+/// Returns a value in the largest unit that it reaches.
+fn scaled(value: f64, units: [(&str, f64); 4]) -> String {
     let (name, unit) = units
         .into_iter()
         .find(|&(_, unit)| value >= unit)
         .unwrap_or(units[3]);
-    let exact = format!("{:.2}", value / unit);
-    write!(
-        f,
-        "{} {name}",
-        exact.trim_end_matches('0').trim_end_matches('.')
-    )
+    format!("{} {name}", decimal(value / unit))
 }
 
 impl FromStr for Rate {
@@ -120,24 +118,4 @@ fn from_text<'de, D: Deserializer<'de>, T: FromStr<Err = String>>(
 ) -> Result<T, D::Error> {
     let text = String::deserialize(deserializer).map_err(|_| D::Error::custom(if_not_text))?;
     text.parse().map_err(D::Error::custom)
-}
-
-impl fmt::Display for Rate {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write_scaled(
-            f,
-            self.0,
-            [("TB/s", 1e12), ("GB/s", 1e9), ("MB/s", 1e6), ("kB/s", 1e3)],
-        )
-    }
-}
-
-impl fmt::Display for Seconds {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write_scaled(
-            f,
-            self.0,
-            [("s", 1.0), ("ms", 1e-3), ("us", 1e-6), ("ns", 1e-9)],
-        )
-    }
 }

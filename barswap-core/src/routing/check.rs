@@ -11,7 +11,7 @@ use std::collections::{BTreeMap, BTreeSet};
 pub use super::violation::Violation;
 use barswap_protocol::{PciAddress, Range};
 
-use crate::machine::Machine;
+use crate::machine::{Device, Machine};
 use crate::pci::{BarId, Header, Registers};
 use crate::routing::bus::{Bus, BusError, Controls, Register, read_headers};
 use crate::routing::decode::{Reach, reachable};
@@ -31,7 +31,8 @@ pub struct Checked<B> {
 }
 
 impl<B: Bus> Checked<B> {
-    /// `original` holds every function that may be written, as it was before the first write.
+    /// Begins to check. `original` holds every function that may be written, as it was before the
+    /// first write.
     ///
     /// # Errors
     /// If the registers cannot be read.
@@ -39,17 +40,8 @@ impl<B: Bus> Checked<B> {
         let managed: BTreeSet<_> = original.keys().copied().collect();
         let neighbours = (machine.devices.iter())
             .filter(|device| !machine.may_move(device, |other| managed.contains(&other)))
-            .flat_map(|device| {
-                device.bars.iter().filter_map(|bar| {
-                    Some((
-                        BarId {
-                            device: device.address,
-                            index: bar.index,
-                        },
-                        bar.assigned_range()?,
-                    ))
-                })
-            })
+            .flat_map(Device::named_bars)
+            .filter_map(|(id, bar)| Some((id, bar.assigned_range()?)))
             .collect();
         let leased = Vec::new();
         let inherited = Vec::new();
@@ -145,11 +137,7 @@ impl<B: Bus> Checked<B> {
             let siblings = on_bus
                 .entry(machine.device(bridge).map(|d| d.parent))
                 .or_default();
-            let windows = [
-                header.memory_window().range(),
-                header.prefetch_window().range(),
-            ];
-            for window in windows.into_iter().flatten() {
+            for window in header.open_windows() {
                 for &(first, other) in siblings.iter() {
                     found.extend(window.intersection(other).map(|addresses| {
                         Violation::SiblingsOverlap {

@@ -14,7 +14,7 @@ use crate::pci::{BarId, Registers};
 pub struct Reach {
     pub bar: BarId,
     pub addresses: Range,
-    /// Where the BAR starts. Lower than `addresses` if a window cuts off its start.
+    /// Where the BAR starts, which is lower than `addresses` if a window cuts off its start.
     pub(crate) bar_start: u64,
 }
 
@@ -33,28 +33,20 @@ pub(crate) fn reachable(machine: &Machine, registers: &Registers) -> Vec<Reach> 
             let Some(header) = header.filter(|h| h.get(0) != u32::MAX && h.decodes()) else {
                 continue;
             };
-            for bar in &device.bars {
+            for (id, bar) in device.named_bars() {
                 let bar_start = header.bar_address(bar.index);
                 let range = bar.size.and_then(|size| Range::sized(bar_start, size));
-                let bar = BarId {
-                    device: device.address,
-                    index: bar.index,
-                };
                 let addresses = range.and_then(|range| range.intersection(arriving));
                 reaches.extend(addresses.map(|addresses| Reach {
-                    bar,
+                    bar: id,
                     addresses,
                     bar_start,
                 }));
             }
             if header.is_bridge() {
-                let windows = [
-                    header.memory_window().range(),
-                    header.prefetch_window().range(),
-                ];
-                let passed = windows
-                    .into_iter()
-                    .filter_map(|w| w?.intersection(arriving));
+                let passed = header
+                    .open_windows()
+                    .filter_map(|window| window.intersection(arriving));
                 arrivals.extend(passed.map(|range| (Some(device.address), range)));
             }
         }

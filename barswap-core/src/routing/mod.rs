@@ -40,7 +40,7 @@ pub fn plan_all(bus: &mut dyn Bus, layout: &Layout, seating: &Seating) -> Result
 /// where the kernel had it, but nothing uses it yet, so its windows may close on the way.
 ///
 /// # Errors
-/// The same.
+/// As [`plan_all`].
 pub fn plan_start(
     bus: &mut dyn Bus,
     layout: &Layout,
@@ -226,15 +226,7 @@ pub fn is_routed(bus: &mut dyn Bus, layout: &Layout, seat: &Seat) -> bool {
             .filter(|header| *header != Header::ABSENT && header.decodes())
     };
     let forwards = |bridge: Header| {
-        let windows = [
-            bridge.prefetch_window().range(),
-            bridge.memory_window().range(),
-        ];
-        layout.is_paged(seat.die)
-            || windows
-                .into_iter()
-                .flatten()
-                .any(|range| range.covers(window))
+        layout.is_paged(seat.die) || bridge.open_windows().any(|open| open.covers(window))
     };
     header(bar.device)
         .is_some_and(|die| die.bar_address(bar.index) == layout.real_address(bar, window))
@@ -379,15 +371,12 @@ fn read_present(
     let mut headers = Registers::new();
     for device in devices {
         let header = bus.header(device)?;
-        if is_present(machine, device, &header) {
+        if machine
+            .device(device)
+            .is_some_and(|known| known.id.register() == header.get(reg::ID))
+        {
             headers.insert(device, header);
         }
     }
     Ok(headers)
-}
-
-fn is_present(machine: &Machine, address: PciAddress, header: &Header) -> bool {
-    machine
-        .device(address)
-        .is_some_and(|device| device.id.register() == header.get(reg::ID))
 }

@@ -5,7 +5,8 @@ use barswap_protocol::{DieIndex, Route, RouteKind};
 use crate::layout::{Layout, Seat};
 use crate::routing::bus::{Bus, BusError};
 
-/// `seat` gives the place of a die that the caller holds, and that is routed.
+/// Returns how data can go between two dies. `seat` gives the place of a die that the caller holds,
+/// and that is routed.
 ///
 /// # Errors
 /// If the registers cannot be read.
@@ -64,16 +65,7 @@ pub fn route(
         }
         for bridge in machine.ancestors(bar.device) {
             let header = bus.header(bridge.address)?;
-            let windows = [
-                header.prefetch_window().range(),
-                header.memory_window().range(),
-            ];
-            if !header.decodes()
-                || !windows
-                    .into_iter()
-                    .flatten()
-                    .any(|open| open.covers(window))
-            {
+            if !header.decodes() || !header.open_windows().any(|open| open.covers(window)) {
                 return relay(format!(
                     "bridge {} does not forward {window}",
                     bridge.address

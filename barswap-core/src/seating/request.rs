@@ -1,20 +1,22 @@
 //! Which dies a client wants, and what else bears on their seats.
 
-use std::fmt;
-
 use barswap_protocol::text::{counted, named};
 use barswap_protocol::{Access, CardIndex, DieIndex, SlotIndex};
+use derive_more::Display;
 
 use crate::layout::Layout;
 
 /// A way of naming some dies.
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Display)]
 pub enum DieSelector {
     /// Every die of a card.
+    #[display("card {_0}")]
     Card(CardIndex),
     /// Just these dies.
+    #[display("{}", named("die", _0))]
     Dies(Vec<DieIndex>),
     /// This many dies, on as few cards as the machine allows.
+    #[display("any {}", counted(*_0, "die"))]
     Count(usize),
 }
 
@@ -69,16 +71,6 @@ impl DieSelector {
         match self {
             Self::Count(count) => *count,
             _ => self.named(layout).len(),
-        }
-    }
-}
-
-impl fmt::Display for DieSelector {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self {
-            Self::Card(card) => write!(f, "card {card}"),
-            Self::Dies(dies) => f.write_str(&named("die", dies)),
-            Self::Count(count) => write!(f, "any {}", counted(*count, "die")),
         }
     }
 }

@@ -21,7 +21,8 @@ pub fn ports_to_rescan(machine: &Machine) -> Vec<PciAddress> {
         dies.any(|(die, _)| die.same_device(device.address))
     };
     let leads_only_to_them = |port: &&Device| {
-        let mut endpoints = below(machine, port.address)
+        let mut endpoints = machine
+            .below(port.address)
             .filter(|device| device.bridge.is_none())
             .peekable();
         endpoints.peek().is_some() && endpoints.all(is_shrunk)
@@ -43,13 +44,6 @@ pub fn ports_to_rescan(machine: &Machine) -> Vec<PciAddress> {
     ports.into_iter().map(|port| port.address).collect()
 }
 
-fn below(machine: &Machine, port: PciAddress) -> impl Iterator<Item = &Device> {
-    machine
-        .devices
-        .iter()
-        .filter(move |device| machine.is_below(device.address, port))
-}
-
 /// Returns where the kernel would put one of a port's windows. Up to Linux 6.12 at least, it rounds
 /// each window up to a multiple of half the largest BAR in it, and aligns it so.
 fn find_room(
@@ -65,11 +59,12 @@ fn find_room(
             .filter(|bar| bar.goes_high() == is_prefetchable);
         bars.filter_map(|bar| bar.size).collect()
     };
-    let step = (below(machine, port.address).flat_map(sizes).max()? / 2).max(MIB);
+    let step = (machine.below(port.address).flat_map(sizes).max()? / 2).max(MIB);
     let rounded = |device| sizes(device).iter().sum::<u64>().next_multiple_of(step);
-    let size = below(machine, port.address).map(rounded).sum();
+    let size = machine.below(port.address).map(rounded).sum();
 
-    let mut bridges = below(machine, port.address)
+    let mut bridges = machine
+        .below(port.address)
         .chain([port])
         .filter_map(|device| device.bridge);
     let may_go_high = is_prefetchable && bridges.all(|bridge| bridge.wide_prefetch);
@@ -96,7 +91,7 @@ fn find_room(
     })
 }
 
-/// `registers`, with all that is at or below `ports` made ready for a rescan.
+/// Returns `registers`, with all that is at or below `ports` made ready for a rescan.
 ///
 /// The kernel never asks for less than a window holds when it finds it, so each is closed. A BAR
 /// that it cannot place keeps its old address, which may become another's, so no die decodes.

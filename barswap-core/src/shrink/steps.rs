@@ -112,7 +112,7 @@ fn put_back(bus: &mut dyn Controls, control: &Control) -> Result<(), ShrinkError
 }
 
 impl Record {
-    /// `registers` with each shrunk BAR at an address that suits both of its sizes.
+    /// Returns `registers` with each shrunk BAR at an address that suits both of its sizes.
     pub fn with_bars_parked(&self, machine: &Machine, registers: &Registers) -> Registers {
         let mut parked = registers.clone();
         for Control { bar, .. } in &self.controls {

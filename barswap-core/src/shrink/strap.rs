@@ -77,7 +77,7 @@ impl StrapLayout {
         }
     }
 
-    /// The layout by which these registers give the size that the BAR really has.
+    /// Returns the layout by which these registers give the size that the BAR really has.
     pub(crate) fn predicting(board: PciId, straps: [u32; 2], size: u64) -> Option<Self> {
         let other = (!is_proven(board)).then_some(Self::OneField);
         let mut layouts = [Self::usual_for(board)].into_iter().chain(other);
@@ -92,14 +92,14 @@ impl StrapLayout {
         }
     }
 
-    /// The size of BAR1 that these registers set.
+    /// Returns the size of BAR1 that these registers set.
     pub fn size(self, [first, second]: [u32; 2]) -> u64 {
         let [first_mask, second_mask] = self.masks();
         LEAST_BAR << (((first & first_mask) >> 14) + ((second & second_mask) >> 20))
     }
 
-    /// The registers with their fields set for the nearest size that they can give. The first field
-    /// is raised or lowered only as far as it must be.
+    /// Returns the registers with their fields set for the nearest size that they can give. The
+    /// first field is raised or lowered only as far as it must be.
     pub(crate) fn with_size(self, [first, second]: [u32; 2], size: u64) -> [u32; 2] {
         let [first_mask, second_mask] = self.masks();
         let most_first = first_mask >> 14;
@@ -117,7 +117,7 @@ impl StrapLayout {
         ]
     }
 
-    /// The registers of a shrunk die.
+    /// Returns the registers of a shrunk die.
     pub(super) fn shrunk(self, straps: [u32; 2]) -> [u32; 2] {
         let small = self.with_size(straps, SMALL_BAR);
         [0, 1].map(|i| {

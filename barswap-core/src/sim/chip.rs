@@ -32,7 +32,7 @@ pub(super) struct Chip {
 }
 
 impl Chip {
-    /// `None` for a function that has neither NVIDIA's registers nor a resizable BAR.
+    /// Returns the chip of a function that has NVIDIA's registers or a resizable BAR.
     pub fn of(device: &Device, resizable: Option<&ResizableBar>) -> Option<Self> {
         let size_of = |index| device.bars.iter().find(|bar| bar.index == index)?.size;
         let has_straps = device.id.vendor == PciId::NVIDIA && size_of(0) >= Some(16 * MIB);

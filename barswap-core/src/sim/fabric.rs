@@ -42,12 +42,12 @@ pub struct Fabric {
 }
 
 impl Fabric {
-    /// Returns the machine with its registers as described.
+    /// Simulates a machine, with its registers as it describes them.
     pub fn new(machine: Machine) -> Self {
         Self::with_resizable(machine, &[])
     }
 
-    /// Returns the machine, where these BARs have the Resizable BAR capability.
+    /// Simulates a machine on which these BARs have the Resizable BAR capability.
     pub fn with_resizable(machine: Machine, resizable: &[ResizableBar]) -> Self {
         let registers = machine
             .devices
@@ -78,7 +78,7 @@ impl Fabric {
         Ok(Self::of(&description))
     }
 
-    /// Returns a rig, with its faults.
+    /// Simulates a rig, with its faults.
     pub fn of(rig: &Description) -> Self {
         let mut fabric =
             Self::with_resizable(rig.report.machine.clone(), &rig.report.facts.resizable);

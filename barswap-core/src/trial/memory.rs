@@ -1,7 +1,6 @@
 //! What one boot's trials leave for the next.
 
 use std::collections::BTreeSet;
-use std::io::ErrorKind;
 use std::path::Path;
 
 use barswap_protocol::{DeadRange, PciAddress, Range, Sign};
@@ -44,12 +43,7 @@ impl Memory {
     /// # Errors
     /// If the file is damaged, or of another version.
     pub fn load(path: &Path) -> Result<Self, FileError> {
-        match file::load(path, Self::parse) {
-            Err(FileError::Unreadable { source, .. }) if source.kind() == ErrorKind::NotFound => {
-                Ok(Self::default())
-            }
-            loaded => loaded,
-        }
+        file::load_or_default(path, Self::parse)
     }
 
     fn parse(text: &str) -> Result<Self, FormatError> {

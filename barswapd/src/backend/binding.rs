@@ -84,11 +84,6 @@ pub fn bound_residents(host: &dyn Host, layout: &Layout) -> Vec<Binding> {
     bound.map(whole).collect()
 }
 
-/// `None` unless the die is to have a driver.
-pub fn for_driver(host: &dyn Host, layout: &Layout, die: DieIndex) -> Option<Binding> {
-    binding(host, layout, die, Access::Driver)
-}
-
 fn bindings(host: &dyn Host, layout: &Layout, lease: &Lease) -> Vec<Binding> {
     lease
         .dies()
@@ -96,8 +91,13 @@ fn bindings(host: &dyn Host, layout: &Layout, lease: &Lease) -> Vec<Binding> {
         .collect()
 }
 
-/// `None` unless the die has, or is to have, a driver.
-fn binding(host: &dyn Host, layout: &Layout, index: DieIndex, access: Access) -> Option<Binding> {
+/// Returns the binding of a die that has, or is to have, a driver.
+pub fn binding(
+    host: &dyn Host,
+    layout: &Layout,
+    index: DieIndex,
+    access: Access,
+) -> Option<Binding> {
     let die = layout.inventory().die(index);
     let board = layout.inventory().card_of(index).board.id;
     let is_resident = layout.is_resident(index);

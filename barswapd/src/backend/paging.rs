@@ -69,8 +69,8 @@ impl Session {
     pub fn complete_status(&self, status: &mut Status) {
         status.simulated = self.found.simulated;
         status.module = self.host().has_module();
-        status.counters.config_writes = self.hardware.writes();
-        status.counters.repairs = self.hardware.repairs();
+        status.counters.config_writes = self.hardware.writes;
+        status.counters.repairs = self.hardware.repairs;
         let Some((table, paging)) = self.found.page_table.as_ref().zip(status.paging.as_mut())
         else {
             return;

@@ -185,7 +185,7 @@ impl Session {
     pub(super) fn wait_for(&self, task: Task, limit: Duration, what: &str) -> Result<Report> {
         let more_time = (limit + START_MARGIN).as_micros().try_into()?;
         sd_notify::notify(&[NotifyState::ExtendTimeoutUsec(more_time)])?;
-        let helper = helper::start(self.state_file(HELPER_LOCK), task, Vec::new())?;
+        let helper = helper::start(self.state_dir.join(HELPER_LOCK), task, Vec::new())?;
         match helper.receive(Some(limit))? {
             Some((Report::Failed(problem) | Report::Blocked(problem), _)) => bail!(problem),
             Some((report, _)) => Ok(report),
@@ -196,12 +196,8 @@ impl Session {
         }
     }
 
-    fn state_file(&self, name: &str) -> PathBuf {
-        self.state_dir.join(name)
-    }
-
     pub fn clearing_lock(&self) -> PathBuf {
-        self.state_file(CLEARING_LOCK)
+        self.state_dir.join(CLEARING_LOCK)
     }
 
     pub fn open_ledger(&self) -> Result<LedgerFile> {
@@ -209,7 +205,7 @@ impl Session {
     }
 
     pub fn lease_file(&self, lease: LeaseId, kind: &str) -> PathBuf {
-        self.state_file(&format!("lease-{lease}.{kind}"))
+        self.state_dir.join(format!("lease-{lease}.{kind}"))
     }
 
     /// Lays the machine out, and holds the devices that it will swap. It parks none yet.
@@ -286,7 +282,7 @@ impl Session {
         let machine = &self.found.machine;
         let inventory = Inventory::of(machine, &self.found.config.board_table());
         let functions: BTreeSet<_> = (inventory.dies.iter())
-            .filter(|die| die.driver(machine).is_none() && !die.is_boot_display(machine))
+            .filter(|die| die.is_unowned(machine))
             .filter(|die| die.bars(machine).any(|(_, bar)| bar.size.is_none()))
             .flat_map(|die| die.functions.iter().copied())
             .collect();
@@ -409,17 +405,7 @@ fn untouched(host: &dyn Host, simulated: bool, config: &Config) -> Result<Found>
         simulated,
         config: config.clone(),
         machine: host.machine()?,
-        registers: BTreeMap::new(),
-        settings: Vec::new(),
         rules: Rules::LATEST,
-        is_complete: false,
-        shrinking: Default::default(),
-        rescanned: Vec::new(),
-        is_rescanning: false,
-        findings: Findings::default(),
-        is_trying_driver: false,
-        never_started: BTreeMap::new(),
-        page_table: None,
-        paging_obstacle: None,
+        ..Found::default()
     })
 }

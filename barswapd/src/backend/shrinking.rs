@@ -97,12 +97,8 @@ impl Session {
         self.hardware
             .carry_out(|bus| routing::plan_restore(bus, machine, &closed))?;
 
-        let dies = machine.devices.iter().filter(|device| {
-            device.bridge.is_none()
-                && ports
-                    .iter()
-                    .any(|&port| machine.is_below(device.address, port))
-        });
+        let behind = ports.iter().flat_map(|&port| machine.below(port));
+        let dies = behind.filter(|device| device.bridge.is_none());
         let functions = dies.map(|die| (die.address, die.id)).collect();
         // The kernel is about to rewrite the bridges, which is no cause for a warning.
         self.hardware.drift = Drift::default();

@@ -15,7 +15,7 @@ use nix::sys::socket::{self, AddressFamily, MsgFlags, SockFlag, SockType, UnixAd
 use crate::backend::Session;
 
 fn is_from_shared_mode(session: &Session) -> bool {
-    session.found.config.allow_shared && session.found.rules < Rules::Fourth
+    session.found.config.allow_shared && session.found.rules < Rules::Third
 }
 
 /// Only the hardware knows whose turn it was.

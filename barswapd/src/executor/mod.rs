@@ -204,6 +204,6 @@ impl Service {
 
 impl AsFd for Service {
     fn as_fd(&self) -> BorrowedFd<'_> {
-        self.executor.watcher.as_fd()
+        self.executor.watcher.epoll.0.as_fd()
     }
 }

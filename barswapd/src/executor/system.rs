@@ -135,7 +135,7 @@ impl SystemExecutor {
         holdings.may_have_lock = true;
         // The last close of a VFIO device resets it, which takes too long to do here.
         let channel = helper::start(lock, task, std::mem::take(&mut holdings.vfio_devices))?;
-        self.watcher.watch(id, Source::Helper, &channel)?;
+        self.watcher.watch(id, Source::Helper, &channel.0)?;
         self.holdings_of(id).helper = Some(role(channel));
         Ok(Progress::UnderWay)
     }

@@ -1,7 +1,7 @@
 //! Waiting for helpers, jobs and the kernel, on one descriptor.
 
 use std::collections::BTreeSet;
-use std::os::fd::{AsFd, BorrowedFd};
+use std::os::fd::AsFd;
 use std::time::Duration;
 
 use anyhow::Result;
@@ -31,7 +31,7 @@ pub enum Source {
 }
 
 pub struct Watcher {
-    epoll: Epoll,
+    pub epoll: Epoll,
     /// The jobs that no descriptor tells of, and when to look at them next.
     polled_jobs: BTreeSet<LeaseId>,
     poll_at: Option<Duration>,
@@ -140,11 +140,5 @@ impl Watcher {
             self.poll_at = (!self.polled_jobs.is_empty()).then_some(now + JOB_POLL);
         }
         std::mem::take(&mut self.pending)
-    }
-}
-
-impl AsFd for Watcher {
-    fn as_fd(&self) -> BorrowedFd<'_> {
-        self.epoll.0.as_fd()
     }
 }

@@ -13,7 +13,7 @@ use barswap_protocol::PciAddress;
 use crate::backend::host::{Host, Live};
 use crate::journal::attempt;
 use crate::linux::drivers::rescan;
-use crate::linux::setting::{Attribute, NO_DRIVER, Setting};
+use crate::linux::setting::{Attribute, Setting};
 
 /// Prints a udev property if `event` is for a die.
 pub fn hold_drivers(config: &Config, event: Option<PciAddress>) -> Result<()> {
@@ -48,21 +48,13 @@ pub fn hold_drivers(config: &Config, event: Option<PciAddress>) -> Result<()> {
         // A die without its BARs is no use to a driver even if it has no slot yet: the owner may
         // be about to mend the config.
         let held = layout.inventory().dies.iter().filter(|die| {
-            layout.is_managed(die.index)
-                || !die.has_its_bars(machine)
-                    && die.driver(machine).is_none()
-                    && !die.is_boot_display(machine)
+            layout.is_managed(die.index) || !die.has_its_bars(machine) && die.is_unowned(machine)
         });
         for device in held
             .flat_map(|die| die.functions.iter().copied())
             .filter(is_open)
         {
-            let value = NO_DRIVER.to_owned();
-            live.set(&Setting {
-                device,
-                attribute: Attribute::DriverOverride,
-                value,
-            })?;
+            live.set(&Setting::held(device, Attribute::DriverOverride))?;
         }
     }
     if event.is_some_and(|device| functions.contains(&device)) {

@@ -38,7 +38,7 @@ const FOUND: &str = "found.json";
 const LEASES: &str = "leases.json";
 
 /// The machine before barswap's first write. It is on disk for as long as anything differs.
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Found {
     pub simulated: bool,
     /// With `machine`, this gives the layout that the leases refer to.
@@ -70,11 +70,9 @@ pub struct Found {
     /// The dies that their driver has started nowhere, and what it said.
     #[serde(default)]
     pub never_started: BTreeMap<PciAddress, String>,
-    /// There while the paging module may have it.
-    #[serde(default)]
+    /// The table, for as long as the paging module may have it.
     pub page_table: Option<PageTable>,
     /// Why the dies are not paged, though the config asks for that.
-    #[serde(default)]
     pub paging_obstacle: Option<String>,
 }
 
@@ -96,7 +94,7 @@ impl Found {
         Layout::of_registers(&self.shrunk_machine(), &self.config)
     }
 
-    /// Returns where every die has its BARs, the daemon runs without holding any device.
+    /// Whether any real device is held. Where every die has its BARs, the daemon holds none.
     pub fn holds_hardware(&self) -> bool {
         !(self.simulated || self.registers.is_empty() && self.settings.is_empty())
     }

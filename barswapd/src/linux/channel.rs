@@ -1,6 +1,6 @@
 //! Whole messages, with descriptors, between the daemon and one of its helpers.
 
-use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
+use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 use std::os::unix::process::CommandExt;
 use std::process::{Command, Stdio};
 use std::time::Duration;
@@ -39,7 +39,7 @@ impl Channel {
     }
 
     pub fn send(&self, message: &impl Serialize, descriptors: &[OwnedFd]) -> Result<()> {
-        Ok(send_with_descriptors(self, &serde_json::to_vec(message)?, descriptors).map(drop)?)
+        Ok(send_with_descriptors(&self.0, &serde_json::to_vec(message)?, descriptors).map(drop)?)
     }
 
     /// Returns the next message, if it comes in time. Only a helper may wait with no limit.
@@ -48,7 +48,11 @@ impl Channel {
         limit: Option<Duration>,
     ) -> Result<Option<(T, Vec<OwnedFd>)>> {
         let timeout = limit.map_or(Ok(PollTimeout::NONE), PollTimeout::try_from)?;
-        if poll(&mut [PollFd::new(self.as_fd(), PollFlags::POLLIN)], timeout)? == 0 {
+        if poll(
+            &mut [PollFd::new(self.0.as_fd(), PollFlags::POLLIN)],
+            timeout,
+        )? == 0
+        {
             return Ok(None);
         }
         let length = socket::recv(
@@ -59,13 +63,7 @@ impl Channel {
         ensure!(length > 0, "the helper process has gone");
         let mut bytes = vec![0; length];
         let mut descriptors = Vec::new();
-        receive_with_descriptors(self, &mut bytes, &mut descriptors)?;
+        receive_with_descriptors(&self.0, &mut bytes, &mut descriptors)?;
         Ok(Some((serde_json::from_slice(&bytes)?, descriptors)))
-    }
-}
-
-impl AsFd for Channel {
-    fn as_fd(&self) -> BorrowedFd<'_> {
-        self.0.as_fd()
     }
 }

@@ -17,7 +17,7 @@ const ROOT: Who = Who::User(0);
 /// Where systemd mounts cgroup v2: alone, or beside v1.
 const MOUNTS: [&str; 2] = ["/sys/fs/cgroup", "/sys/fs/cgroup/unified"];
 
-/// Returns a node that only root and `lessees` may open.
+/// Returns a rule that lets only root and `lessees` open a node.
 pub fn reserve(node: &DeviceNode, lessees: &[Who]) -> Rule {
     Rule {
         major: node.major,
@@ -32,18 +32,10 @@ pub fn shut_new_nodes(driver: &str, leased: &[PciAddress]) -> Vec<Rule> {
     let entries = |folder| fs::read_dir(folder).into_iter().flatten().flatten();
     let (major, others): (_, Vec<u32>) = if driver == NVIDIA_DRIVER {
         let bound = entries("/proc/driver/nvidia/gpus");
-        let others = bound.filter_map(|entry| entry.file_name().to_str()?.parse().ok());
+        let others = bound.filter_map(|entry| PciAddress::from_path(&entry.path()));
         let others = others
             .filter(|address| !leased.contains(address))
-            .map(|address| Binding {
-                forbids_peers: false,
-                after_bind: None,
-                index: DieIndex(0),
-                address,
-                functions: Vec::new(),
-                driver: driver.to_owned(),
-                is_resident: true,
-            });
+            .map(|address| Binding::found(DieIndex(0), address, driver));
         let minors = others
             .filter_map(|other| nodes::find(&other).ok())
             .flatten()
@@ -52,7 +44,7 @@ pub fn shut_new_nodes(driver: &str, leased: &[PciAddress]) -> Vec<Rule> {
     } else {
         let minor = |node: &Path| {
             let device = node.join("device").canonicalize().ok();
-            let address = device.and_then(|device| device.file_name()?.to_str()?.parse().ok());
+            let address = device.and_then(|device| PciAddress::from_path(&device));
             let number = fs::read_to_string(node.join("dev")).ok()?;
             let minor = number.trim().split_once(':')?.1.parse().ok()?;
             address

@@ -86,24 +86,21 @@ fn do_task(channel: &Channel) -> Result<(Report, Vec<OwnedFd>)> {
         bail!("the daemon has gone");
     }
     let _lock = lock::wait_for(&lock)?;
-    match task {
+    let done = || Report::Done(Attachment::default());
+    let report = match task {
         Task::Attach(attach) => {
             let mut report = |clearing| channel.send(&Report::Clearing(clearing), &[]);
-            attach
-                .run(&mut Progress::new(&mut report))
-                .map(|(attached, devices)| (Report::Done(attached), devices))
+            let (attached, devices) = attach.run(&mut Progress::new(&mut report))?;
+            return Ok((Report::Done(attached), devices));
         }
-        Task::Reassign(reassign) => reassign
-            .run()
-            .map(|()| (Report::Done(Attachment::default()), Vec::new())),
-        Task::Start(start) => start
-            .run()
-            .map(|failures| (Report::Started(failures), Vec::new())),
+        Task::Reassign(reassign) => reassign.run().map(|()| done())?,
+        Task::Start(start) => Report::Started(start.run()?),
         Task::Detach(detach) => {
             drivers::detach(&detach, |reason| {
                 channel.send(&Report::Blocked(reason), &[])
             })?;
-            Ok((Report::Done(Attachment::default()), Vec::new()))
+            done()
         }
-    }
+    };
+    Ok((report, Vec::new()))
 }

@@ -6,7 +6,7 @@ use anyhow::Result;
 use nix::fcntl::{FcntlArg, SealFlag, fcntl};
 use nix::sys::memfd::{MFdFlags, memfd_create};
 
-/// Returns the client cannot resize it, and so cannot make an access of the daemon's fault.
+/// Returns memory that a client cannot resize, so that it cannot make the daemon's accesses fault.
 pub fn sealed(name: &str, bytes: u64) -> Result<File> {
     let file = File::from(memfd_create(
         name,

@@ -10,7 +10,9 @@ use anyhow::{Context, Result, bail};
 use barswap_protocol::{PciAddress, Range};
 use nix::errno::Errno;
 
-pub const NAME: &str = "barswap";
+use super::drivers::load_module;
+
+const NAME: &str = "barswap";
 const DEVICE: &str = "/dev/barswap";
 const OUT_OF_DATE: &str = "the kernel module that is loaded is older than barswapd; reboot";
 
@@ -73,20 +75,33 @@ impl From<Range> for ioctl::Range {
 }
 
 fn register(function: PciAddress, offset: u32, value: u32) -> ioctl::Register {
-    let PciAddress {
-        domain,
-        bus,
-        device,
-        function: number,
-    } = function;
+    let PciAddress { domain, bus, .. } = function;
     ioctl::Register {
         domain,
         bus,
-        devfn: device << 3 | number,
+        devfn: function.devfn(),
         unused: 0,
         offset,
         value,
     }
+}
+
+/// Opens a module's device, or returns `None` if the module is not loaded.
+pub(super) fn open_device(device: &str) -> Result<Option<File>> {
+    match File::open(device) {
+        Err(error) if error.kind() == ErrorKind::NotFound => Ok(None),
+        file => file
+            .map(Some)
+            .with_context(|| format!("cannot open {device}")),
+    }
+}
+
+/// Opens a module's device, and loads the module first if need be.
+pub(super) fn load_device(module: &str, device: &str) -> Result<File> {
+    if open_device(device)?.is_none() {
+        load_module(module)?;
+    }
+    open_device(device)?.with_context(|| format!("the {module} module has made no {device}"))
 }
 
 /// An open descriptor of the module, which cannot be unloaded meanwhile.
@@ -95,27 +110,22 @@ pub struct Module(File);
 impl Module {
     /// Returns `None` if the module is not loaded.
     pub fn open() -> Result<Option<Self>> {
-        match File::open(DEVICE) {
-            Err(error) if error.kind() == ErrorKind::NotFound => Ok(None),
-            file => Ok(Some(Self(
-                file.with_context(|| format!("cannot open {DEVICE}"))?,
-            ))),
-        }
+        Ok(open_device(DEVICE)?.map(Self))
+    }
+
+    /// Opens the module, and loads it first if need be.
+    pub fn load() -> Result<Self> {
+        load_device(NAME, DEVICE).map(Self)
     }
 
     /// Tells the kernel where some of a function's BARs and windows are, or that they are nowhere.
     pub fn describe(&self, function: PciAddress, places: &[(u8, Option<Range>)]) -> Result<()> {
-        let PciAddress {
-            domain,
-            bus,
-            device,
-            function: number,
-        } = function;
+        let PciAddress { domain, bus, .. } = function;
         let ranges = Default::default();
         let mut request = ioctl::Device {
             domain,
             bus,
-            devfn: device << 3 | number,
+            devfn: function.devfn(),
             mask: 0,
             ranges,
         };

@@ -3,7 +3,6 @@
 #![allow(unsafe_code)]
 
 use std::fs::File;
-use std::io::ErrorKind;
 use std::os::fd::AsRawFd;
 
 use anyhow::{Context, Result, ensure};
@@ -11,7 +10,9 @@ use barswap_core::layout::{PageTable, PagedBar, PagedBridge};
 use barswap_protocol::{PagingCounters, PciAddress};
 use nix::errno::Errno;
 
-pub const NAME: &str = "barswap_paging";
+use super::module::{load_device, open_device};
+
+const NAME: &str = "barswap_paging";
 const DEVICE: &str = "/dev/barswap-paging";
 
 mod ioctl {
@@ -54,7 +55,7 @@ mod ioctl {
 
 fn bus_and_devfn(address: PciAddress) -> Result<(u8, u8)> {
     ensure!(address.domain == 0, "{address} is outside PCI domain 0");
-    Ok((address.bus, address.device << 3 | address.function))
+    Ok((address.bus, address.devfn()))
 }
 
 fn bridge_entry(bridge: &PagedBridge) -> Result<ioctl::Bridge> {
@@ -88,17 +89,17 @@ fn bar_entry(PagedBar { id, real, far, .. }: &PagedBar) -> Result<ioctl::Bar> {
 pub struct PagingModule(File);
 
 impl PagingModule {
-    /// `None` if it is not loaded.
+    /// Opens the module, or returns `None` if it is not loaded.
     pub fn open() -> Result<Option<Self>> {
-        match File::open(DEVICE) {
-            Err(error) if error.kind() == ErrorKind::NotFound => Ok(None),
-            file => Ok(Some(Self(
-                file.with_context(|| format!("cannot open {DEVICE}"))?,
-            ))),
-        }
+        Ok(open_device(DEVICE)?.map(Self))
     }
 
-    /// It does nothing if the module has this table already.
+    /// Opens the module, and loads it first if need be.
+    pub fn load() -> Result<Self> {
+        load_device(NAME, DEVICE).map(Self)
+    }
+
+    /// Begins paging. It does nothing if the module has this table already.
     pub fn start(&self, table: &PageTable) -> Result<()> {
         let bridges = table
             .bridges

@@ -1,9 +1,6 @@
 //! Varlink calls, from bytes to values.
 
-use barswap_protocol::{
-    Acquire, DiePair, Fault, FaultKind, INTERFACE, INTERFACE_DESCRIPTION, Join, LeasedDie,
-    Prefetch, Release, Reserve, Transfer,
-};
+use barswap_protocol::{Fault, FaultKind, INTERFACE, INTERFACE_DESCRIPTION};
 use serde::Deserialize;
 use serde::de::{DeserializeOwned, Error};
 use serde_json::value::RawValue;
@@ -26,25 +23,6 @@ pub struct Call<'a> {
     pub more: bool,
 }
 
-pub enum Method {
-    /// An introspection call, with its reply.
-    Introspect(Value),
-    Status,
-    Describe,
-    Acquire(Acquire),
-    Prefetch(Prefetch),
-    Route(DiePair),
-    Release(Release),
-    Reserve(Reserve),
-    Join(Join),
-    OpenWindow(LeasedDie),
-    OpenDevice(LeasedDie),
-    ReadStraps(LeasedDie),
-    OpenBuffer,
-    Read(Transfer),
-    Write(Transfer),
-}
-
 impl<'a> Call<'a> {
     pub fn parse(message: &'a [u8]) -> Result<Self, Fault> {
         let check = |call: Self| match call.parameters {
@@ -63,28 +41,19 @@ impl<'a> Call<'a> {
             })
     }
 
-    pub fn method(self) -> Result<Method, Fault> {
+    /// Returns the method's name, if it is one of barswap's own interface.
+    pub fn name(&self) -> Option<&str> {
+        self.method.strip_prefix(INTERFACE)?.strip_prefix('.')
+    }
+
+    /// Answers a call that barswap's own interface does not have.
+    pub fn introspect(&self) -> Result<Value, Fault> {
         #[derive(Deserialize)]
         struct Describe {
             interface: String,
         }
-        let (interface, name) = self.method.rsplit_once('.').unwrap_or((INTERFACE, ""));
-        Ok(match (interface, name) {
-            (INTERFACE, "Status") => Method::Status,
-            (INTERFACE, "Describe") => Method::Describe,
-            (INTERFACE, "Acquire") => Method::Acquire(self.parameters()?),
-            (INTERFACE, "Prefetch") => Method::Prefetch(self.parameters()?),
-            (INTERFACE, "Route") => Method::Route(self.parameters()?),
-            (INTERFACE, "Release") => Method::Release(self.parameters()?),
-            (INTERFACE, "Reserve") => Method::Reserve(self.parameters()?),
-            (INTERFACE, "Join") => Method::Join(self.parameters()?),
-            (INTERFACE, "OpenWindow") => Method::OpenWindow(self.parameters()?),
-            (INTERFACE, "OpenDevice") => Method::OpenDevice(self.parameters()?),
-            (INTERFACE, "ReadStraps") => Method::ReadStraps(self.parameters()?),
-            (INTERFACE, "OpenBuffer") => Method::OpenBuffer,
-            (INTERFACE, "Read") => Method::Read(self.parameters()?),
-            (INTERFACE, "Write") => Method::Write(self.parameters()?),
-            (SERVICE, "GetInfo") => Method::Introspect(json!({
+        match self.method.rsplit_once('.').unwrap_or((INTERFACE, "")) {
+            (SERVICE, "GetInfo") => Ok(json!({
                 "vendor": "barswap",
                 "product": "barswapd",
                 "version": env!("CARGO_PKG_VERSION"),
@@ -92,25 +61,24 @@ impl<'a> Call<'a> {
                 "interfaces": [SERVICE, INTERFACE],
             })),
             (SERVICE, "GetInterfaceDescription") => {
-                let description = match self.parameters::<Describe>()?.interface.as_str() {
-                    SERVICE => SERVICE_DESCRIPTION,
-                    INTERFACE => INTERFACE_DESCRIPTION,
-                    other => return Err(no_such_interface(other)),
-                };
-                Method::Introspect(json!({ "description": description }))
+                match self.parameters::<Describe>()?.interface.as_str() {
+                    SERVICE => Ok(json!({ "description": SERVICE_DESCRIPTION })),
+                    INTERFACE => Ok(json!({ "description": INTERFACE_DESCRIPTION })),
+                    other => Err(no_such_interface(other)),
+                }
             }
             (INTERFACE | SERVICE, _) => {
+                let method = self.method.as_str();
                 let message = format!(
-                    "there is no method {:?}; {SERVICE}.GetInterfaceDescription lists them",
-                    self.method
+                    "there is no method {method:?}; {SERVICE}.GetInterfaceDescription lists them"
                 );
-                return Err(Fault::standard("MethodNotFound", message).with("method", self.method));
+                Err(Fault::standard("MethodNotFound", message).with("method", method))
             }
-            _ => return Err(no_such_interface(interface)),
-        })
+            (interface, _) => Err(no_such_interface(interface)),
+        }
     }
 
-    fn parameters<T: DeserializeOwned>(self) -> Result<T, Fault> {
+    pub fn parameters<T: DeserializeOwned>(&self) -> Result<T, Fault> {
         let text = self.parameters.map_or("{}", RawValue::get);
         // The second way is the slower, but names the parameter that is at fault.
         let traced = |_| {

@@ -10,14 +10,14 @@ use std::time::Duration;
 use barswap_core::lease::{Caller, Event, Request};
 use barswap_protocol::size::Size;
 use barswap_protocol::{
-    BUFFER_BYTES, Fault, FaultKind, Grant, LeaseId, LeasedDie, MAX_CALL_BYTES, MAX_GRANT_WINDOWS,
-    Transfer,
+    Acquire, BUFFER_BYTES, Fault, FaultKind, Grant, Join, LeaseId, LeasedDie, MAX_CALL_BYTES,
+    MAX_GRANT_WINDOWS, Prefetch, Release, Reserve, Transfer,
 };
 use nix::sys::epoll::EpollFlags;
 use serde::Serialize;
 use serde_json::json;
 
-use super::call::{Call, Method};
+use super::call::Call;
 use super::copy::{Copy, Direction};
 use super::wire::{Incoming, Wire};
 use crate::executor::{Answer, Service, failed};
@@ -168,49 +168,32 @@ impl Connection {
         let caller = || self.caller.clone();
         let mut with_windows = false;
         let mut must_be_read = false;
-        let event = match call.method()? {
-            Method::Acquire(call) => {
+        let event = match call.name().unwrap_or_default() {
+            "Acquire" => {
+                let call: Acquire = call.parameters()?;
                 with_windows = call.windows == Some(true);
                 must_be_read = call.wait_ms.unwrap_or(0) != 0 || call.reserve == Some(true);
                 Event::Acquire(Request::parse(caller(), call)?)
             }
-            Method::Reserve(call) => Event::Reserve(
-                caller(),
-                call.lease,
-                call.limit_ms.map(Duration::from_millis),
-            ),
-            Method::Join(join) => Event::Join(caller(), join.lease, join.options()),
-            Method::Release(call) if call.force == Some(true) => {
-                Event::ForceRelease(caller(), call.lease)
+            "Reserve" => {
+                let Reserve { lease, limit_ms } = call.parameters()?;
+                Event::Reserve(caller(), lease, limit_ms.map(Duration::from_millis))
             }
-            Method::Release(named) => Event::Release(caller(), named.lease),
-            Method::Prefetch(hint) => Event::Prefetch(self.caller.client, hint.dies),
-            Method::Read(part) => return self.start_copy(service, Direction::FromDie, part),
-            Method::Write(part) => return self.start_copy(service, Direction::ToDie, part),
-            Method::Introspect(description) => return Ok(Some(Reply::of(&description))),
-            Method::Status => return Ok(Some(Reply::of(&service.status(&self.caller)))),
-            Method::Describe => {
-                return Ok(Some(Reply::of(
-                    &service.describe().map_err(|error| failed(&error))?,
-                )));
+            "Join" => {
+                let join: Join = call.parameters()?;
+                Event::Join(caller(), join.lease, join.options())
             }
-            Method::Route(pair) => {
-                return Ok(Some(Reply::of(&service.route_between(&self.caller, pair)?)));
-            }
-            Method::OpenWindow(die) => {
-                let (opened, window) = service.open_window(&self.caller, die)?;
-                return Ok(Some(Reply {
-                    descriptors: vec![window],
-                    ..Reply::of(&opened)
-                }));
-            }
-            Method::OpenDevice(die) => {
-                return Ok(Some(service.open_device(&self.caller, die)?.into()));
-            }
-            Method::ReadStraps(die) => {
-                return Ok(Some(Reply::of(&service.read_straps(&self.caller, die)?)));
-            }
-            Method::OpenBuffer => return self.open_buffer().map(Some).map_err(|e| failed(&e)),
+            "Release" => match call.parameters()? {
+                Release {
+                    lease,
+                    force: Some(true),
+                } => Event::ForceRelease(caller(), lease),
+                Release { lease, .. } => Event::Release(caller(), lease),
+            },
+            "Prefetch" => Event::Prefetch(self.caller.client, call.parameters::<Prefetch>()?.dies),
+            "Read" => return self.start_copy(service, Direction::FromDie, call.parameters()?),
+            "Write" => return self.start_copy(service, Direction::ToDie, call.parameters()?),
+            _ => return self.answer_at_once(&call, service).map(Some),
         };
         self.phase = Phase::Waiting {
             with_windows,
@@ -218,6 +201,33 @@ impl Connection {
         };
         service.handle(event);
         Ok(None)
+    }
+
+    /// Answers a call that changes no lease.
+    fn answer_at_once(&mut self, call: &Call, service: &mut Service) -> Result<Reply, Fault> {
+        let caller = &self.caller;
+        Ok(match call.name().unwrap_or_default() {
+            "Status" => Reply::of(&service.status(caller)),
+            "Describe" => Reply::of(&service.describe().map_err(|error| failed(&error))?),
+            "Route" => Reply::of(&service.route_between(caller, call.parameters()?)?),
+            "ReadStraps" => Reply::of(&service.read_straps(caller, call.parameters()?)?),
+            "OpenWindow" => {
+                let (opened, window) = service.open_window(caller, call.parameters()?)?;
+                Reply {
+                    descriptors: vec![window],
+                    ..Reply::of(&opened)
+                }
+            }
+            "OpenDevice" => {
+                let device = service.open_device(caller, call.parameters()?)?;
+                Reply {
+                    descriptors: vec![device],
+                    ..Reply::empty()
+                }
+            }
+            "OpenBuffer" => self.open_buffer().map_err(|error| failed(&error))?,
+            _ => Reply::of(&call.introspect()?),
+        })
     }
 
     fn start_copy(
@@ -289,7 +299,7 @@ impl Connection {
     /// Returns what it has failed to do in time, if anything.
     pub fn stall(&mut self) -> Option<String> {
         self.unclaimed
-            .take_if(|_| syscalls::has_unread_output(self.wire.as_fd()) != Ok(true));
+            .take_if(|_| syscalls::has_unread_output(self.wire.stream.as_fd()) != Ok(true));
         let seconds = STALL_LIMIT.as_secs();
         match self.unclaimed {
             Some(lease) => Some(format!(
@@ -345,15 +355,6 @@ impl Reply {
         Self {
             message,
             descriptors: Vec::new(),
-        }
-    }
-}
-
-impl From<OwnedFd> for Reply {
-    fn from(descriptor: OwnedFd) -> Self {
-        Self {
-            descriptors: vec![descriptor],
-            ..Self::empty()
         }
     }
 }

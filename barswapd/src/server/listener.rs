@@ -3,7 +3,6 @@
 use std::collections::HashMap;
 use std::fs::{self, Permissions};
 use std::io;
-use std::os::fd::{AsFd, BorrowedFd};
 use std::os::unix::fs::{FileTypeExt, PermissionsExt, chown};
 use std::os::unix::net::{UnixListener, UnixStream};
 use std::path::{Path, PathBuf};
@@ -20,7 +19,7 @@ use nix::unistd::{Group, Uid, User};
 const GROUP: &str = "barswap";
 
 pub struct Listener {
-    socket: UnixListener,
+    pub socket: UnixListener,
     path: PathBuf,
     /// A name can take a trip to a directory server, so each is looked up once.
     user_names: HashMap<u32, String>,
@@ -87,12 +86,6 @@ impl Listener {
                 command,
             },
         ))
-    }
-}
-
-impl AsFd for Listener {
-    fn as_fd(&self) -> BorrowedFd<'_> {
-        self.socket.as_fd()
     }
 }
 

@@ -67,7 +67,10 @@ pub fn serve(options: &Options, rig: Option<Fabric>, config: &Config) -> Result<
     let signals = SignalFd::with_flags(&handled, SfdFlags::SFD_CLOEXEC)?;
     let listener = Listener::bind(&options.socket)?;
     let epoll = Epoll::new(EpollCreateFlags::EPOLL_CLOEXEC)?;
-    epoll.add(&listener, EpollEvent::new(EpollFlags::EPOLLIN, LISTENER))?;
+    epoll.add(
+        &listener.socket,
+        EpollEvent::new(EpollFlags::EPOLLIN, LISTENER),
+    )?;
     epoll.add(&signals, EpollEvent::new(EpollFlags::EPOLLIN, SIGNALS))?;
     let admission = Admission::new(config.quota())?;
 
@@ -213,7 +216,7 @@ impl Server {
             let interest = connection.interest();
             let watched = self
                 .epoll
-                .add(&connection.wire, EpollEvent::new(interest, id.0));
+                .add(&connection.wire.stream, EpollEvent::new(interest, id.0));
             self.clients.insert(
                 id,
                 Client {
@@ -275,8 +278,10 @@ impl Server {
         let calls_before = connection.calls;
         let worked = work(connection, &mut self.service).and_then(|()| {
             if std::mem::replace(interest, connection.interest()) != *interest {
-                self.epoll
-                    .modify(&connection.wire, &mut EpollEvent::new(*interest, id.0))?;
+                self.epoll.modify(
+                    &connection.wire.stream,
+                    &mut EpollEvent::new(*interest, id.0),
+                )?;
             }
             Ok(())
         });

@@ -1,7 +1,7 @@
 //! NUL-terminated messages on a socket that never blocks.
 
 use std::io::{self, ErrorKind, Read};
-use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::fd::OwnedFd;
 use std::os::unix::net::UnixStream;
 
 use barswap_memory::send_with_descriptors;
@@ -16,7 +16,7 @@ pub enum Incoming {
 }
 
 pub struct Wire {
-    stream: UnixStream,
+    pub stream: UnixStream,
     input: Vec<u8>,
     discarding: bool,
     input_ended: bool,
@@ -106,11 +106,5 @@ impl Wire {
     /// Whether every message that the peer will ever send has been received.
     pub fn is_drained(&self) -> bool {
         self.input_ended && self.input.is_empty()
-    }
-}
-
-impl AsFd for Wire {
-    fn as_fd(&self) -> BorrowedFd<'_> {
-        self.stream.as_fd()
     }
 }

@@ -1,11 +1,9 @@
 //! Describing a function from what the kernel remembers, without a word to the hardware.
 
-use std::fs;
-
 use barswap_protocol::{PciAddress, Range};
 
-use super::devices::{MEMORY, UNSET, WIDE, address_in, bars, number, resource};
-use super::{LiveError, System, read, unreadable};
+use super::devices::{MEMORY, UNSET, WIDE, bars, resource};
+use super::{LiveError, System, read};
 use crate::machine::{Bridge, Device};
 use crate::pci::Header;
 
@@ -29,20 +27,12 @@ impl System {
         &self,
         address: PciAddress,
     ) -> Result<(Device, Vec<u8>), LiveError> {
-        let dir = self.device_dir(address);
-        let place = fs::read_link(&dir).map_err(unreadable(&dir))?;
-        let resources = read(&dir.join("resource"))?;
-        let class: u32 = number(&dir.join("class"))?;
-        let device = Device {
-            parent: place.parent().and_then(address_in),
-            bars: bars(&Header::default(), &resources),
-            bridge: BRIDGE_CLASSES
-                .contains(&(class >> 8))
-                .then(|| bridge(&resources)),
-            driver: self.driver(address),
-            boot_display: read(&dir.join("boot_vga")).is_ok_and(|flag| flag == "1"),
-            ..Device::new(address, self.id(address)?, class)
-        };
+        let mut device = self.listed_device(address)?;
+        let resources = read(&self.device_dir(address).join("resource"))?;
+        device.bars = bars(&Header::default(), &resources);
+        device.bridge = BRIDGE_CLASSES
+            .contains(&(device.class >> 8))
+            .then(|| bridge(&resources));
         let is_upper_half = |index| device.bars.iter().any(|b| b.wide && b.index + 1 == index);
         let blank = (0..if device.bridge.is_some() { 2 } else { 6 })
             .zip(resources.lines().filter_map(resource))

@@ -26,7 +26,9 @@ impl System {
         let dir = self.root.join("sys/bus/pci/devices");
         let mut addresses = Vec::new();
         for entry in fs::read_dir(&dir).map_err(unreadable(&dir))? {
-            addresses.extend(address_in(&entry.map_err(unreadable(&dir))?.path()));
+            addresses.extend(PciAddress::from_path(
+                &entry.map_err(unreadable(&dir))?.path(),
+            ));
         }
         addresses.sort_unstable();
         Ok(addresses)
@@ -70,17 +72,27 @@ impl System {
         Ok(bytes)
     }
 
+    /// Returns a function with what the kernel knows of it, but for its addresses.
+    pub(super) fn listed_device(&self, address: PciAddress) -> Result<Device, LiveError> {
+        let dir = self.device_dir(address);
+        let place = fs::read_link(&dir).map_err(unreadable(&dir))?;
+        Ok(Device {
+            parent: place.parent().and_then(PciAddress::from_path),
+            driver: self.driver(address),
+            boot_display: read(&dir.join("boot_vga")).is_ok_and(|flag| flag == "1"),
+            ..Device::new(address, self.id(address)?, number(&dir.join("class"))?)
+        })
+    }
+
     pub(super) fn device(&self, address: PciAddress) -> Result<Device, LiveError> {
         let dir = self.device_dir(address);
         let header = Header::from_bytes(&self.config(address, 0)?);
-        let place = fs::read_link(&dir).map_err(unreadable(&dir))?;
         let link = || {
             let speed = read(&dir.join("current_link_speed")).ok()?;
             let width = read(&dir.join("current_link_width")).ok()?.parse().ok()?;
             Link::from_rate(speed.split_whitespace().next()?, width)
         };
         Ok(Device {
-            parent: place.parent().and_then(address_in),
             decodes: header != Header::ABSENT && header.decodes(),
             bars: bars(&header, &read(&dir.join("resource"))?),
             bridge: header.is_bridge().then(|| Bridge {
@@ -90,18 +102,12 @@ impl System {
             }),
             acs_redirect: header.is_bridge() && self.acs_redirects(address),
             link: link(),
-            driver: self.driver(address),
-            boot_display: read(&dir.join("boot_vga")).is_ok_and(|flag| flag == "1"),
-            ..Device::new(address, self.id(address)?, number(&dir.join("class"))?)
+            ..self.listed_device(address)?
         })
     }
 }
 
-pub(super) fn address_in(path: &Path) -> Option<PciAddress> {
-    path.file_name()?.to_str()?.parse().ok()
-}
-
-pub(super) fn number<T: TryFrom<u64>>(path: &Path) -> Result<T, LiveError> {
+fn number<T: TryFrom<u64>>(path: &Path) -> Result<T, LiveError> {
     hex(&read(path)?).ok_or_else(|| LiveError::Unexpected {
         path: path.to_owned(),
         expected: "a number",

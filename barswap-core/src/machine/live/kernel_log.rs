@@ -23,7 +23,7 @@ pub(super) struct LoggedBar {
 pub(super) type LoggedBars = BTreeMap<(PciAddress, u8), LoggedBar>;
 
 impl System {
-    /// Returns the lines that the kernel still has. None if they cannot be read.
+    /// Returns the lines that the kernel still has. There are none if they cannot be read.
     pub fn kernel_log(&self) -> impl Iterator<Item = String> {
         let mut options = OpenOptions::new();
         let log = options

@@ -54,7 +54,7 @@ impl System {
         Ok(())
     }
 
-    /// RAM above 4 GiB by the memory controller's account, which includes what firmware keeps.
+    /// Returns the RAM above 4 GiB by the memory controller's account, with what firmware keeps.
     fn remapped_ram(&self, machine: &Machine) -> Option<Range> {
         let host = machine.device(HOST_BRIDGE)?;
         let top = u64::from_le_bytes(self.config(host.address, TOUUD).ok()?) & !(MIB - 1);

@@ -49,7 +49,7 @@ impl Default for System {
 }
 
 impl System {
-    /// A tree with `sys` and `proc` in it.
+    /// Reads from a tree that has `sys` and `proc` in it.
     pub fn at(root: impl Into<PathBuf>) -> Self {
         Self { root: root.into() }
     }
@@ -80,6 +80,8 @@ impl System {
         (mode != "none").then(|| mode.to_owned())
     }
 
+    /// Returns the kernel's name for this boot.
+    ///
     /// # Errors
     /// If the kernel does not say.
     pub fn boot_id(&self) -> Result<String, LiveError> {

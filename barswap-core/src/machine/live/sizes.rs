@@ -5,8 +5,9 @@ use barswap_protocol::size::{GIB, MIB, Size};
 
 use super::System;
 use crate::machine::boards::Boards;
-use crate::machine::inventory::Inventory;
+use crate::machine::inventory::{Die, Inventory};
 use crate::machine::{Bar, Device, Machine};
+use crate::pci::BarId;
 
 const DISPLAY_CLASS: u32 = 0x03;
 
@@ -21,18 +22,12 @@ impl Machine {
             let is_sized = die
                 .bars(self)
                 .any(|(_, bar)| bar.size.is_some_and(|size| size >= GIB));
-            let big_bar = die.big_bar(self).map(|(id, _)| (id.device, id.index));
-            for device in self
-                .devices
-                .iter_mut()
-                .filter(|device| die.functions.contains(&device.address))
-            {
-                for bar in device.bars.iter_mut().filter(|bar| bar.size.is_none()) {
-                    let is_big = !is_sized && big_bar == Some((device.address, bar.index));
-                    bar.size = Some(if is_big { ASSUMED_BIG_BAR } else { 32 * MIB });
-                    if is_big {
-                        guessed.push(die.index);
-                    }
+            let big_bar = die.big_bar(self).map(|(id, _)| id);
+            for id in unknown_sizes(self, die) {
+                let is_big = !is_sized && big_bar == Some(id);
+                self.set_bar_size(id, if is_big { ASSUMED_BIG_BAR } else { 32 * MIB });
+                if is_big {
+                    guessed.push(die.index);
                 }
             }
         }
@@ -85,7 +80,7 @@ impl System {
             for bar in device.bars.iter_mut().filter(|bar| bar.size.is_none()) {
                 let bars = twins.clone().flat_map(|twin| &twin.bars);
                 let of_twin = bars
-                    .filter(|die| die.index == bar.index)
+                    .filter(|twin| twin.index == bar.index)
                     .find_map(|twin| twin.size);
                 bar.size = logged
                     .get(&(device.address, bar.index))
@@ -96,28 +91,36 @@ impl System {
         let inventory = Inventory::of(machine, boards);
         for die in &inventory.dies {
             let board = &inventory.card_of(die.index).board;
-            let big_bar = die.big_bar(machine).map(|(id, _)| (id.device, id.index));
-            for device in machine
-                .devices
-                .iter_mut()
-                .filter(|device| device.address == die.address)
+            let big_bar = die.big_bar(machine).map(|(id, _)| id);
+            for id in unknown_sizes(machine, die)
+                .into_iter()
+                .filter(|id| id.device == die.address)
             {
-                for bar in device.bars.iter_mut().filter(|bar| bar.size.is_none()) {
-                    bar.size = match (board.id.vendor, bar.index) {
-                        (PciId::NVIDIA, 0) => Some(16 * MIB),
-                        (PciId::NVIDIA, 3) => Some(32 * MIB),
-                        _ if big_bar == Some((die.address, bar.index)) => {
-                            board.big_bar.map(|bar| bar.0)
-                        }
-                        _ => None,
-                    };
-                }
+                let size = match (board.id.vendor, id.index) {
+                    (PciId::NVIDIA, 0) => 16 * MIB,
+                    (PciId::NVIDIA, 3) => 32 * MIB,
+                    _ if big_bar == Some(id)
+                        && let Some(size) = board.big_bar =>
+                    {
+                        size.0
+                    }
+                    _ => continue,
+                };
+                machine.set_bar_size(id, size);
             }
         }
     }
 }
 
-/// Returns where every GPU of a maker has its registers. One that shows no BAR at all was not read.
+fn unknown_sizes(machine: &Machine, die: &Die) -> Vec<BarId> {
+    die.bars(machine)
+        .filter(|(_, bar)| bar.size.is_none())
+        .map(|(id, _)| id)
+        .collect()
+}
+
+/// Returns the BAR in which its maker puts a GPU's registers, if the GPU does not show that one. A
+/// GPU that shows no BAR at all was not read, and so gives `None`.
 fn register_bar(device: &Device) -> Option<u8> {
     let has_wide = device.bars.iter().any(Bar::goes_high);
     let has_registers = device.bars.iter().any(|bar| !bar.prefetchable);

@@ -7,7 +7,7 @@ use std::path::Path;
 use super::{System, read};
 
 impl System {
-    /// Returns their names only, since arguments may be private. `None` if processes are hidden.
+    /// Returns their names, or `None` if processes are hidden. Their arguments may be private.
     pub(super) fn watchers(&self) -> Option<BTreeSet<String>> {
         let proc = self.root.join("proc");
         if !proc.join("1/comm").exists() {

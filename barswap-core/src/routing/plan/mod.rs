@@ -222,16 +222,7 @@ impl Planner<'_> {
             .machine
             .ancestors(bridge)
             .filter_map(|bridge| self.now.get(&bridge.address));
-        above.all(|header| {
-            let windows = [
-                header.prefetch_window().range(),
-                header.memory_window().range(),
-            ];
-            windows
-                .into_iter()
-                .flatten()
-                .any(|window| window.overlaps(range))
-        })
+        above.all(|header| header.open_windows().any(|window| window.overlaps(range)))
     }
 
     /// Whether the part of `window` outside `bounds` belongs to nobody.

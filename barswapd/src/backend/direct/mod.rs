@@ -19,8 +19,8 @@ use self::describe::tell_kernel;
 use super::hardware::Look;
 use super::host::Host;
 use super::{Backend, Hardware, Session, Started, binding};
-use crate::linux::drivers::{self, Attach, Binding, Detach, NVIDIA_DRIVER, peers};
-use crate::linux::module::{self, Module};
+use crate::linux::drivers::{Attach, Binding, Detach, NVIDIA_DRIVER, peers};
+use crate::linux::module::Module;
 
 pub struct Direct;
 
@@ -31,15 +31,14 @@ impl Backend for Direct {
     }
 
     fn can_tell_kernel(&self) -> Result<bool> {
-        Ok(Module::open()?.is_some() || drivers::load_module(module::NAME).is_ok())
+        Ok(Module::open()?.is_some() || Module::load().is_ok())
     }
 
     fn prepare(&self, layout: &Layout) -> Result<()> {
         let dies = layout.managed_dies().map(|die| die.index);
         let needy: Vec<_> = dies.filter(|&die| layout.needs_module(die)).collect();
         if !needy.is_empty()
-            && Module::open()?.is_none()
-            && let Err(error) = drivers::load_module(module::NAME)
+            && let Err(error) = Module::load()
         {
             warn!(
                 "only raw leases will work on {}: {error:#}",

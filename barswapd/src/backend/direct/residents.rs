@@ -7,7 +7,7 @@ use anyhow::{Result, bail};
 use barswap_core::layout::Layout;
 use barswap_core::lease::{Engine, Lease};
 use barswap_core::trial::{Outcome, Trial};
-use barswap_protocol::DieIndex;
+use barswap_protocol::{Access, DieIndex};
 use log::warn;
 
 use super::{check_dma, describe, open_module, prepare_bind};
@@ -98,7 +98,8 @@ pub fn try_driver(session: &mut Session, layout: &Layout, trials: &[Trial]) -> R
         shut_others_out(layout)?;
     }
     session.has_tried_driver = true;
-    let of_trial = |trial: &Trial| binding::for_driver(session.host(), layout, trial.seat.die);
+    let of_trial =
+        |trial: &Trial| binding::binding(session.host(), layout, trial.seat.die, Access::Driver);
     let dies: Vec<_> = trials.iter().filter_map(of_trial).collect();
     // The first description covers every die that never moves.
     let has_moved =
@@ -136,13 +137,8 @@ pub fn undo_trials(session: &Session) -> Result<()> {
         let driver = session.host().driver(die.address)?;
         let functions = die.functions.clone();
         Some(Binding {
-            index: die.index,
-            address: die.address,
             functions,
-            driver,
-            is_resident: false,
-            forbids_peers: layout.forbids_peers(),
-            after_bind: None,
+            ..Binding::found(die.index, die.address, &driver)
         })
     });
     release(session, bound.collect())?;

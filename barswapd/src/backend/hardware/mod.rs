@@ -47,9 +47,9 @@ pub struct Hardware {
     space: ConfigSpace,
     checker: Option<Checked<ConfigSpace>>,
     faults: FaultOptions,
-    writes: u64,
+    pub(super) writes: u64,
     pub(super) drift: Drift,
-    repairs: u64,
+    pub(super) repairs: u64,
     plans: PlanCache,
 }
 
@@ -69,14 +69,6 @@ impl Hardware {
             repairs: 0,
             plans: PlanCache::default(),
         }
-    }
-
-    pub fn writes(&self) -> u64 {
-        self.writes
-    }
-
-    pub fn repairs(&self) -> u64 {
-        self.repairs
     }
 
     /// Tells the checker what the writes from now on start from.

@@ -19,10 +19,9 @@ use barswap_memory::{Mapping, MemoryType};
 use barswap_protocol::{OpenedWindow, PagingCounters, PciAddress, Range};
 
 use super::Host;
-use crate::linux::drivers;
 use crate::linux::job::{Cgroup, Job};
-use crate::linux::module::{self, Module};
-use crate::linux::paging::{self, PagingModule};
+use crate::linux::module::Module;
+use crate::linux::paging::PagingModule;
 use crate::linux::setting::{Attribute, Setting};
 use crate::linux::syscalls::open_memory;
 
@@ -40,11 +39,8 @@ pub struct Live {
 }
 
 impl Live {
-    fn config(&self, device: PciAddress) -> PathBuf {
-        self.system.device_dir(device).join("config")
-    }
-
-    /// Returns the file of a function that has been removed fails, even if the function is back.
+    /// Accesses a function's config file. The file of a function that has been removed fails even
+    /// if the function is back, so it is then opened again.
     fn with_config(
         &self,
         device: PciAddress,
@@ -59,7 +55,7 @@ impl Live {
         let file = OpenOptions::new()
             .read(true)
             .write(true)
-            .open(self.config(device))?;
+            .open(self.system.device_dir(device).join("config"))?;
         access(configs.entry(device).insert_entry(file).get())
     }
 
@@ -78,18 +74,12 @@ impl Live {
             .get_or_init(|| self.system.lockdown().is_some())
     }
 
-    /// Under lockdown the module makes every write. `None` where the daemon can make them itself.
+    /// Returns the module under lockdown, where it must make every write.
     fn writer(&self) -> Result<Option<&Module>> {
         if !self.is_locked_down() || self.writer.get().is_some() {
             return Ok(self.writer.get());
         }
-        let load = || {
-            if Module::open()?.is_none() {
-                drivers::load_module(module::NAME)?;
-            }
-            Module::open()?.context("it has no device")
-        };
-        let module = load().context(
+        let module = Module::load().context(
             "the kernel is in lockdown, where barswap needs its kernel module, signed with a key \
              that is enrolled; `sudo barswap setup` leads you through that",
         )?;
@@ -291,13 +281,8 @@ impl Host for Live {
             !self.is_locked_down(),
             "the kernel is in lockdown, which a page table could get round"
         );
-        if Module::open()?.is_none() {
-            drivers::load_module(module::NAME)?;
-        }
-        if PagingModule::open()?.is_none() {
-            drivers::load_module(paging::NAME)?;
-        }
-        Ok(())
+        Module::load()?;
+        PagingModule::load().map(drop)
     }
 
     fn start_paging(&self, table: &PageTable) -> Result<()> {

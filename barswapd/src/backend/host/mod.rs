@@ -56,7 +56,7 @@ pub trait Host {
         false
     }
 
-    /// Returns the processes of a lease, which an earlier daemon has gathered.
+    /// Finds the job that an earlier daemon made for a lease.
     fn find_job(&self, lease: &Lease) -> Result<Box<dyn Job>>;
 
     /// Makes an empty job for a lease.

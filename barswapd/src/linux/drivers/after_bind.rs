@@ -22,11 +22,11 @@ const LIMIT: Duration = Duration::from_secs(30);
 const SHOWN_BYTES: u64 = 400;
 
 /// Runs the command of each die that has one. Returns the outcomes in the order of the dies.
-pub fn run(dies: &[(&Binding, &[DeviceNode])]) -> Vec<Result<()>> {
+pub fn run(dies: &[(&Binding, Vec<DeviceNode>)]) -> Vec<Result<()>> {
     run_within(LIMIT, dies)
 }
 
-fn run_within(limit: Duration, dies: &[(&Binding, &[DeviceNode])]) -> Vec<Result<()>> {
+fn run_within(limit: Duration, dies: &[(&Binding, Vec<DeviceNode>)]) -> Vec<Result<()>> {
     let began = Instant::now();
     let started: Vec<_> = dies.iter().map(|(die, nodes)| start(die, nodes)).collect();
     let finish = |(started, (die, _)): (Result<Option<Running>>, &(&Binding, _))| {
@@ -109,16 +109,11 @@ mod tests {
             None,
         ];
         let binding = |(index, script): (usize, Option<&str>)| Binding {
-            index: DieIndex(index),
-            address: "0f:00.0".parse().unwrap(),
-            functions: Vec::new(),
-            driver: String::new(),
-            is_resident: false,
-            forbids_peers: false,
             after_bind: script.map(str::to_owned),
+            ..Binding::found(DieIndex(index), "0f:00.0".parse().unwrap(), "")
         };
         let bindings: Vec<_> = scripts.into_iter().enumerate().map(binding).collect();
-        let dies: Vec<_> = bindings.iter().map(|die| (die, &[][..])).collect();
+        let dies: Vec<_> = bindings.iter().map(|die| (die, Vec::new())).collect();
         let failures: Vec<_> = run_within(Duration::from_secs(2), &dies)
             .into_iter()
             .map(|outcome| Some(outcome.err()?.root_cause().to_string()))

@@ -51,6 +51,21 @@ pub struct Binding {
     pub after_bind: Option<String>,
 }
 
+impl Binding {
+    /// Describes a die that has this driver already, and is offered nothing.
+    pub fn found(index: DieIndex, address: PciAddress, driver: &str) -> Self {
+        Self {
+            index,
+            address,
+            functions: Vec::new(),
+            driver: driver.to_owned(),
+            is_resident: false,
+            forbids_peers: false,
+            after_bind: None,
+        }
+    }
+}
+
 /// Makes routed dies ready for their lease.
 #[derive(Default, Serialize, Deserialize)]
 pub struct Attach {
@@ -111,10 +126,6 @@ impl Attach {
             attached.nodes.extend(nodes);
         }
         // A die is not lent without its power limit, and clearing it is the first heavy work.
-        let fresh: Vec<_> = fresh
-            .iter()
-            .map(|(die, nodes)| (*die, nodes.as_slice()))
-            .collect();
         after_bind::run(&fresh)
             .into_iter()
             .collect::<Result<()>>()?;
@@ -260,7 +271,7 @@ fn bind(die: &Binding) -> Result<()> {
     }
     if die.forbids_peers && driver == nvidia::DRIVER {
         peers::load_driver()?;
-    } else if !Path::new("/sys/bus/pci/drivers").join(driver).exists() {
+    } else if !driver_dir(driver).exists() {
         load_module(driver)?;
     }
     die.functions
@@ -320,6 +331,11 @@ fn system_tool(name: &str) -> Command {
         .env("PATH", "/usr/sbin:/usr/bin:/sbin:/bin")
         .stdin(Stdio::null());
     command
+}
+
+/// Returns a driver's folder in sysfs, which is there while it is loaded.
+fn driver_dir(driver: &str) -> PathBuf {
+    Path::new("/sys/bus/pci/drivers").join(driver)
 }
 
 fn sysfs(function: PciAddress, name: &str) -> PathBuf {

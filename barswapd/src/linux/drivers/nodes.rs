@@ -6,10 +6,11 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 use barswap_core::lease::DeviceNode;
+use barswap_protocol::PciAddress;
 use nix::errno::Errno;
 use nix::sys::stat::{Mode, SFlag, makedev, mknod};
 
-use super::{Binding, VFIO_DRIVER, sysfs};
+use super::{Binding, VFIO_DRIVER, driver_dir, sysfs};
 use crate::linux::processes;
 
 /// Returns the nodes that a die has now. A driver's minors change from one bind to the next.
@@ -34,18 +35,11 @@ pub fn find(die: &Binding) -> Result<Vec<DeviceNode>> {
 
 /// Returns the major and minor of each node that a die's driver has for some other device.
 pub fn of_other_devices(die: &Binding) -> Vec<(u32, u32)> {
-    let bound = fs::read_dir(Path::new("/sys/bus/pci/drivers").join(&die.driver));
+    let bound = fs::read_dir(driver_dir(&die.driver));
     (bound.into_iter().flatten().flatten())
-        .filter_map(|entry| entry.file_name().to_str()?.parse().ok())
+        .filter_map(|entry| PciAddress::from_path(&entry.path()))
         .filter(|address| !die.functions.contains(address))
-        .filter_map(|address| {
-            find(&Binding {
-                address,
-                functions: Vec::new(),
-                ..die.clone()
-            })
-            .ok()
-        })
+        .filter_map(|address| find(&Binding::found(die.index, address, &die.driver)).ok())
         .flatten()
         .map(|node| (node.major, node.minor))
         .collect()
@@ -194,15 +188,7 @@ mod tests {
     #[test]
     fn a_listing_gives_the_node_and_only_a_known_uuid() {
         let address = "0000:0f:00.0".parse().unwrap();
-        let die = Binding {
-            index: DieIndex(6),
-            address,
-            functions: vec![],
-            driver: "nvidia".into(),
-            is_resident: false,
-            forbids_peers: false,
-            after_bind: None,
-        };
+        let die = Binding::found(DieIndex(6), address, "nvidia");
         let majors = "Character devices:\n  1 mem\n234 nvidia-uvm\n195 nvidia-frontend\n";
         for (listed, uuid) in [("GPU-1f2e", Some("GPU-1f2e")), ("GPU-????", None)] {
             let information =

@@ -2,21 +2,20 @@
 //! address.
 
 use std::fs;
-use std::path::Path;
 
 use anyhow::{Result, ensure};
 
 use super::nvidia::DRIVER;
-use super::{load_module_with, system_tool};
+use super::{driver_dir, load_module_with, system_tool};
 
 const OPTION: &str = "NVreg_RegistryDwords=";
 const KEY: &str = "ForceP2P";
 
 fn is_loaded() -> bool {
-    Path::new("/sys/bus/pci/drivers").join(DRIVER).exists()
+    driver_dir(DRIVER).exists()
 }
 
-/// Returns the driver's registry keys, as it has them or would be given them. `None` if nobody has
+/// Returns the driver's registry keys, as it has them or would be given them, unless nobody has
 /// set any.
 fn registry_keys() -> Option<String> {
     if is_loaded() {

@@ -115,15 +115,8 @@ impl Card {
 
     pub fn remove(&self) -> Result<()> {
         // A removal that hung in a driver would hold the lock that every rescan needs.
-        self.functions
-            .iter()
-            .try_for_each(|&(function, _)| unbind(function))?;
-        let present = self
-            .tops
-            .iter()
-            .map(|&top| sysfs(top, "remove"))
-            .filter(|path| path.exists());
-        present.into_iter().try_for_each(|path| write(&path, "1"))
+        unbind_all(&self.functions)?;
+        remove(&self.tops)
     }
 
     fn bus(&self) -> Result<PathBuf> {
@@ -148,24 +141,28 @@ impl Reassign {
     pub fn run(&self) -> Result<()> {
         // udev's hook waits for this, and so finds the overrides set and leaves them alone.
         let _lock = lock::wait_for(Path::new(RESCAN_ALL))?;
-        let unbind_all = || {
-            self.functions
-                .iter()
-                .try_for_each(|&(function, _)| unbind(function))
-        };
-        unbind_all()?;
-        let present = self
-            .ports
-            .iter()
-            .map(|&port| sysfs(port, "remove"))
-            .filter(|path| path.exists());
-        present.into_iter().try_for_each(|path| write(&path, "1"))?;
+        unbind_all(&self.functions)?;
+        remove(&self.ports)?;
         write(Path::new(RESCAN_ALL), "1")?;
-        unbind_all()?;
+        unbind_all(&self.functions)?;
         self.functions
             .iter()
             .try_for_each(|&(function, id)| check_found(function, id))
     }
+}
+
+fn unbind_all(functions: &[(PciAddress, PciId)]) -> Result<()> {
+    functions
+        .iter()
+        .try_for_each(|&(function, _)| unbind(function))
+}
+
+/// Removes those of these functions that the kernel has, with all that is below them.
+fn remove(functions: &[PciAddress]) -> Result<()> {
+    let switches = functions.iter().map(|&function| sysfs(function, "remove"));
+    switches
+        .filter(|path| path.exists())
+        .try_for_each(|path| write(&path, "1"))
 }
 
 fn check_found(function: PciAddress, id: PciId) -> Result<()> {
@@ -197,6 +194,5 @@ pub fn bring_back(cards: &[Card]) -> Result<()> {
     }
     cards
         .iter()
-        .flat_map(|card| &card.functions)
-        .try_for_each(|&(function, _)| unbind(function))
+        .try_for_each(|card| unbind_all(&card.functions))
 }

@@ -1,7 +1,6 @@
 //! Binding dies as barswapd starts. Unlike a lease's, each of these fails alone.
 
 use std::fs::{self, OpenOptions};
-use std::path::Path;
 
 use anyhow::{Context, Result};
 use barswap_protocol::DieIndex;
@@ -42,13 +41,11 @@ impl Start {
         let is_nvidias =
             |(die, bound): (&Binding, &Result<()>)| bound.is_ok() && die.driver == nvidia::DRIVER;
         let has_nvidia = self.dies.iter().zip(&outcomes).any(is_nvidias);
-        if let Purpose::Service { was_muted } = self.purpose {
-            if has_nvidia && was_muted {
+        if has_nvidia && let Purpose::Service { was_muted } = self.purpose {
+            if was_muted {
                 nvidia::announce()?;
             }
-            if has_nvidia {
-                nvidia::prepare_for_cuda()?;
-            }
+            nvidia::prepare_for_cuda()?;
         }
         settle_udev()?;
         for (die, outcome) in self.dies.iter().zip(&mut outcomes) {
@@ -83,17 +80,14 @@ impl Start {
     /// Runs the owner's command for the dies that are ready, and notes where that fails.
     fn run_after_bind(&self, outcomes: &mut [Result<()>]) -> Result<()> {
         let mut ready = Vec::new();
+        let mut their_outcomes = Vec::new();
         for (die, outcome) in self.dies.iter().zip(outcomes) {
             if outcome.is_ok() && die.after_bind.is_some() {
-                ready.push((die, nodes::find(die)?, outcome));
+                ready.push((die, nodes::find(die)?));
+                their_outcomes.push(outcome);
             }
         }
-        let dies: Vec<_> = ready
-            .iter()
-            .map(|(die, nodes, _)| (*die, nodes.as_slice()))
-            .collect();
-        let results = after_bind::run(&dies);
-        for ((_, _, outcome), result) in ready.into_iter().zip(results) {
+        for (outcome, result) in their_outcomes.into_iter().zip(after_bind::run(&ready)) {
             *outcome = result;
         }
         Ok(())
@@ -102,7 +96,7 @@ impl Start {
 
 fn failure(die: &Binding, error: &anyhow::Error) -> Failure {
     let reason = format!("{error:#}");
-    let is_loaded = Path::new("/sys/bus/pci/drivers").join(&die.driver).exists();
+    let is_loaded = super::driver_dir(&die.driver).exists();
     // NVIDIA's module does not stay loaded if it has refused every die, and modprobe then says
     // this.
     Failure {

@@ -27,7 +27,7 @@ nix::ioctl_write_ptr_bad!(get_device, request_code_none!(b';', 106), libc::c_cha
 pub fn iommu_group(function: PciAddress) -> Option<(String, Vec<PciAddress>)> {
     let group = fs::canonicalize(super::sysfs(function, "iommu_group")).ok()?;
     let members = fs::read_dir(group.join("devices")).ok()?.flatten();
-    let members = members.filter_map(|member| member.file_name().to_str()?.parse().ok());
+    let members = members.filter_map(|member| PciAddress::from_path(&member.path()));
     Some((group.file_name()?.to_str()?.to_owned(), members.collect()))
 }
 

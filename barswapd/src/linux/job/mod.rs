@@ -12,7 +12,7 @@ pub use cgroup::Cgroup;
 use crate::linux::bpf::Who;
 
 pub trait Job {
-    /// With `in_leaf` the process goes into a child of the job's cgroup.
+    /// Adds a process. With `in_leaf` it goes into a child of the job's cgroup.
     fn add(&mut self, pid: i32, in_leaf: bool) -> Result<()>;
 
     fn is_running(&mut self) -> Result<bool>;
@@ -24,12 +24,13 @@ pub trait Job {
     /// Of all GPUs' nodes, lets it open only `own`. `known` are all that there are now.
     fn confine(&mut self, own: &[DeviceNode], known: &[DeviceNode]) -> Result<()>;
 
-    /// Returns how the kernel can tell its processes, whichever user they run as.
+    /// Returns the test by which a guard knows its processes, whichever user they run as.
     fn members(&self) -> Option<Who> {
         None
     }
 
-    /// Returns what signals EPOLLPRI when it may have emptied. A job that has none must be polled.
+    /// Returns a descriptor that signals EPOLLPRI when the job may have emptied. A job that has none
+    /// must be polled.
     fn events(&self) -> Option<BorrowedFd<'_>>;
 
     /// Clears away an empty job.
