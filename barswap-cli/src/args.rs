@@ -65,15 +65,7 @@ pub enum Command {
     Run(Run),
     /// The half of `run` that becomes the command
     #[command(hide = true)]
-    Enter {
-        lease: LeaseId,
-        #[arg(long)]
-        tied: bool,
-        #[arg(long)]
-        label: Option<String>,
-        #[arg(last = true, required = true)]
-        command: Vec<OsString>,
-    },
+    Enter(Enter),
     /// End leases
     Release(Release),
     /// Copy bytes out of a leased die's window
@@ -238,6 +230,20 @@ pub struct Run {
     pub label: Option<String>,
 
     #[arg(required = true, trailing_var_arg = true)]
+    pub command: Vec<OsString>,
+}
+
+#[derive(Debug, clap::Args)]
+pub struct Enter {
+    pub lease: LeaseId,
+
+    #[arg(long)]
+    pub tied: bool,
+
+    #[arg(long)]
+    pub label: Option<String>,
+
+    #[arg(last = true, required = true)]
     pub command: Vec<OsString>,
 }
 

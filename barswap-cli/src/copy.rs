@@ -6,8 +6,8 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
 use barswap_client::{Error, Lease, Place, RouteKind, Session};
-use barswap_protocol::LeaseStatus;
 use barswap_protocol::size::Size;
+use barswap_protocol::{DieIndex, LeaseStatus};
 use indicatif::{ProgressBar, ProgressDrawTarget, ProgressStyle};
 use nix::unistd::Uid;
 use serde_json::json;
@@ -104,7 +104,7 @@ fn own_lease(
     let is_own = |lease: &&LeaseStatus| {
         lease.holder.uid == Uid::effective().as_raw()
             && (lease.reserved || job == Some(lease.lease.to_string()))
-            && lease.dies.iter().any(|own| own.index.0 == die)
+            && lease.has_die(DieIndex(die))
     };
     leases
         .iter()

@@ -5,7 +5,6 @@ mod copy;
 mod demo;
 mod doctor;
 mod export;
-
 mod manuals;
 mod metrics;
 mod output;
@@ -92,14 +91,7 @@ fn execute(args: Args, output: Output) -> Result<ExitCode> {
     let connect = || Client::connect(&args.socket);
     match args.command {
         Command::Run(run) => return run::run(&args.socket, &run),
-        Command::Enter {
-            lease,
-            tied,
-            label,
-            command,
-        } => {
-            return run::enter(connect()?, lease, tied, label, &command);
-        }
+        Command::Enter(enter) => return run::enter(connect()?, enter),
         Command::Selftest(test) => return selftest::run(&args.socket, &test, output),
         Command::Doctor(source) => return doctor::run(&args.socket, &source, output),
         Command::Setup(setup) => setup::run(&args.socket, &setup, output),

@@ -1,13 +1,14 @@
 //! Printing results and errors, for people or as JSON.
 
 use std::fmt::Display;
+use std::fs;
 use std::io::Write;
 use std::path::Path;
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use barswap_plan::PlanError;
 use barswap_protocol::text::presentable;
-use barswap_protocol::{Fault, FaultKind};
+use barswap_protocol::{Fault, FaultKind, LeaseId};
 use comfy_table::{Table, presets};
 use serde::Serialize;
 use serde_json::json;
@@ -64,6 +65,15 @@ pub fn tell(message: impl Display) {
 /// Returns the file that an `--output` names, unless it is `-` for standard output.
 pub fn named_file(path: Option<&Path>) -> Option<&Path> {
     path.filter(|path| path.as_os_str() != "-")
+}
+
+pub fn write_file(path: &Path, text: String) -> Result<()> {
+    fs::write(path, text).with_context(|| format!("cannot write {}", path.display()))
+}
+
+/// Returns the message for a lease that the status does not list.
+pub fn no_such_lease(id: LeaseId) -> String {
+    format!("lease {id} has ended or does not exist; `barswap status` lists them")
 }
 
 /// Lays out columns with a heading and no rules.

@@ -47,10 +47,9 @@ pub fn persist<T>(
 /// Prints a line at the start of each die, and at each further tenth.
 fn show_clearing(clearing: Clearing) {
     static SHOWN: Mutex<Option<(DieIndex, u64)>> = Mutex::new(None);
-    let step = Some((clearing.die, clearing.percent() / 10));
+    let step = (clearing.die, clearing.percent() / 10);
     let mut shown = SHOWN.lock().unwrap_or_else(PoisonError::into_inner);
-    if *shown != step {
-        *shown = step;
+    if shown.replace(step) != Some(step) {
         eprintln!("barswap: {clearing}");
     }
 }

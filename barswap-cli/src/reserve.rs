@@ -78,7 +78,7 @@ fn print_grant(grant: &Grant, args: &Reserve, output: Output) -> Result<()> {
         .map(|(name, value)| (*name, value.as_str()))
         .collect();
     output.print(&result, || {
-        let nodes = if grant.dies.iter().any(|die| !die.nodes.is_empty()) {
+        let last_heading = if grant.dies.iter().any(|die| !die.nodes.is_empty()) {
             "DEVICE"
         } else {
             ""
@@ -86,20 +86,19 @@ fn print_grant(grant: &Grant, args: &Reserve, output: Output) -> Result<()> {
         let rows = grant.dies.iter().map(|die| {
             let base = format!("{:#x}", die.base);
             let size = Size(die.size).to_string();
+            let nodes = joined(die.nodes.iter().map(|node| node.display()), " ");
             vec![
                 die.index.to_string(),
                 die.address.to_string(),
                 base,
                 size,
-                joined(die.nodes.iter().map(|node| node.display()), " "),
+                nodes,
             ]
         });
         let lease = grant.lease;
-        let dies = table(&["DIE", "PCI ADDRESS", "BASE", "SIZE", nodes], rows);
-        let limit = args
-            .limit
-            .map(|time| format!(" for {}", humantime::format_duration(time)));
-        let limit = limit.unwrap_or_default();
+        let dies = table(&["DIE", "PCI ADDRESS", "BASE", "SIZE", last_heading], rows);
+        let limit = args.limit.map(humantime::format_duration);
+        let limit = limit.map_or(String::new(), |time| format!(" for {time}"));
         let settings = variables
             .iter()
             .map(|(name, value)| format!("{name}={}", shlex::try_quote(value).unwrap_or_default()));

@@ -1,13 +1,12 @@
 //! `barswap topo`.
 
-use std::fs;
 use std::path::Path;
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 use barswap_doctor::topo::{self, Topology};
 
 use crate::args::Topo;
-use crate::output::Output;
+use crate::output::{Output, write_file};
 use crate::source;
 
 pub fn run(socket: &Path, args: &Topo, output: Output) -> Result<()> {
@@ -16,8 +15,7 @@ pub fn run(socket: &Path, args: &Topo, output: Output) -> Result<()> {
         None => source::load_simulator_first(socket, &args.source)?,
     };
     if let Some(path) = &args.svg {
-        fs::write(path, topo::svg(&report, &config))
-            .with_context(|| format!("cannot write {}", path.display()))?;
+        write_file(path, topo::svg(&report, &config))?;
     }
     let topology = Topology::of(&report, &config);
     output.print(&topology, || topology.to_string())

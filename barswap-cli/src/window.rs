@@ -11,7 +11,7 @@ use barswap_protocol::{BUFFER_BYTES, GrantedDie};
 use serde_json::json;
 
 use crate::args::{Place, Read, Write};
-use crate::output::{Output, named_file};
+use crate::output::{Output, named_file, no_such_lease};
 
 const DUMP_WIDTH: usize = 16;
 
@@ -75,15 +75,15 @@ pub fn write(client: &mut Client, args: &Write, output: Output) -> Result<()> {
     } = args.place;
     let window = find_window(client, &args.place)?;
     let die = window.index;
-    let mut source: Box<dyn io::Read> = match (&args.hex, &args.file) {
+    let mut source: Box<dyn io::Read> = match (&args.hex, named_file(args.file.as_deref())) {
         (Some(bytes), _) => Box::new(&bytes[..]),
-        (None, Some(path)) if path.as_os_str() != "-" => {
+        (None, Some(path)) => {
             let file =
                 File::open(path).with_context(|| format!("cannot read {}", path.display()))?;
             check_bounds(&window, offset, file.metadata()?.len())?;
             Box::new(file)
         }
-        (None, _) => Box::new(io::stdin()),
+        (None, None) => Box::new(io::stdin()),
     };
     let mut length = 0;
     loop {
@@ -112,9 +112,8 @@ pub fn write(client: &mut Client, args: &Write, output: Output) -> Result<()> {
 fn find_window(client: &mut Client, place: &Place) -> Result<GrantedDie> {
     let id = place.lease;
     let leases = client.status()?.leases;
-    let Some(lease) = leases.iter().find(|lease| lease.lease == id) else {
-        bail!("lease {id} has ended or does not exist; `barswap status` lists them");
-    };
+    let lease = leases.iter().find(|lease| lease.lease == id);
+    let lease = lease.with_context(|| no_such_lease(id))?;
     let held = named("die", lease.dies.iter().map(|window| window.index));
     match (place.die, lease.dies.as_slice()) {
         (None, [only]) => Ok(only.clone()),
@@ -133,24 +132,20 @@ fn check_bounds(window: &GrantedDie, offset: u64, length: u64) -> Result<()> {
 }
 
 fn hex_dump(offset: u64, bytes: &[u8]) -> String {
-    let lines = (offset..)
-        .step_by(DUMP_WIDTH)
-        .zip(bytes.chunks(DUMP_WIDTH))
-        .map(|(at, line)| {
-            let digits = joined(line.iter().map(|byte| format!("{byte:02x}")), " ");
-            let visible = |&byte: &u8| {
-                if (32..127).contains(&byte) {
-                    char::from(byte)
-                } else {
-                    '.'
-                }
-            };
-            format!(
-                "{at:09x}  {digits:47}  {}\n",
-                line.iter().map(visible).collect::<String>()
-            )
-        });
-    lines.collect()
+    let visible = |&byte: &u8| {
+        if (32..127).contains(&byte) {
+            char::from(byte)
+        } else {
+            '.'
+        }
+    };
+    let mut dump = String::new();
+    for (at, line) in (offset..).step_by(DUMP_WIDTH).zip(bytes.chunks(DUMP_WIDTH)) {
+        let digits = joined(line.iter().map(|byte| format!("{byte:02x}")), " ");
+        let characters: String = line.iter().map(visible).collect();
+        dump += &format!("{at:09x}  {digits:47}  {characters}\n");
+    }
+    dump
 }
 
 #[cfg(test)]

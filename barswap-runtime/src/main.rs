@@ -20,7 +20,7 @@ use std::time::SystemTime;
 
 use anyhow::{Context, Result, ensure};
 use barswap_core::config::Config;
-use barswap_protocol::text::presentable;
+use barswap_protocol::text::{joined, presentable};
 use barswap_protocol::{DEFAULT_SOCKET, Grant, JobOptions};
 use nix::sys::stat::{major, minor};
 use nix::unistd::Uid;
@@ -206,16 +206,11 @@ fn nodes(grant: &Grant) -> Result<Vec<Node>> {
 /// Returns the first of these programs that is installed. An engine may give its runtime no PATH.
 fn find(names: &[impl AsRef<Path>]) -> Result<PathBuf> {
     let path = Some("/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin");
-    names
+    let found = names
         .iter()
-        .find_map(|name| which::which_in(name.as_ref(), path, "/").ok())
-        .with_context(|| {
-            let names: Vec<_> = names
-                .iter()
-                .map(|name| name.as_ref().to_string_lossy())
-                .collect();
-            format!("cannot find {}; install it", names.join(" or "))
-        })
+        .find_map(|name| which::which_in(name.as_ref(), path, "/").ok());
+    let shown = names.iter().map(|name| name.as_ref().display());
+    found.with_context(|| format!("cannot find {}; install it", joined(shown, " or ")))
 }
 
 fn cannot_run(runtime: &Path) -> String {

@@ -10,6 +10,8 @@ use barswap_client::{Client, Error};
 use barswap_protocol::{Acquire, CardIndex, Grant};
 use serde_json::Value;
 
+use crate::spec::strings;
+
 const ANNOTATION: &str = "io.barswap.";
 const VARIABLE: &str = "BARSWAP_";
 const WHICH: [&str; 3] = ["card", "die", "count"];
@@ -35,22 +37,13 @@ impl<'a> Settings<'a> {
             let Some(key) = lower.strip_prefix(ANNOTATION) else {
                 continue;
             };
-            let key = KEYS
-                .into_iter()
-                .find(|known| *known == key)
-                .with_context(|| {
-                    format!(
-                        "there is no annotation {name}; after {ANNOTATION} come {}",
-                        KEYS.join(", ")
-                    )
-                })?;
+            let Some(key) = KEYS.into_iter().find(|known| *known == key) else {
+                let known = KEYS.join(", ");
+                bail!("there is no annotation {name}; after {ANNOTATION} come {known}");
+            };
             annotations.insert(key, (name.as_str(), value.as_str().unwrap_or_default()));
         }
-        let all = spec["process"]["env"]
-            .as_array()
-            .into_iter()
-            .flatten()
-            .filter_map(Value::as_str);
+        let all = strings(&spec["process"]["env"]);
         let all = BTreeMap::from_iter(all.filter_map(|variable| variable.split_once('=')));
         let variable = |key: &'static str| {
             let (&name, &value) =

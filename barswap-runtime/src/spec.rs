@@ -18,14 +18,15 @@ pub struct Node {
 }
 
 pub fn command(spec: &Value) -> String {
-    joined(
-        spec["process"]["args"]
-            .as_array()
-            .into_iter()
-            .flatten()
-            .filter_map(Value::as_str),
-        " ",
-    )
+    joined(strings(&spec["process"]["args"]), " ")
+}
+
+/// Returns the strings of a list. Anything that is no list has none.
+pub fn strings(list: &Value) -> impl Iterator<Item = &str> {
+    list.as_array()
+        .into_iter()
+        .flatten()
+        .filter_map(Value::as_str)
 }
 
 /// Gives a container its dies and its cgroup. Returns `None` if the spec has something else where a

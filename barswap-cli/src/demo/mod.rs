@@ -42,28 +42,24 @@ fn patterns(die: DieIndex, window: Range) -> [(u64, Vec<u8>); 2] {
     })
 }
 
-fn write_patterns(
-    memory: &mut SparseMemory,
-    fabric: &Fabric,
-    die: DieIndex,
-    window: Range,
-) -> Result<()> {
-    for (address, pattern) in patterns(die, window) {
-        memory.write(fabric, address, &pattern)?;
-    }
-    Ok(())
-}
+/// The memory of the simulated dies, into which each die's patterns go.
+#[derive(Default)]
+struct Patterns(SparseMemory);
 
-fn check_patterns(
-    memory: &SparseMemory,
-    fabric: &Fabric,
-    die: DieIndex,
-    window: Range,
-) -> Result<()> {
-    for (address, pattern) in patterns(die, window) {
-        let mut found = vec![0; pattern.len()];
-        memory.read(fabric, address, &mut found)?;
-        ensure!(found == pattern, "die {die} gave back the wrong data");
+impl Patterns {
+    fn write(&mut self, fabric: &Fabric, die: DieIndex, window: Range) -> Result<()> {
+        for (address, pattern) in patterns(die, window) {
+            self.0.write(fabric, address, &pattern)?;
+        }
+        Ok(())
     }
-    Ok(())
+
+    fn check(&self, fabric: &Fabric, die: DieIndex, window: Range) -> Result<()> {
+        for (address, pattern) in patterns(die, window) {
+            let mut found = vec![0; pattern.len()];
+            self.0.read(fabric, address, &mut found)?;
+            ensure!(found == pattern, "die {die} gave back the wrong data");
+        }
+        Ok(())
+    }
 }

@@ -6,12 +6,12 @@ use barswap_core::layout::Layout;
 use barswap_core::routing::bus::read_headers;
 use barswap_core::routing::check::Checked;
 use barswap_core::seating::Seating;
-use barswap_core::sim::{Fabric, SparseMemory};
+use barswap_core::sim::Fabric;
 use barswap_core::{routing, shrink};
 use barswap_protocol::Range;
 use barswap_protocol::size::Size;
 
-use super::{check_patterns, write_patterns};
+use super::Patterns;
 
 pub struct Shrunk {
     pub verified: usize,
@@ -33,12 +33,12 @@ pub fn run() -> Result<Shrunk> {
     routing::plan_start(&mut bus, &layout, &Seating::new(&layout))?.apply(&mut bus)?;
 
     let seats: Vec<_> = layout.fixed_seats().collect();
-    let mut memory = SparseMemory::default();
+    let mut patterns = Patterns::default();
     for seat in &seats {
-        write_patterns(&mut memory, &bus.bus, seat.die, seat.slots)?;
+        patterns.write(&bus.bus, seat.die, seat.slots)?;
     }
     for seat in &seats {
-        check_patterns(&memory, &bus.bus, seat.die, seat.slots)?;
+        patterns.check(&bus.bus, seat.die, seat.slots)?;
     }
 
     let span = Range::hull(seats.iter().map(|seat| seat.slots)).context("no die has shrunk")?;

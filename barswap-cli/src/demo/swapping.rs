@@ -7,13 +7,13 @@ use barswap_core::lease::{Caller, Engine, Event, Reply, Request};
 use barswap_core::rig::Rig;
 use barswap_core::routing::plan::Plan;
 use barswap_core::seating::{DieSelector, SeatRequest, capacity_of};
-use barswap_core::sim::{BusExecutor, SparseMemory};
+use barswap_core::sim::BusExecutor;
 use barswap_protocol::size::Size;
 use barswap_protocol::text::{counted, named};
 use barswap_protocol::{Access, CardIndex, Grant, GrantedDie, Holder, LeaseId, Range, Status};
 
-use super::{check_patterns, write_patterns};
-use crate::status::slot_map;
+use super::Patterns;
+use crate::status::{COLUMNS, slot_map};
 
 pub struct Swapped {
     pub status: Status,
@@ -33,17 +33,12 @@ pub fn run() -> Result<Swapped> {
         .iter()
         .map(|card| card.index)
         .collect();
-    let mut memory = SparseMemory::default();
+    let mut patterns = Patterns::default();
 
     for &card in &cards {
         let (grant, _) = rig.acquire(DieSelector::Card(card))?;
         for window in &grant.dies {
-            write_patterns(
-                &mut memory,
-                &rig.executor.bus.bus,
-                window.index,
-                addresses(window)?,
-            )?;
+            patterns.write(&rig.executor.bus.bus, window.index, addresses(window)?)?;
         }
         rig.release(grant.lease)?;
     }
@@ -55,12 +50,7 @@ pub fn run() -> Result<Swapped> {
         let (grant, opening) = rig.acquire(DieSelector::Card(card))?;
         swap.writes = [closing.writes, opening.writes].concat();
         for window in &grant.dies {
-            check_patterns(
-                &memory,
-                &rig.executor.bus.bus,
-                window.index,
-                addresses(window)?,
-            )?;
+            patterns.check(&rig.executor.bus.bus, window.index, addresses(window)?)?;
             verified += 1;
         }
         closing = rig.release(grant.lease)?;
@@ -89,7 +79,7 @@ pub fn run() -> Result<Swapped> {
         writes = status.counters.config_writes,
         per_swap = counted(swap.writes.len(), "config write"),
         pair = named("die", card.dies.iter().map(|die| die.index)),
-        map = slot_map(&status),
+        map = slot_map(&status, COLUMNS),
     );
     Ok(Swapped {
         status,

@@ -33,7 +33,6 @@ pub fn run(socket: &Path, source: &Source, output: Output) -> Result<ExitCode> {
 fn render(diagnosis: &Diagnosis, is_live: bool) -> String {
     let later = (2..).zip(diagnosis.remedies.iter().skip(1));
     let later = later.map(|(number, remedy): (usize, _)| format!("{number}. {}", steps(remedy)));
-    let indented = |lines: &[String]| joined(lines.iter().map(|line| format!("  {line}")), "\n");
     let gaps = diagnosis
         .missing
         .iter()
@@ -43,29 +42,28 @@ fn render(diagnosis: &Diagnosis, is_live: bool) -> String {
     } else {
         diagnosis.settling_command
     };
+    let settle = settle.map(|command| format!("     {command}"));
     let gaps = if is_live {
         titled(
             "What this could not see (`sudo barswap doctor` sees more):",
-            joined(gaps, "\n"),
+            gaps,
         )
     } else if settle.is_none() && diagnosis.outcome != Outcome::DriverFails {
-        titled(
-            "The report lacks these. Each command adds one:",
-            joined(gaps, "\n"),
-        )
+        titled("The report lacks these. Each command adds one:", gaps)
     } else {
         None
     };
+    let indent = |line| format!("  {line}");
     let parts = [
         Some(headline(diagnosis)),
-        titled("If that does not help:", joined(later, "\n")),
+        titled("If that does not help:", later),
         titled(
             "To settle it, run this on that machine, and give doctor the file:",
-            joined(settle.map(|command| format!("     {command}")), ""),
+            settle,
         ),
-        titled("The report shows:", indented(&diagnosis.shows)),
-        titled("It rules out:", indented(&diagnosis.rules_out)),
-        titled("It leaves open:", indented(&diagnosis.leaves_open)),
+        titled("The report shows:", diagnosis.shows.iter().map(indent)),
+        titled("It rules out:", diagnosis.rules_out.iter().map(indent)),
+        titled("It leaves open:", diagnosis.leaves_open.iter().map(indent)),
         tables::gpus(diagnosis),
         machine::figures(diagnosis),
         machine::picture(diagnosis),
@@ -75,7 +73,9 @@ fn render(diagnosis: &Diagnosis, is_live: bool) -> String {
     joined(parts.into_iter().flatten(), "\n\n")
 }
 
-fn titled(title: &str, body: String) -> Option<String> {
+/// Returns the lines below their title, unless there are none.
+fn titled(title: &str, lines: impl IntoIterator<Item = String>) -> Option<String> {
+    let body = joined(lines, "\n");
     (!body.is_empty()).then(|| format!("{title}\n{body}"))
 }
 

@@ -6,23 +6,15 @@ use barswap_protocol::size::Size;
 use barswap_protocol::text::{joined, printable};
 
 use crate::output::table;
+use crate::status::grouped;
 
 /// Returns the table of GPUs. Those that differ only in their addresses share a row.
 pub fn gpus(diagnosis: &Diagnosis) -> Option<String> {
     let likeness = |gpu: &Gpu| (gpu.name.clone(), bars(gpu, false));
-    let mut groups: Vec<Vec<&Gpu>> = Vec::new();
-    for gpu in &diagnosis.gpus {
-        match groups
-            .iter_mut()
-            .find(|group| likeness(group[0]) == likeness(gpu))
-        {
-            Some(group) => group.push(gpu),
-            None => groups.push(vec![gpu]),
-        }
-    }
-    let row = |group: &Vec<&Gpu>| {
+    let groups = grouped(diagnosis.gpus.iter().map(|gpu| (likeness(gpu), gpu)));
+    let row = |(_, group): &(_, Vec<&Gpu>)| {
         let first = group[0];
-        let name = printable(&group[0].name);
+        let name = printable(&first.name);
         let dies = group.iter().filter(|gpu| gpu.kind != Kind::BuiltIn);
         let addresses = match group[..] {
             [first, _, _, _, .., last] => format!("{}\n...\n{}", first.address, last.address),
@@ -44,7 +36,8 @@ pub fn gpus(diagnosis: &Diagnosis) -> Option<String> {
     (!groups.is_empty()).then(|| table(&heading, groups.iter().map(row)))
 }
 
-/// Writes numbers in runs, such as `0, 2-5`.
+/// Returns numbers in runs, such as `0, 2-5`. Unlike in `status`, two numbers make a run, as a
+/// card's two dies do.
 fn spans(numbers: impl Iterator<Item = usize>) -> String {
     let numbers: Vec<_> = numbers.collect();
     let runs = numbers

@@ -5,14 +5,13 @@ mod slurm;
 mod systemd;
 mod unit;
 
-use std::fs;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 use barswap_plan::llama_swap::{self, SwapConfig};
 use serde::Serialize;
 
-use crate::output::{Output, named_file};
+use crate::output::{Output, named_file, write_file};
 use crate::plan::args::Target;
 use crate::plan::{Models, Survey, tell_notes};
 
@@ -74,9 +73,7 @@ fn swap_config(socket: &Path, file: &Path, target: &Target) -> Result<SwapConfig
 
 fn save(file: Option<&Path>, value: &impl Serialize, text: String, output: Output) -> Result<()> {
     match named_file(file) {
-        Some(file) => {
-            fs::write(file, text).with_context(|| format!("cannot write {}", file.display()))
-        }
+        Some(file) => write_file(file, text),
         None => output.print(value, || text),
     }
 }

@@ -12,8 +12,7 @@ use super::secrets;
 use super::unit::Unit;
 use crate::output::tell;
 use crate::plan::{Survey, absolute, tell_notes};
-use crate::serve;
-use crate::serve::{Deployment, Serve};
+use crate::serve::{self, Deployment, Serve};
 
 /// The starts of the names of the variables that llama.cpp may need. The key is among them so that
 /// it is refused, since a unit without it would answer anyone.

@@ -26,7 +26,9 @@ pub fn render(status: Option<&Status>) -> String {
         .dies()
         .filter(|die| die.unavailable.is_some())
         .count();
+    let paged = status.dies().filter(|die| die.paged_in.is_some()).count();
     let slots = status.slots.iter().map(|slot| slot_state(status, slot));
+    let leases = status.leases.iter().map(lease_state);
     [
         up,
         gauge(
@@ -67,23 +69,14 @@ pub fn render(status: Option<&Status>) -> String {
             status.capacity.live_dies,
         ),
         by_state("slots", "Slots, by state.", &SLOT_STATES, slots),
-        by_state(
-            "leases",
-            "Leases, by state.",
-            &LEASE_STATES,
-            status.leases.iter().map(lease_state),
-        ),
+        by_state("leases", "Leases, by state.", &LEASE_STATES, leases),
         gauge(
             "queue_length",
             "Requests that are waiting.",
             status.queue.len(),
         ),
         each_die(status),
-        gauge(
-            "dies_paged",
-            "Dies that are paged.",
-            status.dies().filter(|die| die.paged_in.is_some()).count(),
-        ),
+        gauge("dies_paged", "Dies that are paged.", paged),
         counter(
             "paging_borrows",
             "Times that a die was routed for one access by the kernel.",

@@ -36,9 +36,7 @@ impl ListPlan {
             if is_crowded {
                 plan.refuse(TOO_FEW_SLOTS.to_owned());
             }
-            if let Some(reason) = survey.refusal(&plan)? {
-                plan.refuse(reason);
-            }
+            survey.check(&mut plan)?;
             let name = printable(&entry.name);
             models.push(NamedPlan { name, plan });
         }

@@ -34,9 +34,7 @@ pub fn run(socket: &Path, args: &args::Plan, output: Output) -> Result<ExitCode>
     };
     let survey = Survey::new(socket, &args.target)?;
     let mut plan = survey.planner().plan(&model, &request)?;
-    if let Some(reason) = survey.refusal(&plan)? {
-        plan.refuse(reason);
-    }
+    survey.check(&mut plan)?;
     for note in survey.notes {
         if !plan.verdict.contains(&note) {
             plan.notes.push(note);

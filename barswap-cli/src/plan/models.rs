@@ -6,6 +6,7 @@ use anyhow::{Context, Result, anyhow, ensure};
 use barswap_plan::llama_swap::{self, Entry};
 use barswap_plan::model::Model;
 use barswap_plan::{Plan, PlanError, Request};
+use itertools::Itertools;
 
 use crate::output::tell;
 
@@ -74,11 +75,6 @@ pub fn read_list(path: &Path, given: &Request) -> Result<Option<Vec<Entry>>> {
 
 /// Prints each note once, on standard error.
 pub fn tell_notes(plans: &[Plan], others: &[String]) {
-    let mut told = Vec::new();
-    for note in plans.iter().flat_map(|plan| &plan.notes).chain(others) {
-        if !told.contains(&note) {
-            tell(note);
-            told.push(note);
-        }
-    }
+    let notes = plans.iter().flat_map(|plan| &plan.notes).chain(others);
+    notes.unique().for_each(tell);
 }

@@ -3,9 +3,10 @@
 use std::collections::BTreeSet;
 
 use barswap_plan::settings::{SplitMode, on_off};
-use barswap_plan::{AtOnce, DiePlan, Instance, Part, Plan};
+use barswap_plan::{AtOnce, Instance, Part, Plan};
 use barswap_protocol::size::{MIB, Size};
 use barswap_protocol::text::{counted, joined, named};
+use itertools::Itertools;
 
 use crate::output::table;
 
@@ -22,15 +23,12 @@ pub fn plan(plan: &Plan) -> String {
         plan.rig,
         summary(first),
     )];
-    let mut shown: Vec<&Instance> = Vec::new();
-    for instance in &plan.instances {
-        if !shown.iter().any(|other| is_alike(other, instance)) {
-            if !shown.is_empty() {
-                parts.push(summary(instance));
-            }
-            parts.extend([memory(instance), estimates(instance)]);
-            shown.push(instance);
+    let distinct = plan.instances.iter().unique_by(|instance| sizes(instance));
+    for (number, instance) in distinct.enumerate() {
+        if number > 0 {
+            parts.push(summary(instance));
         }
+        parts.extend([memory(instance), estimates(instance)]);
     }
     let counts = plan.at_once.map(at_once);
     parts.push(joined(counts.iter().chain(&plan.notes), "\n"));
@@ -61,9 +59,13 @@ fn commands(plan: &Plan) -> String {
     lines.join("\n")
 }
 
-fn is_alike(a: &Instance, b: &Instance) -> bool {
-    let sizes = |die: &DiePlan| (die.part.total_bytes(), die.memory_bytes);
-    a.dies.iter().map(sizes).eq(b.dies.iter().map(sizes))
+/// Returns the used and the whole bytes of each die. Instances that agree in these are shown once.
+fn sizes(instance: &Instance) -> Vec<(u64, u64)> {
+    instance
+        .dies
+        .iter()
+        .map(|die| (die.part.total_bytes(), die.memory_bytes))
+        .collect()
 }
 
 fn summary(instance: &Instance) -> String {

@@ -28,7 +28,6 @@ pub struct Survey {
     refusal: Option<String>,
     without_driver: Vec<DieIndex>,
     pub launch: Launch,
-
     pub notes: Vec<String>,
 }
 
@@ -129,7 +128,6 @@ impl Survey {
             refusal,
             without_driver,
             launch,
-
             notes,
         })
     }
@@ -149,7 +147,6 @@ impl Survey {
             refusal: None,
             without_driver: Vec::new(),
             launch,
-
             notes,
         })
     }
@@ -165,18 +162,19 @@ impl Survey {
         Planner::new(&self.rig, leases, self.launch.clone())
     }
 
-    /// Returns why a plan's commands would fail on this machine as it is.
-    pub fn refusal(&self, plan: &Plan) -> Result<Option<String>> {
+    /// Refuses a plan whose commands would fail on this machine as it is.
+    pub fn check(&self, plan: &mut Plan) -> Result<()> {
+        let dies: Vec<_> = plan.instances.iter().flat_map(Instance::own_dies).collect();
         if let Some(daemon) = &self.daemon
             && let Some(reason) = daemon.refusal(plan)?
         {
-            return Ok(Some(reason));
+            plan.refuse(reason);
+        } else if let Some(reason) = &self.refusal {
+            plan.refuse(reason.clone());
+        } else if dies.iter().any(|die| self.without_driver.contains(die)) {
+            plan.refuse(NO_DRIVER.to_owned());
         }
-        let mut dies = plan.instances.iter().flat_map(Instance::own_dies);
-        if self.refusal.is_none() && dies.any(|die| self.without_driver.contains(&die)) {
-            return Ok(Some(NO_DRIVER.to_owned()));
-        }
-        Ok(self.refusal.clone())
+        Ok(())
     }
 }
 

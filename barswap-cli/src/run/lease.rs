@@ -8,7 +8,7 @@ use barswap_protocol::{Access, Acquire, DieIndex, FaultKind, LeaseId, LeaseStatu
 use nix::unistd::Uid;
 
 use crate::args::Run;
-use crate::output::tell;
+use crate::output::{no_such_lease, tell};
 use crate::queue;
 
 pub struct Lease {
@@ -63,9 +63,7 @@ fn named(status: &Status, id: LeaseId) -> Result<Lease, Error> {
             "lease {id} ends with the connection of {}, so no other command can run in it",
             lease.holder
         )),
-        None => FaultKind::NoSuchLease.saying(format!(
-            "lease {id} has ended or does not exist; `barswap status` lists them"
-        )),
+        None => FaultKind::NoSuchLease.saying(no_such_lease(id)),
     };
     Err(fault.into())
 }

@@ -8,18 +8,17 @@ mod lease;
 mod notify;
 mod signals;
 
-use std::ffi::OsString;
 use std::io::ErrorKind;
 use std::os::unix::process::{CommandExt, ExitStatusExt, parent_id};
 use std::path::Path;
 use std::process::{self, Command, ExitCode};
 
 use anyhow::{Context, Result};
-use barswap_client::{Client, Error};
+use barswap_client::Client;
 use barswap_protocol::text::joined;
 use barswap_protocol::{FaultKind, JobOptions, LeaseId};
 
-use crate::args::Run;
+use crate::args::{Enter, Run};
 use crate::output::tell;
 
 /// The variables that say which process systemd's sockets or its watchdog are meant for.
@@ -67,31 +66,22 @@ fn release(socket: &Path, id: LeaseId, is_tied: bool) {
         Client::release
     };
     match Client::connect(socket).and_then(|mut client| release(&mut client, id)) {
-        Err(Error::Refused(fault)) if fault.is(FaultKind::NoSuchLease) => {}
-        Err(error) => tell(error),
-        Ok(()) => {}
+        Err(error) if !error.is(FaultKind::NoSuchLease) => tell(error),
+        _ => {}
     }
 }
 
 /// Joins the lease's job and becomes the command. Returns only if that fails.
-pub fn enter(
-    mut client: Client,
-    lease: LeaseId,
-    tied: bool,
-    label: Option<String>,
-    command: &[OsString],
-) -> Result<ExitCode> {
-    let line = joined(command.iter().map(|word| word.display()), " ");
-    client.join_with(
-        lease,
-        JobOptions {
-            tied,
-            leaf: false,
-            command: label.or(Some(line)),
-        },
-    )?;
+pub fn enter(mut client: Client, args: Enter) -> Result<ExitCode> {
+    let line = joined(args.command.iter().map(|word| word.display()), " ");
+    let options = JobOptions {
+        tied: args.tied,
+        leaf: false,
+        command: args.label.or(Some(line)),
+    };
+    client.join_with(args.lease, options)?;
     signals::unblock()?;
-    let (program, arguments) = command.split_first().context("there is no command")?;
+    let (program, arguments) = args.command.split_first().context("there is no command")?;
     let names_parent =
         |name: &&str| std::env::var(name).is_ok_and(|pid| pid == parent_id().to_string());
     let readdressed = ADDRESSEES

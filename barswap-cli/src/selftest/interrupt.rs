@@ -6,6 +6,8 @@ use anyhow::Result;
 use nix::sys::signal::{SigSet, Signal};
 use nix::sys::signalfd::{SfdFlags, SignalFd};
 
+use super::report::CheckError;
+
 pub struct Interrupt {
     signals: SignalFd,
     is_raised: Cell<bool>,
@@ -32,5 +34,13 @@ impl Interrupt {
             self.is_raised.set(true);
         }
         self.is_raised.get()
+    }
+
+    /// Fails once a signal has come, so that the check in hand counts as not tested.
+    pub fn check(&self) -> Result<(), CheckError> {
+        if self.is_raised() {
+            return Err(CheckError::NotTested("the test was interrupted".to_owned()));
+        }
+        Ok(())
     }
 }

@@ -16,6 +16,7 @@ use serde::Deserialize;
 use super::interrupt::Interrupt;
 use super::probe::Progress;
 use super::report::CheckError;
+use crate::time::poll;
 
 /// How long one step may take. The daemon gives a driver 120 s to bind.
 const STEP_LIMIT: Duration = Duration::from_secs(180);
@@ -45,9 +46,7 @@ impl Job {
         dies: &[DieIndex],
         interrupt: &Interrupt,
     ) -> Result<Self, CheckError> {
-        if interrupt.is_raised() {
-            return Err(CheckError::interrupted());
-        }
+        interrupt.check()?;
         let mut job = Self::spawn(socket, dies).map_err(|error| {
             CheckError::NotTested(format!("cannot start `barswap run`: {error}"))
         })?;
@@ -134,9 +133,7 @@ impl Job {
             if let Some(progress) = self.poll_progress()? {
                 return Ok(progress);
             }
-            if interrupt.is_raised() {
-                return Err(CheckError::interrupted());
-            }
+            interrupt.check()?;
             std::thread::sleep(POLL);
         }
         Err(CheckError::Failed(format!(
@@ -146,13 +143,8 @@ impl Job {
     }
 
     fn wait(&mut self, limit: Duration) -> Option<std::process::ExitStatus> {
-        let began = Instant::now();
-        loop {
-            match self.run.try_wait() {
-                Ok(None) if began.elapsed() < limit => std::thread::sleep(POLL),
-                ended => return ended.ok().flatten(),
-            }
-        }
+        poll(limit, POLL, || !matches!(self.run.try_wait(), Ok(None)));
+        self.run.try_wait().ok().flatten()
     }
 }
 

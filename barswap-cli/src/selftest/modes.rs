@@ -59,8 +59,8 @@ impl Modes<'_> {
             .dies()
             .filter(|die| die.paged_in.is_some() && die.driver.is_some());
         let dies: Vec<_> = paged.map(|die| die.index).collect();
-        let works = report.find(Kind::CudaExclusive, Outcome::Passed).is_some()
-            && report.find(Kind::CudaExclusive, Outcome::Failed).is_none();
+        let works = report.has(Kind::CudaExclusive, Outcome::Passed)
+            && !report.has(Kind::CudaExclusive, Outcome::Failed);
         let result = if let Some(why) = self.obstacle() {
             Err(CheckError::NotTested(why))
         } else if dies.is_empty() {
@@ -130,9 +130,7 @@ impl Modes<'_> {
         let began = Instant::now();
         let goal = swaps()? + SWAPS;
         while swaps()? < goal {
-            if self.interrupt.is_raised() {
-                return Err(CheckError::interrupted());
-            }
+            self.interrupt.check()?;
             if began.elapsed() > SWAP_LIMIT {
                 let limit = SWAP_LIMIT.as_secs();
                 return Err(CheckError::NotTested(format!(

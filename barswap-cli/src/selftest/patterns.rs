@@ -45,7 +45,7 @@ pub fn check(tour: &mut Tour, interrupt: &Interrupt, report: &mut Report) {
                 Err(CheckError::Failed(format!("{why}, and {cause}")))
             }
             Some(failed @ CheckError::Failed(_)) => Err(failed),
-            _ if interrupt.is_raised() => Err(CheckError::interrupted()),
+            _ if interrupt.is_raised() => interrupt.check(),
             Some(not_tested) if !keeps_it_somewhere => Err(not_tested),
             _ => verify(tour, stop, &marks),
         };

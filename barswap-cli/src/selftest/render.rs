@@ -5,7 +5,7 @@ use std::path::Path;
 
 use barswap_protocol::text::{counted, joined, named, printable};
 
-use super::report::{Health, Kind, Outcome, Report};
+use super::report::{Health, Outcome, Report};
 use crate::output::table;
 
 pub fn render(report: &Report, saved_as: &Path) -> String {
@@ -19,7 +19,7 @@ pub fn render(report: &Report, saved_as: &Path) -> String {
                 .to_string()
         };
         let counts = [Outcome::Passed, Outcome::Failed, Outcome::NotTested].map(count);
-        [title(kind).to_owned()].into_iter().chain(counts).collect()
+        [kind.to_string()].into_iter().chain(counts).collect()
     });
     let mut lines = vec![
         table(&["CHECK", "PASSED", "FAILED", "NOT TESTED"], rows),
@@ -72,16 +72,9 @@ fn remarks(report: &Report) -> impl Iterator<Item = String> {
     groups
         .into_iter()
         .map(|((outcome, kind, detail), (dies, slots))| {
-            let outcome = match outcome {
-                Outcome::Passed => "Passed",
-                Outcome::Failed => "FAILED",
-                Outcome::NotTested => "Not tested",
-            };
             let dies = (!dies.is_empty()).then(|| named("die", dies));
             let slots = (!slots.is_empty()).then(|| named("slot", slots));
-            let subject = [Some(title(kind).to_owned()), dies, slots]
-                .into_iter()
-                .flatten();
+            let subject = [Some(kind.to_string()), dies, slots].into_iter().flatten();
             format!("{outcome}: {}: {detail}.", joined(subject, ", "))
         })
 }
@@ -102,24 +95,11 @@ fn ranges(report: &Report) -> Vec<String> {
             _ => others.entry(detail).or_default().extend(range.slot),
         }
     }
-    lines.extend(
-        others
-            .into_iter()
-            .map(|(detail, slots)| match detail.as_str() {
-                "" => format!("Good: {}.", named("slot", slots)),
-                _ => format!("No verdict: {}: {detail}.", named("slot", slots)),
-            }),
-    );
-    lines
-}
-
-fn title(kind: Kind) -> &'static str {
-    match kind {
-        Kind::Route => "routing",
-        Kind::Read => "reading",
-        Kind::Pattern => "own pattern",
-        Kind::Restore => "old bytes put back",
-        Kind::CudaExclusive => "CUDA in exclusive mode",
-        Kind::CudaShared => "CUDA while paged",
+    for (detail, slots) in others {
+        lines.push(match detail.as_str() {
+            "" => format!("Good: {}.", named("slot", slots)),
+            _ => format!("No verdict: {}: {detail}.", named("slot", slots)),
+        });
     }
+    lines
 }

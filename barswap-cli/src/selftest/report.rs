@@ -9,6 +9,7 @@ use barswap_protocol::text::joined;
 use barswap_protocol::{
     Backend, Capacity, CardStatus, DieIndex, SlotIndex, SlotStatus, Status, Straps,
 };
+use derive_more::Display;
 use serde::Serialize;
 
 /// The report's format, which goes up when a field is removed or changes its meaning.
@@ -75,23 +76,31 @@ pub struct Check {
     pub detail: String,
 }
 
-#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize)]
+#[derive(Clone, Copy, Display, PartialEq, Eq, PartialOrd, Ord, Serialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Kind {
+    #[display("routing")]
     Route,
+    #[display("reading")]
     Read,
+    #[display("own pattern")]
     Pattern,
+    #[display("old bytes put back")]
     Restore,
+    #[display("CUDA in exclusive mode")]
     CudaExclusive,
     /// CUDA on all the paged dies at once.
+    #[display("CUDA while paged")]
     CudaShared,
 }
 
-#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize)]
+#[derive(Clone, Copy, Display, PartialEq, Eq, PartialOrd, Ord, Serialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Outcome {
     Passed,
+    #[display("FAILED")]
     Failed,
+    #[display("Not tested")]
     NotTested,
 }
 
@@ -132,10 +141,6 @@ impl CheckError {
             }
             other => other,
         }
-    }
-
-    pub fn interrupted() -> Self {
-        Self::NotTested("the test was interrupted".to_owned())
     }
 }
 
@@ -188,7 +193,11 @@ impl Report {
         });
     }
 
-    pub fn find(&self, kind: Kind, outcome: Outcome) -> Option<&Check> {
+    pub fn has(&self, kind: Kind, outcome: Outcome) -> bool {
+        self.find(kind, outcome).is_some()
+    }
+
+    fn find(&self, kind: Kind, outcome: Outcome) -> Option<&Check> {
         self.checks
             .iter()
             .find(|check| check.check == kind && check.outcome == outcome)
@@ -211,9 +220,8 @@ impl Report {
     }
 
     fn verdict(&self, kind: Kind, mode: &str) -> (Safety, String) {
-        let misroutes = [Kind::Route, Kind::Read]
-            .iter()
-            .any(|&kind| self.find(kind, Outcome::Failed).is_some());
+        let misroutes =
+            self.has(Kind::Route, Outcome::Failed) || self.has(Kind::Read, Outcome::Failed);
         let has_dead_slot = self
             .ranges
             .iter()
@@ -228,7 +236,7 @@ impl Report {
                 format!("{mode} is not safe here: {}.", failure.detail),
             );
         }
-        if self.find(kind, Outcome::Passed).is_none() {
+        if !self.has(kind, Outcome::Passed) {
             let why = self
                 .find(kind, Outcome::NotTested)
                 .map_or("", |check| &check.detail);

@@ -20,11 +20,9 @@ pub fn check(tour: &mut Tour, interrupt: &Interrupt, report: &mut Report) {
     let mut times = Vec::new();
     let mut swaps = tour.status.counters.swaps;
     for stop in tour.stops() {
-        let routed = if interrupt.is_raised() {
-            Err(CheckError::interrupted())
-        } else {
-            route_and_read(tour, &stop, &mut swaps, report)
-        };
+        let routed = interrupt
+            .check()
+            .and_then(|()| route_and_read(tour, &stop, &mut swaps, report));
         times.extend(routed.iter().flatten());
         report.record(
             Kind::Route,
@@ -74,5 +72,5 @@ fn route_and_read(
         }
     }
     let time = visit.leave()?;
-    Ok(if was_swapped { Some(time) } else { None })
+    Ok(was_swapped.then_some(time))
 }

@@ -150,11 +150,9 @@ fn offsets(window: &GrantedDie) -> [u64; 2] {
 impl From<Error> for CheckError {
     fn from(error: Error) -> Self {
         match error {
-            Error::Refused(fault) if fault.is(FaultKind::Busy) => Self::busy(),
-            Error::Refused(fault)
-                if fault.is(FaultKind::NeverFits) || fault.is(FaultKind::NotPermitted) =>
-            {
-                Self::NotTested(fault.to_string())
+            _ if error.is(FaultKind::Busy) => Self::busy(),
+            _ if error.is(FaultKind::NeverFits) || error.is(FaultKind::NotPermitted) => {
+                Self::NotTested(error.to_string())
             }
             // These name the socket, whose path may name the user.
             Error::NotRunning(_) | Error::NoPermission(_) => {

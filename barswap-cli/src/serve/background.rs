@@ -1,9 +1,9 @@
 //! Work that waits on sockets, each piece on a thread of its own so that none holds up another.
 
-use std::io;
 use std::net::TcpListener;
 use std::thread;
 
+use anyhow::Result;
 use tokio::net::TcpStream;
 use tokio::runtime::{Builder, Runtime};
 use tokio::sync::oneshot;
@@ -16,21 +16,21 @@ pub struct Background {
 }
 
 impl Background {
-    pub fn start(work: impl Future<Output = ()> + Send + 'static) -> io::Result<Self> {
+    pub fn start(work: impl Future<Output = ()> + Send + 'static) -> Result<Self> {
         Self::on(runtime()?, work)
     }
 
     pub fn listening<F: Future<Output = ()> + Send + 'static>(
         listener: TcpListener,
         work: impl FnOnce(Listener) -> F,
-    ) -> io::Result<Self> {
+    ) -> Result<Self> {
         let runtime = runtime()?;
         listener.set_nonblocking(true)?;
         let listener = runtime.block_on(async { tokio::net::TcpListener::from_std(listener) })?;
         Self::on(runtime, work(Listener(listener)))
     }
 
-    fn on(runtime: Runtime, work: impl Future<Output = ()> + Send + 'static) -> io::Result<Self> {
+    fn on(runtime: Runtime, work: impl Future<Output = ()> + Send + 'static) -> Result<Self> {
         let (running, dropped) = oneshot::channel();
         runtime.spawn(work);
         thread::Builder::new().spawn(move || runtime.block_on(dropped))?;
@@ -38,8 +38,8 @@ impl Background {
     }
 }
 
-fn runtime() -> io::Result<Runtime> {
-    Builder::new_current_thread().enable_all().build()
+fn runtime() -> Result<Runtime> {
+    Ok(Builder::new_current_thread().enable_all().build()?)
 }
 
 pub struct Listener(tokio::net::TcpListener);

@@ -18,6 +18,7 @@ use nix::sys::wait::{Id, WaitPidFlag, WaitStatus, waitid};
 use nix::unistd::Pid;
 
 use super::signals::{self, TICK};
+use crate::time::poll;
 
 /// The lines that are kept, which are enough for llama-server's whole `--help`.
 const KEPT_LINES: usize = 2000;
@@ -146,10 +147,9 @@ impl Child {
     pub fn kill(&self) {
         // This fails only if no process of the group is left.
         let _ = killpg(self.pid(), Signal::SIGKILL);
-        let deadline = Instant::now() + LAST_WAIT;
-        while !(self.reader.is_finished() && self.ending().is_some()) && Instant::now() < deadline {
-            thread::sleep(TICK / 10);
-        }
+        poll(LAST_WAIT, TICK / 10, || {
+            self.reader.is_finished() && self.ending().is_some()
+        });
     }
 }
 
@@ -158,16 +158,15 @@ impl Drop for Child {
         // It gets one SIGTERM only, since llama-server takes a second as an order to exit
         // uncleanly. It is not reaped yet, so this cannot fail.
         let _ = kill(self.pid(), Signal::SIGTERM);
-        let deadline = Instant::now() + GRACE;
-        while self.ending().is_none() && Instant::now() < deadline && !signals::is_in_a_hurry() {
-            thread::sleep(TICK / 10);
-        }
+        poll(GRACE, TICK / 10, || {
+            self.ending().is_some() || signals::is_in_a_hurry()
+        });
         self.kill();
         if !matches!(self.process.try_wait(), Ok(Some(_))) {
+            let pid = self.pid();
             eprintln!(
-                "barswap: {} (process {}) does not end, even after SIGKILL",
-                self.name,
-                self.pid()
+                "barswap: {} (process {pid}) does not end, even after SIGKILL",
+                self.name
             );
         }
     }

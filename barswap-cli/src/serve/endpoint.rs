@@ -1,8 +1,6 @@
 //! Where one model answers, and whom. `serve` takes these settings over from llama-server, whether
 //! they come from its flags, its variables or its config files.
 
-use std::fs::File;
-use std::io::Read;
 use std::net::{SocketAddr, TcpListener};
 use std::path::Path;
 use std::str::FromStr;
@@ -15,7 +13,6 @@ use hyper::header::HeaderValue;
 use super::front::{Access, parse_origin};
 use super::{Serve, net};
 
-const LOOPBACK: &str = "127.0.0.1";
 /// The flags of llama-server with which a client can run programs.
 const TOOLS: &str =
     "--tools -ag --agent --mcp-servers-config --mcp-servers-json --ui-mcp-proxy --webui-mcp-proxy";
@@ -31,14 +28,9 @@ pub struct Endpoint {
     pub aliases: Vec<String>,
     host: String,
     pub port: u16,
-    /// llama-server's `--api-prefix`.
-    pub prefix: String,
-    keys: Vec<String>,
+    pub access: Access,
     /// The only key that the engines know. The front sends it in place of a client's.
     engine_key: Option<String>,
-    origins: Vec<String>,
-    /// Whether there are tools, and the user has not opened them to all.
-    guards_tools: bool,
     names_context_shift: bool,
     /// The most requests that one instance gets at a time.
     pub requests_at_once: u32,
@@ -108,25 +100,36 @@ impl Endpoint {
         given.take_flags("--threads-http")?;
         let is_shift_off = |setting: &Setting| setting.is_among("--no-context-shift");
         let busy = request.sequences.saturating_add(SPARE_REQUESTS);
+        let host = host.unwrap_or_else(|| net::LOOPBACK.to_owned());
+        let own_name = nix::unistd::gethostname()?.to_string_lossy().into_owned();
+        let guards_tools =
+            given.find(TOOLS).is_some() && given.find("--allow-unauthenticated-tools").is_none();
+        let engine_key = (!keys.is_empty()).then(random_key).transpose()?;
+        let header = engine_key.as_ref().map(|key| format!("Bearer {key}"));
+        let access = Access {
+            prefix: prefix.clone(),
+            own_user_only: guards_tools && keys.is_empty(),
+            keys,
+            engine_key: header.map(HeaderValue::try_from).transpose()?,
+            origins,
+            names: vec![host.to_lowercase(), own_name.to_lowercase()],
+        };
         let endpoint = Self {
             name,
             aliases: given.aliases(),
-            host: host.unwrap_or_else(|| LOOPBACK.to_owned()),
+            host,
             port,
-            engine_key: (!keys.is_empty()).then(random_key).transpose()?,
-            keys,
-            origins,
-            guards_tools: given.find(TOOLS).is_some()
-                && given.find("--allow-unauthenticated-tools").is_none(),
+            access,
+            engine_key,
             names_context_shift: given.find("--context-shift").is_some()
                 || given.outside.iter().any(is_shift_off),
             requests_at_once: busy.max(threads),
             batch: given.last_number("-b --batch-size").unwrap_or(MAX_UBATCH),
-            prefix,
         };
-        if !endpoint.prefix.is_empty() {
-            let flag = ["--api-prefix".to_owned(), endpoint.prefix.clone()];
-            request.extra_args.extend(flag);
+        if !prefix.is_empty() {
+            request
+                .extra_args
+                .extend(["--api-prefix".to_owned(), prefix]);
         }
         request.assigns_ports = false;
         Ok(endpoint)
@@ -137,13 +140,12 @@ impl Endpoint {
         net::bind(net::resolve(host, self.port)?[0], "--host or --port")
     }
 
-    /// Returns whom to answer at this address, which systemd may have chosen. Prints a warning if
-    /// that is anyone.
-    pub fn access(&self, address: SocketAddr) -> Result<Access> {
-        let own_user_only = self.guards_tools && self.keys.is_empty();
-        if self.keys.is_empty() && !address.ip().to_canonical().is_loopback() {
+    /// Warns if anyone could use the model at this address, which systemd may have chosen. Fails if
+    /// they could also use its tools.
+    pub fn check_exposure(&self, address: SocketAddr) -> Result<()> {
+        if self.access.keys.is_empty() && !address.ip().to_canonical().is_loopback() {
             ensure!(
-                !own_user_only,
+                !self.access.own_user_only,
                 "llama-server's tools would let whoever reaches {address} run programs as you; \
                  give --api-key-file, or leave out --host"
             );
@@ -152,22 +154,7 @@ impl Endpoint {
                  asks them for a key."
             );
         }
-        let own_name = nix::unistd::gethostname()?.to_string_lossy().into_owned();
-        Ok(Access {
-            prefix: self.prefix.clone(),
-            keys: self.keys.clone(),
-            engine_key: self.authorization(),
-            origins: self.origins.clone(),
-            names: [&self.host, &own_name]
-                .map(|name| name.to_lowercase())
-                .into(),
-            own_user_only,
-        })
-    }
-
-    /// Returns the header that the engines accept.
-    pub fn authorization(&self) -> Option<HeaderValue> {
-        HeaderValue::from_str(&format!("Bearer {}", self.engine_key.as_ref()?)).ok()
+        Ok(())
     }
 
     /// Returns the variables for the engines. Unlike flags, they are hidden from other users, and a
@@ -229,9 +216,7 @@ pub fn read_keys(path: &Path) -> Result<Vec<String>> {
 
 fn random_key() -> Result<String> {
     let mut bytes = [0; 32];
-    File::open("/dev/urandom")
-        .and_then(|mut source| source.read_exact(&mut bytes))
-        .context("cannot read /dev/urandom")?;
+    getrandom::fill(&mut bytes).context("cannot get random bytes for the engines' key")?;
     Ok(hex::encode(bytes))
 }
 

@@ -50,7 +50,7 @@ impl Link {
 pub fn open(listener: TcpListener, path: PathBuf) -> Result<Background> {
     let address = listener.local_addr()?;
     let path = Arc::<Path>::from(path);
-    let gate = Background::listening(listener, |listener| async move {
+    Background::listening(listener, |listener| async move {
         let mut refused = Vec::new();
         loop {
             let client = listener.accept().await;
@@ -65,8 +65,7 @@ pub fn open(listener: TcpListener, path: PathBuf) -> Result<Background> {
                 _ => {}
             }
         }
-    });
-    Ok(gate?)
+    })
 }
 
 /// Passes bytes both ways. Each end learns of the other's failure when its own connection closes.

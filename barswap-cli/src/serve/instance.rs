@@ -20,6 +20,7 @@ use super::net::{self, Address, Folder};
 use super::rpc::{Readiness, Tripwire};
 use super::watchdog::{WatchConfig, Watchdog};
 use super::{engine, signals};
+use crate::time::poll;
 
 const FIRST_PAUSE: Duration = Duration::from_secs(1);
 const LONGEST_PAUSE: Duration = Duration::from_secs(30);
@@ -74,17 +75,10 @@ impl Reporter {
         let _ = self.events.send((self.number, event));
     }
 
-    /// Starts a child whose lines are sent as events.
-    fn start(
-        &self,
-        name: &str,
-        invocation: &Invocation,
-        env: &BTreeMap<String, String>,
-        listener: Option<UnixListener>,
-    ) -> Result<Child> {
+    /// Returns a function that sends a child's lines as events.
+    fn line_sender(&self) -> impl Fn(&str) + Send + use<> {
         let reporter = self.clone();
-        let on_line = move |line: &str| reporter.send(Event::Line(line.to_owned()));
-        Child::start(name, invocation, env, listener, on_line)
+        move |line| reporter.send(Event::Line(line.to_owned()))
     }
 }
 
@@ -119,10 +113,7 @@ pub fn keep_running(job: &Job, reporter: &Reporter) {
             reporter.send(Event::Failed(format!("{failure:#}"), pause));
         }
         drop(running);
-        let began = Instant::now();
-        while began.elapsed() < pause && !signals::is_stopping() {
-            std::thread::sleep(signals::TICK);
-        }
+        poll(pause, signals::TICK, signals::is_stopping);
         pause = (pause * 2).min(LONGEST_PAUSE);
     }
 }
@@ -134,8 +125,10 @@ impl Running {
             Program::RpcServer(server, address) => {
                 let name = format!("the RPC server of {}", named("die", &server.dies));
                 let (listener, readiness) = Readiness::prepare(address)?;
-                self.child =
-                    Some(reporter.start(&name, &server.invocation(), &server.env, listener)?);
+                let on_line = reporter.line_sender();
+                let child =
+                    Child::start(&name, &server.invocation(), &server.env, listener, on_line)?;
+                self.child = Some(child);
                 self.wait_until(|| readiness.is_ready())?;
             }
         }
@@ -149,7 +142,9 @@ impl Running {
         let socket = self.folder.insert(Folder::new()?).socket("engine");
         engine.check_remotes()?;
         let (invocation, listener) = engine.listening_at(&socket)?;
-        self.child = Some(reporter.start("llama-server", &invocation, &engine.env, listener)?);
+        let on_line = reporter.line_sender();
+        let child = Child::start("llama-server", &invocation, &engine.env, listener, on_line)?;
+        self.child = Some(child);
         self.watchdog = Some(engine.watch.start(&socket, &engine.upstream)?);
         self.wait_until(|| self.watchdog.as_ref().is_some_and(Watchdog::has_loaded))?;
         for (Link { address, .. }, _) in &engine.remotes {
@@ -199,7 +194,7 @@ impl Engine {
             invocation.push(&["--host", &socket.to_string_lossy()]);
             return Ok((invocation, None));
         }
-        invocation.push(&["--host", "127.0.0.1"]);
+        invocation.push(&["--host", net::LOOPBACK]);
         Ok((invocation, Some(net::bind_unix(socket)?)))
     }
 

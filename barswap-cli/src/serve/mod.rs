@@ -12,7 +12,6 @@
 mod args;
 mod background;
 mod child;
-
 mod console;
 mod deployment;
 mod endpoint;
@@ -39,14 +38,12 @@ use barswap_plan::{RpcServer, Setting};
 use listenfd::ListenFd;
 use serde_json::json;
 
-use self::instance::Program;
-
 pub use self::args::Serve;
 use self::console::Service;
 pub use self::deployment::Deployment;
 pub use self::engine::{find_rpc_server, find_server};
 use self::gate::Link;
-use self::instance::{Engine, Job};
+use self::instance::{Engine, Job, Program};
 use self::net::Address;
 use self::watchdog::WatchConfig;
 pub use self::worker::lending;
@@ -104,9 +101,9 @@ fn serve(
     for ((plan, endpoint), listener) in plans.iter().zip(&deployment.endpoints).zip(listeners) {
         let name = endpoint.name.as_ref().unwrap_or(&plan.model.name);
         let address = listener.local_addr()?;
-        let access = endpoint.access(address)?;
+        endpoint.check_exposure(address)?;
         tell(format!("{name}: {}", plan.verdict));
-        let url = format!("http://{address}{}", endpoint.prefix);
+        let url = format!("http://{address}{}", endpoint.access.prefix);
         lines.push(if deployment.is_list {
             format!("{url} {name}")
         } else {
@@ -145,7 +142,7 @@ fn serve(
             name: name.clone(),
             aliases: endpoint.aliases.clone(),
             address,
-            access,
+            access: endpoint.access.clone(),
             balancer,
         };
         ports.push((listener, route));
@@ -170,7 +167,6 @@ fn survey_all(socket: &Path, args: &Serve, remotes: &[Link]) -> Result<Survey> {
         .map(|survey| survey.launch.clone())
         .unwrap_or_default();
     launch.settings = Setting::all();
-
     launch.server = find_server(&args.target)?;
     launch.server_help = match args.target.server_help()? {
         None => Some(engine::help(&launch.server)?),

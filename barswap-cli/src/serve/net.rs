@@ -1,6 +1,5 @@
 //! Ports, Unix sockets and their addresses.
 
-use std::fmt;
 use std::fs::{self, File, Permissions};
 use std::io::{self, ErrorKind};
 use std::net::{IpAddr, SocketAddr, SocketAddrV4, TcpListener, TcpStream, ToSocketAddrs};
@@ -12,6 +11,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use barswap_plan::FIRST_RPC_PORT;
+use derive_more::Display;
 use nix::sys::socket::{self, AddressFamily, Backlog, SockFlag, SockType, UnixAddr, sockopt};
 use nix::sys::stat::{Mode, fchmod};
 use nix::unistd::Uid;
@@ -19,16 +19,18 @@ use tempfile::TempDir;
 
 use crate::output::tell;
 
+pub const LOOPBACK: &str = "127.0.0.1";
 /// The longest path of a Unix socket.
 pub const MAX_PATH_BYTES: usize = 107;
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(2);
 
 /// Where an RPC server listens.
-#[derive(Clone, PartialEq, Eq)]
+#[derive(Clone, Display, PartialEq, Eq)]
 pub enum Address {
     /// A TCP address, as HOST:PORT.
     Tcp(String),
+    #[display("{}", _0.display())]
     Unix(PathBuf),
 }
 
@@ -57,15 +59,6 @@ impl Address {
                 stream.set_nonblocking(true)?;
                 Ok(stream.into())
             }
-        }
-    }
-}
-
-impl fmt::Display for Address {
-    fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
-        match self {
-            Self::Tcp(address) => address.fmt(formatter),
-            Self::Unix(path) => path.display().fmt(formatter),
         }
     }
 }
@@ -210,7 +203,7 @@ pub fn worker_address(given: Option<&str>) -> Result<SocketAddrV4> {
     let wrong =
         || anyhow!("--listen takes an IPv4 address and a port, such as 10.0.0.2:50052, or a path");
     let port = port.ok_or_else(wrong)?;
-    match resolve(if host.is_empty() { "127.0.0.1" } else { host }, port)?[0] {
+    match resolve(if host.is_empty() { LOOPBACK } else { host }, port)?[0] {
         SocketAddr::V4(address) => Ok(address),
         SocketAddr::V6(_) => Err(wrong()),
     }

@@ -6,6 +6,7 @@
 //! - It does not answer /health.
 //! - It has work, and the counters of /metrics stand still, as when a GPU is stuck.
 //! - It is loading, and its main thread does not run.
+
 use std::path::Path;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::SeqCst;
@@ -130,8 +131,8 @@ impl WatchConfig {
         Self {
             hang_limit,
             stall_limit: slowest.max(hang_limit * STALL_FACTOR),
-            prefix: endpoint.prefix.clone(),
-            authorization: endpoint.authorization(),
+            prefix: endpoint.access.prefix.clone(),
+            authorization: endpoint.access.engine_key.clone(),
             interval: hang_limit / CHECKS,
         }
     }

@@ -15,7 +15,6 @@ use super::{disk, reasons, tools};
 /// which is read.
 pub fn wanted(
     needed: &[&str],
-
     record: &Record,
     notes: &mut Vec<String>,
 ) -> Result<[(&'static str, Option<String>); 2]> {

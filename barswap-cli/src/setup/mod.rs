@@ -25,7 +25,7 @@ mod tools;
 use std::io::{self, IsTerminal, Write};
 use std::path::Path;
 
-use anyhow::{Result, bail, ensure};
+use anyhow::{Result, ensure};
 use barswap_core::config::DEFAULT_CONFIG;
 use barswap_protocol::text::{joined, printable};
 use nix::unistd::Uid;
@@ -215,8 +215,7 @@ fn ask() -> Result<()> {
     write!(io::stderr(), "\nMake these changes? [y/N] ")?;
     let mut answer = String::new();
     io::stdin().read_line(&mut answer)?;
-    if !["y", "yes"].contains(&answer.trim().to_lowercase().as_str()) {
-        bail!("nothing has changed; answer y, or give --yes");
-    }
+    let is_yes = matches!(answer.trim().to_lowercase().as_str(), "y" | "yes");
+    ensure!(is_yes, "nothing has changed; answer y, or give --yes");
     Ok(())
 }

@@ -2,14 +2,6 @@
 
 use barswap_protocol::PciId;
 
-pub struct Host<'a> {
-    /// The text of /etc/os-release.
-    pub os_release: &'a str,
-    pub kernel: &'a str,
-    /// The driver that is installed.
-    pub driver: Option<Driver>,
-}
-
 pub struct Driver {
     /// Its version, such as "470.256.02", or "" if it has none.
     pub version: String,
@@ -58,26 +50,30 @@ pub fn field<'a>(os_release: &'a str, name: &str) -> &'a str {
     value.unwrap_or_default().trim().trim_matches(['"', '\''])
 }
 
-/// Says which driver to install, or returns `None` if the one that is installed suits all of
-/// `boards`.
-pub fn advice(boards: &[PciId], host: &Host) -> Option<String> {
+/// Says which driver to install, or returns `None` if the `installed` one suits all of `boards`.
+/// `os_release` is the text of /etc/os-release.
+pub fn advice(
+    boards: &[PciId],
+    os_release: &str,
+    kernel: &str,
+    installed: Option<Driver>,
+) -> Option<String> {
     let numbers = |text: &str| -> Vec<u32> {
         text.split(['.', '-'])
             .map_while(|number| number.parse().ok())
             .collect()
     };
     let oldest = boards.iter().map(family).min().unwrap_or(Family::Later);
-    let problem = match &host.driver {
-        Some(Driver { version, .. })
-            if numbers(version)
-                .first()
-                .is_some_and(|&branch| branch > oldest as u32) =>
-        {
-            format!(
-                "NVIDIA's driver {version} is too new for these cards, whose last branch is {}",
-                oldest as u32
-            )
-        }
+    let last = oldest as u32;
+    let is_too_new = |version: &str| {
+        numbers(version)
+            .first()
+            .is_some_and(|&branch| branch > last)
+    };
+    let problem = match installed {
+        Some(Driver { version, .. }) if is_too_new(&version) => format!(
+            "NVIDIA's driver {version} is too new for these cards, whose last branch is {last}"
+        ),
         Some(driver) if driver.is_open && oldest != Family::Later => {
             "NVIDIA's open module is installed, and these cards need the closed one, whose \
              package has no \"-open\" in its name"
@@ -86,7 +82,7 @@ pub fn advice(boards: &[PciId], host: &Host) -> Option<String> {
         Some(_) => return None,
         None => "NVIDIA's driver is not installed".to_owned(),
     };
-    let [system, version] = ["ID=", "VERSION_ID="].map(|name| field(host.os_release, name));
+    let [system, version] = ["ID=", "VERSION_ID="].map(|name| field(os_release, name));
     let known = PACKAGES
         .iter()
         .find(|(id, versions, ..)| *id == system && versions.contains(&version));
@@ -109,14 +105,9 @@ pub fn advice(boards: &[PciId], host: &Host) -> Option<String> {
                 .to_owned()
         }
         (None, Family::Later) => "Install your distribution's package".to_owned(),
-        (None, _) => {
-            format!(
-                "No package is known for this distribution; look for branch {}",
-                oldest as u32
-            )
-        }
+        (None, _) => format!("No package is known for this distribution; look for branch {last}"),
     };
-    if oldest == Family::Kepler && numbers(host.kernel)[..] >= TOO_NEW_FOR_470[..] {
+    if oldest == Family::Kepler && numbers(kernel)[..] >= TOO_NEW_FOR_470[..] {
         cure += ". Branch 470 does not build for Linux 6.10 or later without patches, so boot an \
              older kernel";
     }
@@ -200,14 +191,7 @@ mod tests {
                 version: driver.trim_end_matches(" open").to_owned(),
                 is_open: driver.ends_with("open"),
             });
-            let advice = advice(
-                &boards,
-                &Host {
-                    os_release,
-                    kernel,
-                    driver,
-                },
-            );
+            let advice = advice(&boards, os_release, kernel, driver);
             assert_eq!(advice.is_some(), words.is_some(), "{advice:?}");
             assert!(
                 advice

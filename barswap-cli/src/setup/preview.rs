@@ -15,11 +15,7 @@ pub fn preview(report: &Report, config_text: &str, is_this_machine: bool) -> Opt
     } else {
         Lockdown::Off
     };
-    let rig = Rig {
-        has_iommu: report.facts.iommu == Some(true),
-        lockdown,
-        report,
-    };
+    let rig = Rig { report, lockdown };
     let choice = choose(&rig, config_text, None, Shrink::KnownBoards).ok()??;
     Some(choice.config_text)
 }

@@ -12,7 +12,7 @@ use barswap_protocol::PciId;
 
 use super::choice::{Choice, Rig};
 use super::secure_boot::Lockdown;
-use super::{disk, packages, tools};
+use super::{boot, disk, packages, tools};
 
 pub struct Survey {
     pub rig: Rig,
@@ -39,13 +39,12 @@ impl Survey {
                 .untouched();
         }
         let notes = Vec::from_iter(report.machine.assume_bar_sizes(&boards));
-        let has_iommu = report.facts.iommu == Some(true);
+        let rig = Rig {
+            report,
+            lockdown: Lockdown::of_this_machine(),
+        };
         Ok(Self {
-            rig: Rig {
-                report,
-                lockdown: Lockdown::of_this_machine(),
-                has_iommu,
-            },
+            rig,
             config_text,
             notes,
         })
@@ -59,13 +58,9 @@ pub fn driver_advice(choice: &Choice) -> Option<String> {
         return None;
     }
     ids.retain(|id| id.vendor == PciId::NVIDIA);
-    let read = |path| fs::read_to_string(path).unwrap_or_default();
-    let host = packages::Host {
-        os_release: &read("/etc/os-release"),
-        kernel: &read("/proc/sys/kernel/osrelease"),
-        driver: tools::nvidia_driver(),
-    };
-    packages::advice(&ids, &host)
+    let os_release = fs::read_to_string("/etc/os-release").unwrap_or_default();
+    let kernel = boot::kernel_release().unwrap_or_default();
+    packages::advice(&ids, &os_release, &kernel, tools::nvidia_driver())
 }
 
 pub fn check_installed() -> Result<()> {

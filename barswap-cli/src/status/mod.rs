@@ -13,7 +13,8 @@ use console::{Term, measure_text_width};
 pub use self::cards::cards;
 pub use self::leases::{leases, queue};
 pub use self::notes::{quarantines, totals, unavailable};
-pub use self::slots::{COLUMNS, has_swaps, lease_on, slot_line, slot_map, slot_map_within};
+pub use self::slots::{COLUMNS, has_swaps, lease_on, slot_line, slot_map};
+pub use self::spans::grouped;
 
 /// A screen has 24 rows, of which the shell's prompt takes one.
 const ROWS: usize = 23;
@@ -35,7 +36,7 @@ pub fn render(status: &Status) -> String {
         ];
         joined(parts.into_iter().flatten(), gap)
     };
-    let roomy = lay_out(slot_map_within(status, columns), "\n\n");
+    let roomy = lay_out(slot_map(status, columns), "\n\n");
     if rows_of(&roomy, columns) <= ROWS {
         return roomy;
     }

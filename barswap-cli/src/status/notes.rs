@@ -8,16 +8,13 @@ use super::spans::{grouped, spans};
 
 pub fn all(status: &Status) -> impl Iterator<Item = String> {
     let dead = status.dead.iter().map(|dead| format!("{dead}."));
-    dead.chain(not_shrunk(status))
+    let not_shrunk = once_each(status, "did not shrink", |die| die.not_shrunk.as_ref());
+    dead.chain(not_shrunk)
         .chain(unavailable(status))
         .chain(quarantines(status))
         .chain(limits(status))
         .chain(paging(status))
         .chain(has_swaps(status).then(|| totals(status)))
-}
-
-fn not_shrunk(status: &Status) -> Vec<String> {
-    once_each(status, "did not shrink", |die| die.not_shrunk.as_ref())
 }
 
 pub fn unavailable(status: &Status) -> Vec<String> {
@@ -65,23 +62,20 @@ fn limits(status: &Status) -> Vec<String> {
     let capacity = &status.capacity;
     let live = counted(capacity.live_dies, "die");
     let mut lines = Vec::new();
-    let has_rivals = status.cards.len() > 1 || has_swaps(status);
-    if has_rivals {
+    if status.cards.len() > 1 || has_swaps(status) {
         lines.push(format!(
             "{live} can be live at once: {}.",
             capacity.live_limit
         ));
-    }
-    if has_rivals
-        && capacity.shared_cards == 0
-        && status
+        let could_page = status
             .dies()
-            .any(|die| die.slots.len() > 1 || die.slot.is_none())
-    {
-        lines.push(format!(
-            "No die is paged: {}.",
-            printable(&capacity.shared_limit)
-        ));
+            .any(|die| die.slots.len() > 1 || die.slot.is_none());
+        if could_page && capacity.shared_cards == 0 {
+            lines.push(format!(
+                "No die is paged: {}.",
+                printable(&capacity.shared_limit)
+            ));
+        }
     }
     let needy: Vec<_> = status
         .dies()

@@ -58,11 +58,7 @@ pub fn headline(status: &Status) -> String {
     text
 }
 
-pub fn slot_map(status: &Status) -> String {
-    slot_map_within(status, COLUMNS)
-}
-
-pub fn slot_map_within(status: &Status, columns: usize) -> String {
+pub fn slot_map(status: &Status, columns: usize) -> String {
     let per_row = (columns.saturating_sub(1) / (BOX_WIDTH + 1)).max(1);
     let slots = swapped_slots(status);
     let rows = slots.chunks(per_row).map(|slots| {
@@ -121,16 +117,12 @@ fn slot_box(status: &Status, slot: &SlotStatus) -> (Style, [String; 4]) {
         "die {die}{}",
         joined(card.map(|c| format!(", card {}", c.index)), "")
     );
+    let state = status.dies().find(|own| own.index == die);
+    let is_unavailable = state.is_some_and(|die| die.unavailable.is_some());
+    let is_resident = state.is_some_and(|die| die.resident);
     let (colour, holder) = match lease_on(status, die) {
-        None if status
-            .dies()
-            .any(|own| own.index == die && own.unavailable.is_some()) =>
-        {
-            (AnsiColor::Red, "unavailable".to_owned())
-        }
-        None if card.is_some_and(|card| card.dies.iter().any(|d| d.index == die && d.resident)) => {
-            (AnsiColor::Blue, "resident".to_owned())
-        }
+        None if is_unavailable => (AnsiColor::Red, "unavailable".to_owned()),
+        None if is_resident => (AnsiColor::Blue, "resident".to_owned()),
         None => (AnsiColor::Blue, "not leased".to_owned()),
         Some(lease) if lease.quarantine.is_some() => (AnsiColor::Red, "quarantined".to_owned()),
         Some(lease) => (AnsiColor::Green, format!("lease {}", lease.lease)),
@@ -139,8 +131,5 @@ fn slot_box(status: &Status, slot: &SlotStatus) -> (Style, [String; 4]) {
 }
 
 pub fn lease_on(status: &Status, die: DieIndex) -> Option<&LeaseStatus> {
-    status
-        .leases
-        .iter()
-        .find(|lease| lease.dies.iter().any(|window| window.index == die))
+    status.leases.iter().find(|lease| lease.has_die(die))
 }

@@ -2,9 +2,10 @@
 
 use barswap_protocol::Status;
 use barswap_protocol::text::{counted, joined, printable};
-use console::{measure_text_width, truncate_str};
+use console::truncate_str;
 use humantime::{format_rfc3339_millis, format_rfc3339_seconds};
 use serde_json::{Value, json};
+use textwrap::{Options, WordSplitter};
 
 use super::samples::Sample;
 use crate::status;
@@ -54,7 +55,7 @@ fn full_view(sample: &Sample, status: &Status, columns: usize) -> String {
             .chain(notes(sample, status)),
         "\n",
     );
-    let parts = [heading, status::slot_map_within(status, columns)];
+    let parts = [heading, status::slot_map(status, columns)];
     let lists = [
         Some(status::cards(status)),
         status::leases(status, columns),
@@ -125,14 +126,7 @@ fn notes(sample: &Sample, status: &Status) -> Vec<String> {
 
 /// Wraps an error's text. It ends with what to do, so it is not cut off like a table's row.
 fn wrapped(text: &str, columns: usize) -> String {
-    let mut lines: Vec<String> = Vec::new();
-    for word in text.split(' ') {
-        match lines.last_mut() {
-            Some(line) if measure_text_width(line) + measure_text_width(word) < columns => {
-                line.extend([" ", word]);
-            }
-            _ => lines.push(word.to_owned()),
-        }
-    }
-    lines.join("\n")
+    // Words stay whole, since they may be paths or commands to copy.
+    let options = Options::new(columns).break_words(false);
+    textwrap::fill(text, options.word_splitter(WordSplitter::NoHyphenation))
 }

@@ -5,25 +5,17 @@ use std::sync::mpsc::SyncSender;
 use std::thread;
 use std::time::{Duration, Instant, SystemTime};
 
-use barswap_client::{Client, Error};
+use anyhow::{Result, anyhow};
+use barswap_client::Client;
 use barswap_protocol::Status;
 
 use super::Event;
 use crate::status::UNANSWERED;
 
-/// Why a sample has no status.
-#[derive(Debug, thiserror::Error)]
-pub enum SampleError {
-    #[error("{UNANSWERED}")]
-    Unanswered,
-    #[error(transparent)]
-    Failed(Error),
-}
-
 pub struct Sample {
     pub time: SystemTime,
     /// The status, or why there is none.
-    pub status: Result<Status, SampleError>,
+    pub status: Result<Status>,
     /// The rate since the sample before, if the same daemon gave that.
     pub swaps_per_second: Option<f64>,
     pub restarts: u64,
@@ -31,7 +23,7 @@ pub struct Sample {
 
 impl Sample {
     pub fn unanswered(restarts: u64) -> Self {
-        let status = Err(SampleError::Unanswered);
+        let status = Err(anyhow!(UNANSWERED));
         Self {
             time: SystemTime::now(),
             status,
@@ -70,7 +62,7 @@ impl Sampler {
     fn sample(&mut self, socket: &Path) -> Sample {
         let (status, swaps_per_second) = match self.ask_again() {
             Some((status, rate)) => (Ok(status), Some(rate)),
-            None => (self.ask_afresh(socket).map_err(SampleError::Failed), None),
+            None => (self.ask_afresh(socket), None),
         };
         let restarts = self.daemons_seen.saturating_sub(1);
         Sample {
@@ -88,13 +80,13 @@ impl Sampler {
         Some((status, swaps as f64 / last.time.elapsed().as_secs_f64()))
     }
 
-    fn ask_afresh(&mut self, socket: &Path) -> Result<Status, Error> {
+    fn ask_afresh(&mut self, socket: &Path) -> Result<Status> {
         let status = self.ask(Client::connect(socket)?)?;
         self.daemons_seen += 1;
         Ok(status)
     }
 
-    fn ask(&mut self, mut client: Client) -> Result<Status, Error> {
+    fn ask(&mut self, mut client: Client) -> Result<Status> {
         let status = client.status()?;
         self.last = Some(Answer {
             client,

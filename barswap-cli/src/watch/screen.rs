@@ -46,16 +46,15 @@ impl Screen {
         let (rows, columns) = Term::stdout().size();
         let mut lines = frame(columns.into(), rows.into());
         lines.resize(rows.into(), String::new());
-        let is_plain = AutoStream::choice(&io::stdout()) == ColorChoice::Never;
+        if AutoStream::choice(&io::stdout()) == ColorChoice::Never {
+            lines = lines
+                .iter()
+                .map(|line| strip_str(line).to_string())
+                .collect();
+        }
         // Each line is cleared first, because clearing after a full line would take its last
         // character.
-        let lines = lines.iter().map(|line| {
-            if is_plain {
-                format!("{CLEAR_LINE}{}", strip_str(line))
-            } else {
-                format!("{CLEAR_LINE}{line}")
-            }
-        });
+        let lines = lines.iter().map(|line| format!("{CLEAR_LINE}{line}"));
         show(&format!("{HOME}{}", joined(lines, "\r\n")))
     }
 

@@ -27,10 +27,13 @@ const PAGE_FILES: [&str; 10] = [
     ".wasm",
 ];
 
+#[derive(Clone)]
 pub struct Access {
+    /// The path that llama-server's `--api-prefix` gives.
     pub prefix: String,
     /// The keys that clients may send. If there are none, no key is asked for.
     pub keys: Vec<String>,
+    /// The `Authorization` header that the engines accept.
     pub engine_key: Option<HeaderValue>,
     /// The origins that are allowed besides the endpoint's own, in lower case.
     pub origins: Vec<String>,
@@ -59,6 +62,13 @@ impl Refusal {
     /// Returns the status, llama-server's name for such an error, and the message.
     pub fn describe(self) -> (StatusCode, &'static str, &'static str) {
         let forbidden = |message| (StatusCode::FORBIDDEN, "permission_error", message);
+        let unavailable = |message| {
+            (
+                StatusCode::SERVICE_UNAVAILABLE,
+                "unavailable_error",
+                message,
+            )
+        };
         match self {
             Self::Host => forbidden(
                 "This is not the server's name. `barswap serve --allow-origin http://NAME` \
@@ -85,16 +95,8 @@ impl Refusal {
                 "invalid_request_error",
                 "The request is too large for a port of several models; serve its model alone",
             ),
-            Self::Crowded => (
-                StatusCode::SERVICE_UNAVAILABLE,
-                "unavailable_error",
-                "Too many requests are waiting; try again",
-            ),
-            Self::NoInstance => (
-                StatusCode::SERVICE_UNAVAILABLE,
-                "unavailable_error",
-                "No instance is ready",
-            ),
+            Self::Crowded => unavailable("Too many requests are waiting; try again"),
+            Self::NoInstance => unavailable("No instance is ready"),
             Self::EngineFailed => (
                 StatusCode::BAD_GATEWAY,
                 "server_error",

@@ -69,7 +69,7 @@ fn most_connections() -> Result<usize> {
 /// Starts answering at `listener`. Clients past `connections` wait in the kernel's queue.
 fn listen(listener: TcpListener, router: Arc<Router>, connections: usize) -> Result<Background> {
     let places = Arc::new(Semaphore::new(connections));
-    let front = Background::listening(listener, |listener| async move {
+    Background::listening(listener, |listener| async move {
         while let Ok(place) = Arc::clone(&places).acquire_owned().await {
             let client = listener.accept().await;
             let router = Arc::clone(&router);
@@ -79,8 +79,7 @@ fn listen(listener: TcpListener, router: Arc<Router>, connections: usize) -> Res
                 drop(place);
             });
         }
-    });
-    Ok(front?)
+    })
 }
 
 async fn attend(client: TcpStream, router: Arc<Router>) -> Result<()> {

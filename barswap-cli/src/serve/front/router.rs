@@ -97,7 +97,9 @@ impl Router {
 
     /// Returns OpenAI's list of models.
     pub fn listing(&self, names: &[&str]) -> Value {
-        let entry = |name| json!({ "id": name, "object": "model", "created": self.created, "owned_by": "barswap" });
+        let created = self.created;
+        let entry =
+            |id| json!({ "id": id, "object": "model", "created": created, "owned_by": "barswap" });
         json!({ "object": "list", "data": Vec::from_iter(names.iter().map(entry)) })
     }
 }
