@@ -1,4 +1,4 @@
-//! `copy`.
+//! `barswap copy`, which copies bytes from one die to another.
 
 use std::ops::ControlFlow;
 use std::path::Path;
@@ -61,7 +61,7 @@ pub fn run(socket: &Path, args: &Copy, output: Output) -> Result<()> {
         }
     })
     .flatten();
-    // Finishing a bar moves it to its end.
+    // The position is read first, because finishing a bar moves it to its end.
     let done = bar.position();
     bar.finish_and_clear();
     let copied = match done {

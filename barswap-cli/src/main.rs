@@ -42,7 +42,8 @@ const BUSY: u8 = 75;
 const USAGE: u8 = 2;
 
 fn main() -> ExitCode {
-    // Started as /proc/self/exe, it would be called "exe" in `status`. The name is only a label.
+    // A process that was started as /proc/self/exe would be called "exe" in `status`. The name is
+    // only a label, so a failure is ignored.
     if prctl::get_name().is_ok_and(|name| name == c"exe") {
         let _ = prctl::set_name(c"barswap");
     }
@@ -65,7 +66,7 @@ fn main() -> ExitCode {
         Ok(code) => return code,
         Err(error) => error,
     };
-    // The reader of a pipe, such as `head`, has all that it wants.
+    // The reader of a pipe, such as `head`, has all that it wants, so no error is printed.
     if error
         .downcast_ref::<std::io::Error>()
         .is_some_and(|e| e.kind() == ErrorKind::BrokenPipe)

@@ -1,4 +1,4 @@
-//! `release`.
+//! `barswap release`, which ends leases.
 
 use std::collections::BTreeSet;
 use std::path::Path;
@@ -18,7 +18,7 @@ use crate::queue;
 /// How long Slurm's epilog waits for a job's slots to come free.
 const EPILOG_LIMIT: Duration = Duration::from_secs(60);
 
-/// A lease that cannot be ended keeps no other from it.
+/// Ends the chosen leases. If one cannot be ended, the others still are.
 pub fn run(socket: &Path, args: &Release, output: Output) -> Result<()> {
     if let Some(job) = args.slurm_job {
         return print(&release_slurm_job(socket, job)?, output);
@@ -34,7 +34,8 @@ pub fn run(socket: &Path, args: &Release, output: Output) -> Result<()> {
     let mut failures = Vec::new();
     for id in chosen(&mut client, args, &before)? {
         match release(&mut client, id) {
-            // A spill goes with its base, and any lease may end by itself meanwhile.
+            // A spill goes with its base, and any lease may end by itself meanwhile. So a listed
+            // lease that has gone counts as released.
             Err(error)
                 if !(error.is(FaultKind::NoSuchLease)
                     && before.iter().any(|lease| lease.lease == id)) =>

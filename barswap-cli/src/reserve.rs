@@ -1,4 +1,4 @@
-//! `reserve`.
+//! `barswap reserve`, which takes a lease that outlives the command, or renews one.
 
 use std::path::Path;
 use std::time::Duration;

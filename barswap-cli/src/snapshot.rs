@@ -1,4 +1,4 @@
-//! `barswap snapshot`.
+//! `barswap snapshot`, which saves a machine as one JSON file.
 
 use std::io::{self, Write};
 use std::path::Path;

@@ -1,4 +1,5 @@
-//! Getting a report: from this machine, the simulator, a rig file, a snapshot, or what someone pasted.
+//! Getting a report: from this machine, the simulator, a rig file, a snapshot, or what someone
+//! pasted.
 
 use std::fs::File;
 use std::io;
@@ -57,7 +58,7 @@ pub fn load_rig(rig: &Path, source: &Source) -> Result<(Report, Config)> {
     Ok((description.report, config))
 }
 
-/// Does as [`load`] does, but if a simulator listens on the socket, that is the machine.
+/// Returns the machine of a simulator that listens on the socket, or else what [`load`] returns.
 pub fn load_simulator_first(socket: &Path, source: &Source) -> Result<(Report, Config)> {
     if source.from.is_empty()
         && let Ok(mut client) = Client::connect(socket)

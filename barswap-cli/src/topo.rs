@@ -1,4 +1,4 @@
-//! `barswap topo`.
+//! `barswap topo`, which shows the tree of cards and the paths between dies.
 
 use std::path::Path;
 

@@ -1,4 +1,4 @@
-//! `read` and `write`.
+//! `barswap read` and `barswap write`, which copy bytes out of and into a leased window.
 
 use std::fs::File;
 use std::io::{self, IsTerminal, Read as _, Write as _};
@@ -123,8 +123,8 @@ fn find_window(client: &mut Client, place: &Place) -> Result<GrantedDie> {
     }
 }
 
-/// Checks a whole range. The daemon checks each part too. This stops a long copy before its first
-/// part.
+/// Checks a whole range, so that a long copy stops before its first part. The daemon checks each
+/// part too.
 fn check_bounds(window: &GrantedDie, offset: u64, length: u64) -> Result<()> {
     Ok(window
         .check_bounds(offset, length)

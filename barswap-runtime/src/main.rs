@@ -30,8 +30,8 @@ use crate::arguments::Arguments;
 use crate::request::{Request, Settings};
 use crate::spec::{Node, Variables};
 
-/// The folder with a file for each container that has dies, with the runtime that made it, and its
-/// variables.
+/// The folder with a file for each container that has dies. The file holds the runtime that made
+/// the container, and its variables.
 const CONTAINERS: &str = "/run/barswap/containers";
 const PLAIN_RUNTIMES: [&str; 2] = ["crun", "runc"];
 const NVIDIA_RUNTIME: &str = "nvidia-container-runtime";
@@ -76,7 +76,7 @@ fn run(arguments: &Arguments) -> Result<ExitCode> {
             .context(cannot_run(&runtime));
     };
     let (runtime, variables): (PathBuf, Variables) = serde_json::from_value(read(&record)?)?;
-    // An engine describes such a process by what it knew before the container was made.
+    // An engine describes a process for `exec` by what it knew before the container was made.
     if let Some(file) = arguments.process() {
         let mut process = read(&file)?;
         spec::set_variables(&mut process, &variables).context("its process is malformed")?;
@@ -166,8 +166,8 @@ fn forget(record: &Path) -> Result<()> {
     }
 }
 
-/// Whether this process is the machine's root. Rootless podman is root only in a namespace of its
-/// own.
+/// Returns whether this process is the machine's root. Rootless podman is root only in a namespace
+/// of its own.
 fn is_really_root() -> bool {
     let map = fs::read_to_string("/proc/self/uid_map").unwrap_or_default();
     Uid::effective().is_root() && map.split_whitespace().eq(["0", "0", "4294967295"])

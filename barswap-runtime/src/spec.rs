@@ -35,7 +35,7 @@ pub fn give(spec: &mut Value, grant: &Grant, nodes: &[Node], cgroup: &Path) -> O
     *place(spec, &["linux", "cgroupsPath"])? = json!(cgroup);
 
     let devices = list(spec, &["linux", "devices"])?;
-    // A privileged container comes with every node of the host.
+    // A privileged container comes with every node of the host, so those like ours are taken out.
     let is_alike = |device: &Value, node: &Node| {
         device["path"] == json!(node.path)
             || device["type"] == "c" && device["major"] == node.major && node.major != MISC
@@ -58,7 +58,8 @@ pub fn give(spec: &mut Value, grant: &Grant, nodes: &[Node], cgroup: &Path) -> O
 }
 
 pub fn variables(grant: &Grant) -> Variables {
-    // NVIDIA's runtime adds the driver's libraries for this. In the job it can open no other GPU.
+    // NVIDIA's runtime adds the driver's libraries for the GPUs that this variable names. In the
+    // job it can open no other GPU.
     let uuids: Option<Vec<_>> = grant.dies.iter().map(|die| die.uuid.as_deref()).collect();
     let visible = if grant.dies.iter().all(|die| die.nodes.is_empty()) {
         "void".to_owned()

@@ -12,7 +12,7 @@ const FLAGS: [(&str, &str); 4] = [
     ("--api-key", KEY_FILE),
     ("--hf-token", NO_DOWNLOAD),
     ("-hft", NO_DOWNLOAD),
-    // A server's definition holds the tokens for its environment.
+    // This flag counts because a server's definition holds the tokens for its environment.
     (
         "--mcp-servers-json",
         "put it in a private file, and name that with --mcp-servers-config",

@@ -51,7 +51,8 @@ pub fn unit(socket: &Path, Args { user, serve, .. }: &Args) -> Result<Unit> {
             Some(path) if !deployment.is_list => path,
             _ => given,
         };
-        // What is no file is one of Ollama's names, which may have slashes.
+        // A model that is not a file has one of Ollama's names, which is kept whole since it may
+        // have slashes.
         let file_name = given.file_name().filter(|_| given.exists());
         let name = file_name.unwrap_or(given.as_os_str());
         subject = name.to_string_lossy().into_owned();
@@ -69,7 +70,7 @@ pub fn unit(socket: &Path, Args { user, serve, .. }: &Args) -> Result<Unit> {
     if !extra.is_empty() {
         command.push("--".to_owned());
         command.extend(extra);
-        // The flags after `--` may name files.
+        // The flags after `--` may name files by relative paths.
         folder = Some(absolute(".")?);
     }
     let is_local = serve.host.is_none() && serve.listen.is_none() && serve.remote.is_empty();

@@ -59,11 +59,11 @@ fn replace(path: &Path, text: &str) -> Result<()> {
         !is_special,
         "it is not a plain file. Name one, or leave out --output"
     );
-    // The collector reads *.prom only, so it never sees this name.
+    // The collector reads *.prom only, so it never sees the temporary file.
     let mut file = tempfile::NamedTempFile::new_in(path.parent().unwrap_or(Path::new(".")))
         .map_err(|error| anyhow!("{}. Name a folder that you can write in", error.kind()))?;
     file.write_all(text.as_bytes())?;
-    // The collector runs as another user.
+    // The collector runs as another user, so the file must be open to all.
     file.as_file()
         .set_permissions(Permissions::from_mode(0o644))?;
     file.persist(path).map_err(|failure| failure.error)?;

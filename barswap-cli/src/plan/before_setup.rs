@@ -11,8 +11,8 @@ use barswap_protocol::text::joined;
 use super::args::Target;
 use crate::setup;
 
-/// Returns the config that `setup` would write, with a note that says so. Another machine is planned
-/// for as its config stands, unless no die could be used then.
+/// Returns the config that `setup` would write, with a note that says so. Another machine is
+/// planned for as its config stands, unless no die could be used then.
 pub fn assume(rig: &Rig, target: &Target) -> Option<(Config, String)> {
     let is_this_machine = target.rig.is_none();
     let layout = || Layout::new(rig.machine().clone(), rig.config());
@@ -20,7 +20,7 @@ pub fn assume(rig: &Rig, target: &Target) -> Option<(Config, String)> {
         return None;
     }
     let path = target.config.as_deref();
-    // The config has been loaded already, so it can only be missing.
+    // The config has been loaded already, so a failure here means that there is none.
     let before = fs::read_to_string(path.unwrap_or(Path::new(DEFAULT_CONFIG))).unwrap_or_default();
     let after = setup::preview(rig.report(), &before, is_this_machine)?;
     let is_new = |line: &&str| line.contains('=') && !before.lines().any(|old| old == *line);

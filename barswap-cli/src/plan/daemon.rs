@@ -30,7 +30,8 @@ impl Daemon {
         )?;
         let mut report = snapshot::parse(&described.snapshot)?;
         if !status.simulated {
-            // Anyone may read which CPU a device is on, and the daemon has no use for it.
+            // Anyone may read which CPU a device is on, and the daemon has no use for that, so the
+            // facts are read here.
             report.facts = System::default().report(&config.board_table())?.facts;
         }
         Ok(Self {
@@ -44,7 +45,7 @@ impl Daemon {
         Ok(Rig::of("barswapd's machine", &self.report, config)?)
     }
 
-    /// Whether the rig is a description of the daemon's machine.
+    /// Returns whether the rig is a description of the daemon's machine.
     pub fn has_the_cards_of(&self, rig: &Rig) -> bool {
         let inventory = Inventory::of(rig.machine(), &self.config.board_table());
         let described = inventory.cards.iter();
@@ -55,7 +56,8 @@ impl Daemon {
 
     /// Returns why the daemon would not grant a plan's leases, however long the commands waited.
     pub fn refusal(&self, plan: &Plan) -> Result<Option<String>> {
-        // The plan may rest on another rig file or config.
+        // The plan may rest on another rig file or config, so it is checked against the daemon's
+        // own.
         let rig = self.rig(&self.config)?;
         if let Some(reason) = Planner::new(&rig, &[], Launch::default()).refusal(plan) {
             return Ok(Some(format!("as barswapd is set up now, {reason}")));

@@ -151,7 +151,7 @@ impl Survey {
         })
     }
 
-    /// Whether the rig is the machine of a running daemon.
+    /// Returns whether the rig is the machine of a running daemon.
     pub fn has_daemon(&self) -> bool {
         self.daemon.is_some()
     }

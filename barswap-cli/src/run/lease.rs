@@ -18,7 +18,8 @@ pub struct Lease {
     pub connection: Option<Client>,
 }
 
-/// Waits as long as the arguments allow, whatever becomes of the daemon meanwhile.
+/// Returns the lease to run in. This waits as long as the arguments allow, whatever becomes of the
+/// daemon meanwhile.
 pub fn find(socket: &Path, args: &Run, is_tied: bool) -> Result<Lease, Error> {
     queue::connect(socket, queue::patience(args.wait))?;
     let limit = args.wait.flatten().unwrap_or(Duration::MAX);
@@ -38,7 +39,8 @@ pub fn find(socket: &Path, args: &Run, is_tied: bool) -> Result<Lease, Error> {
                         tell(format!("using your lease {}", own.lease));
                         return Ok(joined(own, |die| dies.contains(&die)));
                     }
-                    // Nobody else is going to end it.
+                    // Waiting would not help, since nobody else is going to end the user's own
+                    // reservation.
                     Some(own) if own.expires_in_ms.is_none() && args.wait.is_none() => {
                         return Err(busy.into());
                     }
@@ -93,7 +95,7 @@ fn own_reservation<'a>(status: &'a Status, dies: &[DieIndex]) -> Option<&'a Leas
     })
 }
 
-/// Whether a lease has all the dies, with a driver just where the command wants one.
+/// Returns whether a lease has all the dies, with a driver just where the command wants one.
 fn suits(status: &Status, lease: &LeaseStatus, dies: &[DieIndex], raw: bool) -> bool {
     let has_driver = status
         .dies()

@@ -32,7 +32,7 @@ pub fn run(socket: &Path, args: &Run) -> Result<ExitCode> {
     let is_new = lease.connection.is_some();
     let is_tied = is_tied && is_new;
 
-    // This comes before any thread starts, so that each has the signals blocked.
+    // The signals are caught before any thread starts, so that every thread has them blocked.
     let signals = signals::Signals::catch(is_tied)?;
     let mut command = Command::new("/proc/self/exe");
     command
@@ -58,7 +58,8 @@ pub fn run(socket: &Path, args: &Run) -> Result<ExitCode> {
         .map_or(ExitCode::FAILURE, ExitCode::from))
 }
 
-/// The daemon would see for itself. Asking makes the dies free by the time `run` returns.
+/// Ends the lease, so that the dies are free by the time `run` returns. The daemon would otherwise
+/// notice by itself, but later.
 fn release(socket: &Path, id: LeaseId, is_tied: bool) {
     let release = if is_tied {
         Client::force_release

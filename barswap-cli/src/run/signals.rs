@@ -54,7 +54,8 @@ impl Signals {
     pub fn supervise(&self, command: &mut Command) -> Result<ExitStatus> {
         let mut child = command.spawn().context("cannot start the command")?;
         let pid = Pid::from_raw(child.id().try_into()?);
-        // A cgroup lists its processes oldest first, so the one outside the group is reached first.
+        // A cgroup lists its processes oldest first, so the witness outside the group is reached
+        // first.
         let start_witnesses = || [false, true].map(Witness::start);
         let mut witnesses = start_witnesses();
         let mut are_spent = false;
@@ -120,7 +121,7 @@ impl Witness {
 
 impl Drop for Witness {
     fn drop(&mut self) {
-        // These fail only if it has ended already.
+        // These calls fail only if the witness has ended already.
         let _ = self.0.kill().and_then(|()| self.0.wait());
     }
 }

@@ -74,7 +74,7 @@ impl Job {
             .arg("--")
             .arg(&program)
             .args(["--json", "cuda-probe"])
-            // Ctrl-C must not reach it, or its death would look like a fault.
+            // Ctrl-C must not reach the job, or its death would look like a fault.
             .process_group(0)
             .stdin(Stdio::piped())
             .stdout(Stdio::piped())
@@ -154,7 +154,8 @@ impl Drop for Job {
         if self.wait(EXIT_LIMIT).is_none()
             && let Ok(pid) = self.run.id().try_into()
         {
-            // `run` passes it on. A probe that is stuck in the driver is left to the daemon.
+            // `run` passes the signal on. A probe that is stuck in the driver is left to the
+            // daemon.
             _ = kill(Pid::from_raw(pid), Signal::SIGTERM);
         }
     }

@@ -31,8 +31,8 @@ pub fn run(socket: &Path, args: &Selftest, output: Output) -> Result<ExitCode> {
     let status = Client::connect(socket)?.status()?;
     let interrupt = Interrupt::catch()?;
     let mut report = Report::new(&status, args.write);
-    // The report is saved before each step, so that one that hangs the machine leaves the earlier
-    // findings.
+    // The report is saved before each step, so that a step that hangs the machine leaves the
+    // earlier findings.
     report.save(&args.report)?;
 
     let mut tour = Tour::new(socket, &status);

@@ -82,7 +82,7 @@ fn mark(tour: &mut Tour, stop: &Stop, marks: &mut Vec<Mark>) -> Result<(), Check
             .write_ends(&window, &pattern)
             .and_then(|()| visit.read_ends(&window));
         let is_kept = written.as_ref().is_ok_and(|found| *found == pattern);
-        // Even a write that has failed may have changed one end.
+        // Even a write that has failed may have changed one end, so the mark is kept.
         marks.push(Mark {
             die: window.index,
             stop: stop.clone(),

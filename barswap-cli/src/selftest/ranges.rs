@@ -101,8 +101,8 @@ fn of_slot(status: &Status, slot: &SlotStatus, checks: &[Check]) -> (Health, Str
     }
 }
 
-/// Whether a check that began at slot `first` reached `slot`. A die with a large BAR takes the
-/// slots after its first too.
+/// Returns whether a check that began at slot `first` reached `slot`. A die with a large BAR takes
+/// the slots after its first too.
 fn covers(status: &Status, check: &Check, first: SlotIndex, slot: &SlotStatus) -> bool {
     let size = status
         .dies()

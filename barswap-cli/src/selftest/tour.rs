@@ -135,7 +135,7 @@ impl Visit {
     }
 }
 
-/// Fails if both ends are all ones, which is what a read that nothing answers gives all ones.
+/// Fails if both ends are all ones, which is what a read gives when nothing answers it.
 pub fn answered(ends: Ends) -> Result<Ends, CheckError> {
     if ends.as_flattened().iter().all(|&byte| byte == u8::MAX) {
         return Err(CheckError::Failed(ALL_ONES.to_owned()));
@@ -154,7 +154,7 @@ impl From<Error> for CheckError {
             _ if error.is(FaultKind::NeverFits) || error.is(FaultKind::NotPermitted) => {
                 Self::NotTested(error.to_string())
             }
-            // These name the socket, whose path may name the user.
+            // These errors name the socket, whose path may name the user.
             Error::NotRunning(_) | Error::NoPermission(_) => {
                 Self::Failed("barswapd can no longer be reached".to_owned())
             }

@@ -88,7 +88,7 @@ fn parse_listen(text: &str) -> Result<String> {
         !path.contains(','),
         "a comma separates remotes; choose a path without one"
     );
-    // The later cards add up to three characters.
+    // The later cards' paths are up to three characters longer.
     ensure!(
         path.len() + 3 <= net::MAX_PATH_BYTES,
         "that is too long for a socket; shorten it"

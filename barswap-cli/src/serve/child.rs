@@ -62,7 +62,8 @@ impl Child {
         let argv = invocation.argv(&["--tied", "--wait"]);
         command.arg("--").args(argv);
         command.envs(env).env_remove("NOTIFY_SOCKET");
-        // In a group of its own it misses the terminal's Ctrl-C, which would make a second signal.
+        // In a group of its own, the child misses the terminal's Ctrl-C, which would make a second
+        // signal.
         command
             .process_group(0)
             .stdout(input.try_clone()?)
@@ -155,7 +156,7 @@ impl Child {
 
 impl Drop for Child {
     fn drop(&mut self) {
-        // It gets one SIGTERM only, since llama-server takes a second as an order to exit
+        // The child gets only one SIGTERM, since llama-server takes a second as an order to exit
         // uncleanly. It is not reaped yet, so this cannot fail.
         let _ = kill(self.pid(), Signal::SIGTERM);
         poll(GRACE, TICK / 10, || {

@@ -92,7 +92,7 @@ pub fn remotes(server: &str, links: &[Link]) -> Result<Vec<Remote>> {
     Ok(remotes)
 }
 
-/// Returns the bytes of each die of an RPC server.
+/// Returns the usable memory, in bytes, of each die of an RPC server.
 pub fn memory_at(server: &str, Link { address, tcp, .. }: &Link) -> Result<Vec<u64>> {
     address.connect().map_err(|error| {
         anyhow!(

@@ -71,7 +71,8 @@ pub struct Reporter {
 
 impl Reporter {
     fn send(&self, event: Event) {
-        // The console has stopped listening only if all is being stopped.
+        // The console has stopped listening only if everything is stopping, so a failure is
+        // ignored.
         let _ = self.events.send((self.number, event));
     }
 
@@ -175,7 +176,7 @@ impl Running {
 
 impl Drop for Running {
     fn drop(&mut self) {
-        // An engine that has lost a server may wait for it for ever.
+        // An engine that has lost a server may wait for it for ever, so it is killed at once.
         if let Some(engine) = &self.child
             && self.tripwires.iter().any(|wire| wire.check().is_err())
         {

@@ -55,7 +55,7 @@ use crate::queue;
 const LABELLED_NAME_CHARS: usize = 100;
 
 pub fn run(socket: &Path, args: &Serve, output: Output) -> Result<()> {
-    // This changes the environment, so it comes before any thread is started.
+    // Taking systemd's sockets changes the environment, so it comes before any thread is started.
     let mut activated = ListenFd::from_env();
     // Under systemd, barswapd may be starting too.
     if std::env::var_os("NOTIFY_SOCKET").is_some() && args.remote.is_empty() {

@@ -34,7 +34,7 @@ pub enum Address {
     Unix(PathBuf),
 }
 
-/// Whether an option's value is meant as a Unix socket.
+/// Returns whether an option's value is meant as a Unix socket.
 pub fn is_path(text: &str) -> bool {
     text.contains('/') || text.ends_with(".sock")
 }
@@ -83,7 +83,8 @@ impl Folder {
             .tempdir_in(parent)
             .context("cannot make a folder for sockets; name a place for it with TMPDIR")?;
         let lock = File::open(&folder)?;
-        // Where a folder cannot be locked, systemd is not the one to clean it.
+        // Where a folder cannot be locked, systemd does not clean it either, so a failure is
+        // ignored.
         let _ = lock.try_lock();
         Ok(Self {
             folder,

@@ -33,8 +33,8 @@ pub fn listen() -> Result<()> {
     Ok(())
 }
 
-/// Whether SIGHUP is ignored, as under nohup. If it were then blocked, it would be delivered all
-/// the same.
+/// Returns whether SIGHUP is ignored, as under nohup. If it were then blocked, it would be
+/// delivered all the same.
 fn ignores_hang_ups() -> Result<bool> {
     let ignored = Process::myself()?.status()?.sigign;
     Ok(ignored & (1 << (SIGHUP as u32 - 1)) != 0)
@@ -48,7 +48,7 @@ pub fn is_stopping() -> bool {
     IS_STOPPING.load(SeqCst)
 }
 
-/// Whether the user has pressed Ctrl-C a second time.
+/// Returns whether the user has pressed Ctrl-C a second time.
 pub fn is_in_a_hurry() -> bool {
     INTERRUPTS.load(SeqCst) > 1
 }

@@ -195,7 +195,7 @@ impl WatchConfig {
         let mut work = Stall::default();
         let mut health = None;
         let mut answers = 0_u64;
-        // The counters are `None` while it has no work.
+        // The counters are `None` while the engine has no work.
         let mut metrics = None;
         let mut counters = None;
         loop {

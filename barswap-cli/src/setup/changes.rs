@@ -86,7 +86,7 @@ pub fn to_set_up(
     for (path, wanted) in files {
         let before = disk::read(path)?;
         let unchanged = record.without_setup(path, before.clone())?;
-        // One of setup's own files that the user has edited is theirs now.
+        // Once the user has edited one of setup's own files, it is theirs and is left alone.
         let is_shared = [DEFAULT_CONFIG, DOCKER, CMDLINE].contains(&path);
         let is_theirs = !is_shared && before.is_some() && unchanged == before;
         let after = if is_theirs {
@@ -232,7 +232,7 @@ impl Change {
         match path.as_str() {
             GRUB => boot::update_grub(),
             CMDLINE => boot::refresh_entries(),
-            // The initramfs has copies of these.
+            // The initramfs has copies of these files.
             DEFAULT_CONFIG | MODPROBE => boot::update_initramfs(),
             _ => None,
         }
@@ -273,7 +273,8 @@ impl fmt::Display for Change {
             Self::File {
                 path, after: None, ..
             } => return write!(f, "Delete {path}."),
-            // Its other lines may hold passwords, and apt keeps a log of what is printed.
+            // Docker's file gets no diff, since its other lines may hold passwords, and apt keeps a
+            // log of what is printed.
             Self::File {
                 path,
                 after: Some(after),

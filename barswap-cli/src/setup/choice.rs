@@ -68,12 +68,13 @@ impl Choice {
             .any(|die| self.layout.is_bound_by_lease(die.index))
     }
 
-    /// Whether a container could want barswap to choose its dies.
+    /// Returns whether a container could want barswap to choose its dies.
     pub fn has_dies_to_share_out(&self) -> bool {
         self.has_leased_dies() || self.shrunk_dies().count() > 1
     }
 
-    /// Whether NVIDIA's driver also serves a GPU that barswap leaves alone, such as the display.
+    /// Returns whether NVIDIA's driver also serves a GPU that barswap leaves alone, such as the
+    /// display.
     pub fn has_other_nvidia_gpu(&self) -> bool {
         let managed = self.layout.managed();
         let devices = &self.layout.machine().devices;
@@ -84,8 +85,8 @@ impl Choice {
         })
     }
 
-    /// Whether the kernel module is needed. Without it, barswapd has the kernel place the shrunk
-    /// dies wherever that can be done.
+    /// Returns whether the kernel module is needed. Without it, barswapd has the kernel place the
+    /// shrunk dies wherever that can be done.
     pub fn needs_module(&self) -> bool {
         let layout = &self.layout;
         let machine = self.layout.machine();

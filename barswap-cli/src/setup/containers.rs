@@ -59,7 +59,7 @@ pub fn without_runtime(text: &str) -> Result<String> {
     {
         return Ok(original);
     }
-    // The entry has been moved or laid out anew.
+    // The entry has been moved or laid out anew, so the file is parsed and written again.
     if json_in(text).is_empty() {
         return Ok(text.to_owned());
     }

@@ -16,7 +16,7 @@ pub const HEADING: &str = "# Written by `barswap setup`, whose --undo removes it
 pub const PUBLIC: u32 = 0o644;
 pub const PRIVATE: u32 = 0o600;
 
-/// Returns `None` if there is no such file.
+/// Returns a file's text, or `None` if there is no such file.
 pub fn read(path: &str) -> Result<Option<String>> {
     match fs::read_to_string(path) {
         Err(error) if error.kind() == ErrorKind::NotFound => Ok(None),
@@ -38,7 +38,7 @@ pub fn delete(path: impl AsRef<Path>) -> Result<()> {
 /// Replaces a file in one step. A link to it stays, and so does who may read it. A new file gets
 /// `mode`.
 pub fn write(path: &str, text: &str, mode: u32) -> Result<()> {
-    // A signal waits until the draft is gone.
+    // Signals are held back until the draft is gone, so that an interruption leaves none behind.
     let unblocked = SigSet::all().thread_swap_mask(SigmaskHow::SIG_BLOCK)?;
     let written = replace(&target(path), text, mode);
     let tidied = delete_draft(path);
@@ -59,7 +59,8 @@ fn replace(path: &Path, text: &str, mode: u32) -> Result<()> {
     fs::create_dir_all(folder)?;
     delete(&draft)?;
     let mut file = if path.exists() {
-        // The copy has the owner, group, mode, access lists and security label.
+        // The draft starts as a copy, so that it has the owner, group, mode, access lists and
+        // security label.
         tools::run(
             &[
                 "cp",

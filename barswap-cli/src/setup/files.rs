@@ -7,13 +7,14 @@ use super::choice::Choice;
 use super::disk::HEADING;
 use super::record::Record;
 
-/// modprobe reads files in order, and the last value of an option counts.
+/// The file of module options. Its name sorts last, because modprobe reads files in order, and the
+/// last value of an option counts.
 pub const MODPROBE: &str = "/etc/modprobe.d/zz-barswap.conf";
-/// nvidia-persistenced opens every GPU that is bound when it starts. That keeps a resident die from
-/// powering down, but would keep a leased one from being unbound.
+/// The drop-in for nvidia-persistenced, which opens every GPU that is bound when it starts. That
+/// keeps a resident die from powering down, but would keep a leased one from being unbound.
 const PERSISTENCED: &str = "/etc/systemd/system/nvidia-persistenced.service.d/barswap.conf";
-/// nvidia-cdi-refresh opens every GPU whenever the driver loads, and so would hold leased dies
-/// open.
+/// The drop-in for nvidia-cdi-refresh, which opens every GPU whenever the driver loads, and so
+/// would hold leased dies open.
 const CDI_REFRESH: &str = "/etc/systemd/system/nvidia-cdi-refresh.service.d/barswap.conf";
 
 const DRIVER_OPTIONS: &str = "\

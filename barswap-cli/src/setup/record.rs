@@ -365,7 +365,7 @@ mod tests {
         for (path, edit) in &record.files {
             disk::write(path, edit.after.as_ref().unwrap(), disk::PUBLIC).unwrap();
         }
-        // These would be taken back on the machine that runs the test.
+        // These entries are cleared, or they would be taken back on the machine that runs the test.
         record.made_group = false;
         record.members.clear();
         record.kernels.clear();

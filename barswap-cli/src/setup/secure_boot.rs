@@ -8,7 +8,7 @@ use barswap_core::machine::live::System;
 
 use super::{packages, tools};
 
-/// shim, the boot loader that keeps an owner's keys, leaves one of these.
+/// The paths of which shim, the boot loader that keeps an owner's keys, leaves at least one.
 const SIGNS_OF_SHIM: [&str; 2] = [
     "/sys/firmware/efi/mok-variables",
     "/sys/firmware/efi/efivars/MokListRT-605dab50-e046-4300-abb6-3dd810dd8b23",
@@ -80,7 +80,7 @@ pub fn key() -> Result<Key> {
         .collect();
     let os_release = fs::read_to_string("/etc/os-release").unwrap_or_default();
     let certificate = certificate(&settings.join("\n"), packages::field(&os_release, "ID="));
-    // mokutil's exit status has differed from release to release.
+    // mokutil's exit status has differed from release to release, so its words are read.
     let answer = tools::output(&["mokutil", "--test-key", &certificate]);
     Ok(if answer.contains("enrollment request") {
         Key::Requested

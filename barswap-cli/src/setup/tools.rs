@@ -57,7 +57,7 @@ pub fn output(words: &[&str]) -> String {
 
 /// Returns the module that `modprobe nvidia` would load.
 pub fn nvidia_driver() -> Option<Driver> {
-    // Debian renames the files.
+    // Debian renames the module's file, so each of its names is tried.
     let names = [
         "nvidia",
         "nvidia-current",

@@ -1,4 +1,5 @@
-//! The table of cards. Dies that are alike share a row, so that a big rig leaves room for its leases.
+//! The table of cards. Dies that are alike share a row, so that a big rig leaves room for its
+//! leases.
 
 use barswap_protocol::text::{joined, printable};
 use barswap_protocol::{DieStatus, Status};

@@ -11,13 +11,15 @@ use barswap_protocol::{DieIndex, LeaseStatus, SlotStatus, Status};
 pub const COLUMNS: usize = 80;
 const BOX_WIDTH: usize = 18;
 
-/// Whether any dies take turns. Where none do, slots and swaps are of no concern to the owner.
+/// Returns whether any dies take turns. Where none do, slots and swaps are of no concern to the
+/// owner.
 pub fn has_swaps(status: &Status) -> bool {
     let usable = status.dies().filter(|die| die.unavailable.is_none());
     status.paging.is_some() || status.capacity.live_dies < usable.count()
 }
 
-/// Returns the slots, without those that a fixed or paged die has for good, which never change.
+/// Returns the slots in which dies take turns. Those that a fixed or paged die has for good never
+/// change, and are left out.
 fn swapped_slots(status: &Status) -> Vec<&SlotStatus> {
     let is_fixed = |slot: &SlotStatus| {
         status

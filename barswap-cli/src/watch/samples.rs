@@ -45,7 +45,8 @@ pub fn spawn(socket: PathBuf, interval: Duration, events: SyncSender<Event>) {
     });
 }
 
-/// The sampler keeps one connection, whose end shows a restart even where the counters would not.
+/// A sampler, which keeps one connection. The end of that shows a restart even where the counters
+/// would not.
 #[derive(Default)]
 struct Sampler {
     last: Option<Answer>,

@@ -124,7 +124,7 @@ pub fn parse_origin(text: &str) -> Result<String> {
     Ok(origin.to_owned())
 }
 
-/// Whether a request only reads, and so is soon answered.
+/// Returns whether a request only reads, and so is soon answered.
 pub fn is_read_only(request: &Request<impl Body>) -> bool {
     matches!(*request.method(), Method::GET | Method::HEAD)
         && request.body().is_end_stream()
@@ -210,8 +210,8 @@ impl Access {
         self.origins.iter().any(|allowed| allowed == origin)
     }
 
-    /// Whether a `Host` header names this server. No other site can make a bare address, or a name
-    /// under localhost, its own.
+    /// Returns whether a `Host` header names this server. No other site can make a bare address, or
+    /// a name under localhost, its own.
     fn answers_to(&self, host: &str) -> bool {
         let name = name_of(host);
         let mut origins = self

@@ -34,7 +34,7 @@ impl Upstream {
         self.0.changed.notify_one();
     }
 
-    /// Whether it has had work at any time since this was last asked.
+    /// Returns whether it has had work at any time since this was last asked.
     pub fn had_work(&self) -> bool {
         let load = &mut self.0.loads()[self.1];
         std::mem::replace(&mut load.had_work, load.requests > 0)

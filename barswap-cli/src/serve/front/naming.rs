@@ -19,7 +19,7 @@ const READ_TIMEOUT: Duration = Duration::from_secs(600);
 /// The bytes of RAM that all bodies may take together.
 static ROOM: Semaphore = Semaphore::const_new(4 * MAX_BODY_BYTES);
 
-/// Returns a whole body, since its `model` may come last, and the room that it takes.
+/// Returns the body and the room that it takes. It is read whole, since its `model` may come last.
 pub async fn read(body: &mut Incoming) -> Result<(Bytes, SemaphorePermit<'static>), Refusal> {
     let take = |bytes: usize| {
         let bytes = u32::try_from(bytes).map_err(|_| Refusal::BodyTooLarge)?;

@@ -162,7 +162,8 @@ impl Connection {
         for name in HOP_HEADERS {
             reply.headers_mut().remove(name);
         }
-        // When the client leaves, this is dropped, and the engine stops working for it.
+        // When the client leaves, the body is dropped with its ticket, and the engine stops working
+        // for it.
         let keep_ticket = move |frame| {
             let _ = &ticket;
             frame

@@ -56,8 +56,8 @@ pub fn behind_the_first(all: &[Arc<Route>]) -> Vec<Arc<Route>> {
 }
 
 impl Router {
-    /// No model's clients may wait on more than half of the port's `connections`, so that one that
-    /// hangs does not stop the others.
+    /// Makes a port's router. No model's clients may wait on more than half of the port's
+    /// `connections`, so that a model that hangs does not stop the others.
     pub fn new(routes: Vec<Arc<Route>>, connections: usize) -> Self {
         let places = |_| Semaphore::new((connections / 2).max(1));
         Self {
