@@ -1,4 +1,4 @@
-//! `copy`.
+//! `barswap copy`, which copies bytes from one die to another.
 
 use std::ops::ControlFlow;
 use std::path::Path;
@@ -6,8 +6,8 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
 use barswap_client::{Error, Lease, Place, RouteKind, Session};
-use barswap_protocol::LeaseStatus;
 use barswap_protocol::size::Size;
+use barswap_protocol::{DieIndex, LeaseStatus};
 use indicatif::{ProgressBar, ProgressDrawTarget, ProgressStyle};
 use nix::unistd::Uid;
 use serde_json::json;
@@ -61,7 +61,7 @@ pub fn run(socket: &Path, args: &Copy, output: Output) -> Result<()> {
         }
     })
     .flatten();
-    // Finishing a bar moves it to its end.
+    // The position is read first, because finishing a bar moves it to its end.
     let done = bar.position();
     bar.finish_and_clear();
     let copied = match done {
@@ -104,7 +104,7 @@ fn own_lease(
     let is_own = |lease: &&LeaseStatus| {
         lease.holder.uid == Uid::effective().as_raw()
             && (lease.reserved || job == Some(lease.lease.to_string()))
-            && lease.dies.iter().any(|own| own.index.0 == die)
+            && lease.has_die(DieIndex(die))
     };
     leases
         .iter()

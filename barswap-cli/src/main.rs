@@ -5,7 +5,6 @@ mod copy;
 mod demo;
 mod doctor;
 mod export;
-
 mod manuals;
 mod metrics;
 mod output;
@@ -43,7 +42,8 @@ const BUSY: u8 = 75;
 const USAGE: u8 = 2;
 
 fn main() -> ExitCode {
-    // Started as /proc/self/exe, it would be called "exe" in `status`. The name is only a label.
+    // A process that was started as /proc/self/exe would be called "exe" in `status`. The name is
+    // only a label, so a failure is ignored.
     if prctl::get_name().is_ok_and(|name| name == c"exe") {
         let _ = prctl::set_name(c"barswap");
     }
@@ -66,7 +66,7 @@ fn main() -> ExitCode {
         Ok(code) => return code,
         Err(error) => error,
     };
-    // The reader of a pipe, such as `head`, has all that it wants.
+    // The reader of a pipe, such as `head`, has all that it wants, so no error is printed.
     if error
         .downcast_ref::<std::io::Error>()
         .is_some_and(|e| e.kind() == ErrorKind::BrokenPipe)
@@ -75,7 +75,7 @@ fn main() -> ExitCode {
     }
     let fault = match error.downcast_ref() {
         Some(Error::Refused(fault)) => Some(fault),
-        _ => None,
+        _ => error.downcast_ref(),
     };
     output.error(&error, fault, may_wait);
     match fault {
@@ -92,14 +92,7 @@ fn execute(args: Args, output: Output) -> Result<ExitCode> {
     let connect = || Client::connect(&args.socket);
     match args.command {
         Command::Run(run) => return run::run(&args.socket, &run),
-        Command::Enter {
-            lease,
-            tied,
-            label,
-            command,
-        } => {
-            return run::enter(connect()?, lease, tied, label, &command);
-        }
+        Command::Enter(enter) => return run::enter(connect()?, enter),
         Command::Selftest(test) => return selftest::run(&args.socket, &test, output),
         Command::Doctor(source) => return doctor::run(&args.socket, &source, output),
         Command::Setup(setup) => setup::run(&args.socket, &setup, output),

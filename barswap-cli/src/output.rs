@@ -1,10 +1,11 @@
 //! Printing results and errors, for people or as JSON.
 
 use std::fmt::Display;
+use std::fs;
 use std::io::Write;
 use std::path::Path;
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use barswap_plan::PlanError;
 use barswap_protocol::text::presentable;
 use barswap_protocol::{Fault, FaultKind};
@@ -64,6 +65,10 @@ pub fn tell(message: impl Display) {
 /// Returns the file that an `--output` names, unless it is `-` for standard output.
 pub fn named_file(path: Option<&Path>) -> Option<&Path> {
     path.filter(|path| path.as_os_str() != "-")
+}
+
+pub fn write_file(path: &Path, text: String) -> Result<()> {
+    fs::write(path, text).with_context(|| format!("cannot write {}", path.display()))
 }
 
 /// Lays out columns with a heading and no rules.

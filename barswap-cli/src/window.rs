@@ -1,4 +1,4 @@
-//! `read` and `write`.
+//! `barswap read` and `barswap write`, which copy bytes out of and into a leased window.
 
 use std::fs::File;
 use std::io::{self, IsTerminal, Read as _, Write as _};
@@ -23,7 +23,8 @@ pub fn read(client: &mut Client, args: &Read, output: Output) -> Result<()> {
     } = args.place;
     let length = args.length.0;
     let window = find_window(client, &args.place)?;
-    check_bounds(&window, offset, length)?;
+    // The daemon checks each part, but a long copy should stop before its first.
+    window.check_bounds(offset, length)?;
     let die = window.index;
     let mut copy_to = |sink: &mut dyn FnMut(u64, &[u8]) -> io::Result<()>| -> Result<()> {
         for done in (0..length).step_by(usize::try_from(BUFFER_BYTES)?) {
@@ -75,24 +76,26 @@ pub fn write(client: &mut Client, args: &Write, output: Output) -> Result<()> {
     } = args.place;
     let window = find_window(client, &args.place)?;
     let die = window.index;
-    let mut source: Box<dyn io::Read> = match (&args.hex, &args.file) {
+    let mut source: Box<dyn io::Read> = match (&args.hex, named_file(args.file.as_deref())) {
         (Some(bytes), _) => Box::new(&bytes[..]),
-        (None, Some(path)) if path.as_os_str() != "-" => {
+        (None, Some(path)) => {
             let file =
                 File::open(path).with_context(|| format!("cannot read {}", path.display()))?;
-            check_bounds(&window, offset, file.metadata()?.len())?;
+            window.check_bounds(offset, file.metadata()?.len())?;
             Box::new(file)
         }
-        (None, _) => Box::new(io::stdin()),
+        (None, None) => Box::new(io::stdin()),
     };
     let mut length = 0;
     loop {
         let mut part = Vec::new();
         let count = (&mut source).take(BUFFER_BYTES).read_to_end(&mut part);
         let count = count.context("cannot read the input")? as u64;
-        let written = check_bounds(&window, offset, length + count)
-            .and_then(|()| Ok(client.write(lease, die, offset + length, &part)?));
-        match written {
+        let mut write = || -> Result<()> {
+            window.check_bounds(offset, length + count)?;
+            Ok(client.write(lease, die, offset + length, &part)?)
+        };
+        match write() {
             Err(error) if length > 0 => {
                 return Err(error.context(format!("wrote only {length} bytes")));
             }
@@ -111,10 +114,8 @@ pub fn write(client: &mut Client, args: &Write, output: Output) -> Result<()> {
 
 fn find_window(client: &mut Client, place: &Place) -> Result<GrantedDie> {
     let id = place.lease;
-    let leases = client.status()?.leases;
-    let Some(lease) = leases.iter().find(|lease| lease.lease == id) else {
-        bail!("lease {id} has ended or does not exist; `barswap status` lists them");
-    };
+    let status = client.status()?;
+    let lease = status.lease(id)?;
     let held = named("die", lease.dies.iter().map(|window| window.index));
     match (place.die, lease.dies.as_slice()) {
         (None, [only]) => Ok(only.clone()),
@@ -124,33 +125,21 @@ fn find_window(client: &mut Client, place: &Place) -> Result<GrantedDie> {
     }
 }
 
-/// Checks a whole range. The daemon checks each part too. This stops a long copy before its first
-/// part.
-fn check_bounds(window: &GrantedDie, offset: u64, length: u64) -> Result<()> {
-    Ok(window
-        .check_bounds(offset, length)
-        .map_err(barswap_client::Error::Refused)?)
-}
-
 fn hex_dump(offset: u64, bytes: &[u8]) -> String {
-    let lines = (offset..)
-        .step_by(DUMP_WIDTH)
-        .zip(bytes.chunks(DUMP_WIDTH))
-        .map(|(at, line)| {
-            let digits = joined(line.iter().map(|byte| format!("{byte:02x}")), " ");
-            let visible = |&byte: &u8| {
-                if (32..127).contains(&byte) {
-                    char::from(byte)
-                } else {
-                    '.'
-                }
-            };
-            format!(
-                "{at:09x}  {digits:47}  {}\n",
-                line.iter().map(visible).collect::<String>()
-            )
-        });
-    lines.collect()
+    let visible = |&byte: &u8| {
+        if (32..127).contains(&byte) {
+            char::from(byte)
+        } else {
+            '.'
+        }
+    };
+    let mut dump = String::new();
+    for (at, line) in (offset..).step_by(DUMP_WIDTH).zip(bytes.chunks(DUMP_WIDTH)) {
+        let digits = joined(line.iter().map(|byte| format!("{byte:02x}")), " ");
+        let characters: String = line.iter().map(visible).collect();
+        dump += &format!("{at:09x}  {digits:47}  {characters}\n");
+    }
+    dump
 }
 
 #[cfg(test)]

@@ -105,10 +105,10 @@ impl Held {
 
     /// Asks the daemon whether the lease still holds.
     pub fn check(&self) -> Result<(), Error> {
-        let leases = self.connection.call(|client| client.status())?.leases;
-        let holds = leases
-            .iter()
-            .any(|lease| lease.lease == self.id && lease.stage == Stage::Active);
+        let status = self.connection.call(|client| client.status())?;
+        let holds = status
+            .lease(self.id)
+            .is_ok_and(|lease| lease.stage == Stage::Active);
         if holds {
             Ok(())
         } else {

@@ -3,9 +3,7 @@
 use std::path::Path;
 use std::sync::Arc;
 
-use barswap_protocol::{
-    CardStatus, DEFAULT_SOCKET, DieIndex, FaultKind, JobOptions, LeaseId, Route, Status,
-};
+use barswap_protocol::{CardStatus, DEFAULT_SOCKET, DieIndex, JobOptions, LeaseId, Route, Status};
 
 use crate::connection::Connection;
 use crate::held::Held;
@@ -75,14 +73,7 @@ impl Session {
     /// # Errors
     /// Fails with `NoSuchLease` if there is none.
     pub fn borrow(&self, id: LeaseId) -> Result<Lease, Error> {
-        let lease = self
-            .status()?
-            .leases
-            .into_iter()
-            .find(|lease| lease.lease == id);
-        let missing =
-            format!("lease {id} has ended or does not exist; `barswap status` lists them");
-        let lease = lease.ok_or_else(|| FaultKind::NoSuchLease.saying(missing))?;
+        let lease = self.status()?.lease(id)?.clone();
         // It does not end with this session's connection, so it should not fail with it.
         let connection = Connection::open(&self.0.socket)?;
         Ok(Lease::new(

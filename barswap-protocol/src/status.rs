@@ -5,8 +5,8 @@ use serde::{Deserialize, Serialize};
 
 use crate::text::printable;
 use crate::{
-    Access, CardIndex, Clearing, DieIndex, Grant, GrantedDie, LeaseId, Link, PciAddress, PciId,
-    Range, SlotIndex,
+    Access, CardIndex, Clearing, DieIndex, Fault, FaultKind, Grant, GrantedDie, LeaseId, Link,
+    PciAddress, PciId, Range, SlotIndex,
 };
 
 /// The most processes of one job that are listed.
@@ -40,6 +40,18 @@ pub struct Status {
 }
 
 impl Status {
+    /// Returns one lease, or the error that a call on it would get.
+    pub fn lease(&self, id: LeaseId) -> Result<&LeaseStatus, Fault> {
+        self.leases
+            .iter()
+            .find(|lease| lease.lease == id)
+            .ok_or_else(|| {
+                let message =
+                    format!("lease {id} has ended or does not exist; `barswap status` lists them");
+                FaultKind::NoSuchLease.saying(message)
+            })
+    }
+
     /// Returns the dies of every card, in order.
     pub fn dies(&self) -> impl Iterator<Item = &DieStatus> {
         self.cards.iter().flat_map(|card| &card.dies)

@@ -45,7 +45,7 @@ pub fn check(tour: &mut Tour, interrupt: &Interrupt, report: &mut Report) {
                 Err(CheckError::Failed(format!("{why}, and {cause}")))
             }
             Some(failed @ CheckError::Failed(_)) => Err(failed),
-            _ if interrupt.is_raised() => Err(CheckError::interrupted()),
+            _ if interrupt.is_raised() => interrupt.check(),
             Some(not_tested) if !keeps_it_somewhere => Err(not_tested),
             _ => verify(tour, stop, &marks),
         };
@@ -82,7 +82,7 @@ fn mark(tour: &mut Tour, stop: &Stop, marks: &mut Vec<Mark>) -> Result<(), Check
             .write_ends(&window, &pattern)
             .and_then(|()| visit.read_ends(&window));
         let is_kept = written.as_ref().is_ok_and(|found| *found == pattern);
-        // Even a write that has failed may have changed one end.
+        // Even a write that has failed may have changed one end, so the mark is kept.
         marks.push(Mark {
             die: window.index,
             stop: stop.clone(),

@@ -135,7 +135,7 @@ impl Visit {
     }
 }
 
-/// Fails if both ends are all ones, which is what a read that nothing answers gives all ones.
+/// Fails if both ends are all ones, which is what a read gives when nothing answers it.
 pub fn answered(ends: Ends) -> Result<Ends, CheckError> {
     if ends.as_flattened().iter().all(|&byte| byte == u8::MAX) {
         return Err(CheckError::Failed(ALL_ONES.to_owned()));
@@ -150,13 +150,11 @@ fn offsets(window: &GrantedDie) -> [u64; 2] {
 impl From<Error> for CheckError {
     fn from(error: Error) -> Self {
         match error {
-            Error::Refused(fault) if fault.is(FaultKind::Busy) => Self::busy(),
-            Error::Refused(fault)
-                if fault.is(FaultKind::NeverFits) || fault.is(FaultKind::NotPermitted) =>
-            {
-                Self::NotTested(fault.to_string())
+            _ if error.is(FaultKind::Busy) => Self::busy(),
+            _ if error.is(FaultKind::NeverFits) || error.is(FaultKind::NotPermitted) => {
+                Self::NotTested(error.to_string())
             }
-            // These name the socket, whose path may name the user.
+            // These errors name the socket, whose path may name the user.
             Error::NotRunning(_) | Error::NoPermission(_) => {
                 Self::Failed("barswapd can no longer be reached".to_owned())
             }

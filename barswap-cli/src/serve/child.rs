@@ -18,6 +18,7 @@ use nix::sys::wait::{Id, WaitPidFlag, WaitStatus, waitid};
 use nix::unistd::Pid;
 
 use super::signals::{self, TICK};
+use crate::time::poll;
 
 /// The lines that are kept, which are enough for llama-server's whole `--help`.
 const KEPT_LINES: usize = 2000;
@@ -61,7 +62,8 @@ impl Child {
         let argv = invocation.argv(&["--tied", "--wait"]);
         command.arg("--").args(argv);
         command.envs(env).env_remove("NOTIFY_SOCKET");
-        // In a group of its own it misses the terminal's Ctrl-C, which would make a second signal.
+        // In a group of its own, the child misses the terminal's Ctrl-C, which would make a second
+        // signal.
         command
             .process_group(0)
             .stdout(input.try_clone()?)
@@ -146,28 +148,26 @@ impl Child {
     pub fn kill(&self) {
         // This fails only if no process of the group is left.
         let _ = killpg(self.pid(), Signal::SIGKILL);
-        let deadline = Instant::now() + LAST_WAIT;
-        while !(self.reader.is_finished() && self.ending().is_some()) && Instant::now() < deadline {
-            thread::sleep(TICK / 10);
-        }
+        poll(LAST_WAIT, TICK / 10, || {
+            self.reader.is_finished() && self.ending().is_some()
+        });
     }
 }
 
 impl Drop for Child {
     fn drop(&mut self) {
-        // It gets one SIGTERM only, since llama-server takes a second as an order to exit
+        // The child gets only one SIGTERM, since llama-server takes a second as an order to exit
         // uncleanly. It is not reaped yet, so this cannot fail.
         let _ = kill(self.pid(), Signal::SIGTERM);
-        let deadline = Instant::now() + GRACE;
-        while self.ending().is_none() && Instant::now() < deadline && !signals::is_in_a_hurry() {
-            thread::sleep(TICK / 10);
-        }
+        poll(GRACE, TICK / 10, || {
+            self.ending().is_some() || signals::is_in_a_hurry()
+        });
         self.kill();
         if !matches!(self.process.try_wait(), Ok(Some(_))) {
+            let pid = self.pid();
             eprintln!(
-                "barswap: {} (process {}) does not end, even after SIGKILL",
-                self.name,
-                self.pid()
+                "barswap: {} (process {pid}) does not end, even after SIGKILL",
+                self.name
             );
         }
     }

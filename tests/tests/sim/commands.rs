@@ -142,6 +142,13 @@ fn with_json_a_refusal_is_json_too() {
         (&refusal["error"], &refusal["holders"]),
         (&json!("Busy"), &json!([1]))
     );
+
+    let output = sandbox
+        .barswap("read 9 --length 1 --json")
+        .output()
+        .unwrap();
+    let refusal: Value = serde_json::from_slice(&output.stdout).unwrap();
+    assert_eq!(refusal["error"], "NoSuchLease");
 }
 
 #[test]
