@@ -7,8 +7,6 @@ pub struct Rule {
     pub name: &'static str,
     /// Any one of these in a driver's line gives the reason. Spaces and letter case do not count.
     pub words: &'static [&'static str],
-    /// Any one of these in a later line takes it back.
-    pub unless: &'static [&'static str],
     /// Whether the driver refuses the GPU outright, so that one which has the driver is mended.
     pub prevents_binding: bool,
     /// What it means. Here and in the fix, `{}` stands for the number that follows the words.
@@ -19,8 +17,14 @@ pub struct Rule {
 
 pub const POWER_CABLE: &str = "power-cable";
 pub const ANOTHER_DRIVER: &str = "another-driver";
-/// This one is only a code, which many causes share.
+/// The reason that is only a code, which many causes share.
 pub const INIT_FAILED: &str = "init-failed";
+pub const NVIDIAFB: &str = "nvidiafb";
+/// The words with which nvidiafb gives up a GPU, which take that reason back.
+pub const NVIDIAFB_LETS_GO: &str = "unknown NV_ARCH";
+
+/// The command that puts a change to a module's settings into effect.
+const REBOOT: &str = "sudo update-initramfs -u && sudo reboot";
 
 /// The log's lines are from the source of NVIDIA's kernel modules and of Linux. The last three
 /// fixes before the code's are those of the real rig's owner (dcherrera/Foundry).
@@ -28,7 +32,6 @@ pub const RULES: &[Rule] = &[
     Rule {
         name: POWER_CABLE,
         words: &["necessary power cables"],
-        unless: &[],
         prevents_binding: false,
         meaning: "The card has no auxiliary power.",
         fix: "Switch off, and connect the card's power cable. A Tesla K80, M40, M60, P40, P100 or \
@@ -39,7 +42,6 @@ pub const RULES: &[Rule] = &[
     Rule {
         name: "driver-too-new",
         words: &["supported through the NVIDIA"],
-        unless: &[],
         prevents_binding: true,
         meaning: "The driver is too new for the card, and ignores it.",
         fix: "Install the {} branch of NVIDIA's driver in place of this one.",
@@ -52,7 +54,6 @@ pub const RULES: &[Rule] = &[
             "does not include the required GPU",
             "only ready for use on Data Center",
         ],
-        unless: &[],
         prevents_binding: true,
         meaning: "NVIDIA's open kernel module does not drive this card. It needs a GPU System \
                   Processor (GSP), which no card before Turing has.",
@@ -63,7 +64,6 @@ pub const RULES: &[Rule] = &[
     Rule {
         name: "closed-module",
         words: &["requires use of the NVIDIA open kernel"],
-        unless: &[],
         prevents_binding: false,
         meaning: "The card is too new for NVIDIA's proprietary kernel module.",
         fix: "Install the open module, whose package has `open` in its name.",
@@ -76,14 +76,13 @@ pub const RULES: &[Rule] = &[
             "obtained ownership of the NVIDIA",
             "is already bound to",
         ],
-        unless: &[],
         prevents_binding: true,
         meaning: "Another driver, most often nouveau or vfio-pci, holds the GPU.",
         fix: "See which driver is in use, and blacklist or unbind it. For nouveau:",
         commands: &[
             "lspci -k -d 10de:",
             "echo blacklist nouveau | sudo tee /etc/modprobe.d/no-nouveau.conf",
-            "sudo update-initramfs -u && sudo reboot",
+            REBOOT,
         ],
     },
     Rule {
@@ -92,7 +91,6 @@ pub const RULES: &[Rule] = &[
             "find an IRQ for your NVIDIA",
             "No interrupts of any type are available",
         ],
-        unless: &[],
         prevents_binding: false,
         meaning: "The card has no interrupt line.",
         fix: "In a virtual machine, use a hypervisor that passes on INTx interrupts, as QEMU \
@@ -101,51 +99,47 @@ pub const RULES: &[Rule] = &[
         commands: &[],
     },
     Rule {
-        name: "nvidiafb",
+        name: NVIDIAFB,
         words: &[
             "nvidiafb 0000:",
             "nvidiafb: Device ID",
             "nvidiafb: PCI nVidia",
         ],
-        unless: &["unknown NV_ARCH"],
         prevents_binding: true,
         meaning: "nvidiafb has taken the GPU. It mistakes a K80 for a RIVA TNT, which can hang \
                   the boot.",
         fix: "Boot once with module_blacklist=nvidiafb, and blacklist it for good.",
         commands: &[
             "echo blacklist nvidiafb | sudo tee /etc/modprobe.d/no-nvidiafb.conf",
-            "sudo update-initramfs -u && sudo reboot",
+            REBOOT,
         ],
     },
     Rule {
         name: "msi",
         words: &["request_irq() failed (-22)"],
-        unless: &[],
         prevents_binding: false,
         meaning: "The kernel refuses the driver its interrupt, and cuInit then gives 101.",
         fix: "Have the driver do without message-signalled interrupts (MSI).",
         commands: &[
             "echo options nvidia NVreg_EnableMSI=0 | sudo tee /etc/modprobe.d/nvidia-msi.conf",
-            "sudo update-initramfs -u && sudo reboot",
+            REBOOT,
         ],
     },
     Rule {
         name: "d3cold",
         words: &["power state from D3cold"],
-        unless: &[],
         prevents_binding: false,
         meaning: "The GPU does not wake from D3cold, its deepest sleep, and so falls off the bus.",
         fix: "Keep it awake, with this option and with persistence mode (`nvidia-smi -pm 1`) \
               after each boot. If it still falls off, check its power, cooling and riser.",
         commands: &[
             "echo options nvidia NVreg_DynamicPowerManagement=0 | sudo tee /etc/modprobe.d/nvidia-awake.conf",
-            "sudo update-initramfs -u && sudo reboot",
+            REBOOT,
         ],
     },
     Rule {
         name: INIT_FAILED,
         words: &["RmInitAdapter failed! ("],
-        unless: &[],
         prevents_binding: false,
         meaning: "The driver could not start the GPU, and gave only the code {}.",
         fix: "Try the card in another socket, and with another branch of the driver. One that \

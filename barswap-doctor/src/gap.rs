@@ -16,6 +16,12 @@ pub struct Gap {
     pub command: &'static str,
 }
 
+impl Gap {
+    pub(crate) fn sentence(&self) -> String {
+        format!("Unknown: {}; see `{}`.", self.what, self.command)
+    }
+}
+
 impl From<Missing> for Gap {
     fn from(part: Missing) -> Self {
         let (what, command) = part.explain();

@@ -2,10 +2,12 @@
 
 use barswap_core::config::Config;
 use barswap_core::layout::MIN_SLOT;
+use barswap_core::machine::Machine;
+use barswap_core::machine::history::History;
 use barswap_core::machine::host_bridge::Host;
 use barswap_core::machine::live::ASSUMED_BIG_BAR;
 use barswap_core::machine::platform::Kind;
-use barswap_core::machine::report::{Missing, Report};
+use barswap_core::machine::report::{Facts, Missing, Report};
 use barswap_protocol::size::{GIB, MIB};
 use barswap_protocol::{PciAddress, Range};
 
@@ -13,11 +15,14 @@ use super::demand::kernel_demand;
 use super::driver::{self, DriverReason};
 use super::potential::Potential;
 use super::shortfall::{self, Shortfall};
-use crate::gpus::Gpu;
+use crate::gpus::{Gpu, GpuBar, lspci_name};
 
 /// A report, and what has been worked out from it for the rules to use.
 pub struct Case<'a> {
     pub report: &'a Report,
+    pub machine: &'a Machine,
+    pub facts: &'a Facts,
+    pub history: &'a History,
     pub gpus: &'a [Gpu],
     /// The GPUs that lack a BAR, except those that barswapd serves and those that have fallen off
     /// the bus, which no address would help.
@@ -78,6 +83,9 @@ impl<'a> Case<'a> {
         let may_use_undeclared = host.forwards() || config.allow_undeclared_space;
         Self {
             report,
+            machine: &report.machine,
+            facts,
+            history,
             gpus,
             lacking,
             suspects,
@@ -91,34 +99,30 @@ impl<'a> Case<'a> {
     }
 
     pub fn platform(&self) -> Option<Kind> {
-        self.report.facts.platform.kind
+        self.facts.platform.kind
     }
 
     pub fn is_lost(&self, gpu: &Gpu) -> bool {
-        self.report.facts.lost.contains(&gpu.address)
+        self.facts.lost.contains(&gpu.address)
     }
 
     /// Returns the GPUs that have kept a small BAR, where their driver asked for a larger one.
     pub fn not_resized(&self) -> impl Iterator<Item = &Gpu> {
-        let tried = &self.report.facts.history.not_resized;
+        let tried = &self.history.not_resized;
         self.gpus.iter().filter(|gpu| {
             tried.contains(&gpu.address) && !gpu.lacks_a_bar() && !self.suspects.contains(gpu)
         })
     }
 
-    pub fn is_guest(&self) -> bool {
-        self.platform().is_some_and(Kind::is_guest)
-    }
-
     pub fn address_bits(&self) -> Option<u8> {
         self.report
             .knows(Missing::AddressBits)
-            .then_some(self.report.machine.address_bits)
+            .then_some(self.machine.address_bits)
     }
 
     /// Whether the kernel was booted with `pci=NAME`.
     pub fn has_option(&self, name: &str) -> bool {
-        let mut options = self.report.facts.pci_options.iter().flatten();
+        let mut options = self.facts.pci_options.iter().flatten();
         options.any(|option| option == name || option.strip_suffix("=on") == Some(name))
     }
 
@@ -128,32 +132,41 @@ impl<'a> Case<'a> {
 
     /// Returns the root windows that the lacking GPUs could use.
     pub fn windows(&self) -> impl Iterator<Item = Range> {
-        let machine = &self.report.machine;
         let knows_bus = self.report.knows(Missing::Tree) && !self.has_option("nocrs");
         let serves = move |bus| {
             self.lacking
                 .iter()
-                .any(|gpu| machine.root_bus(gpu.address) == bus)
+                .any(|gpu| self.machine.root_bus(gpu.address) == bus)
         };
-        let is_any_theirs = machine.root_windows.iter().any(|window| serves(window.bus));
-        (machine.root_windows.iter())
+        let is_any_theirs = self
+            .machine
+            .root_windows
+            .iter()
+            .any(|window| serves(window.bus));
+        (self.machine.root_windows.iter())
             .filter(move |window| !knows_bus || !is_any_theirs || serves(window.bus))
             .map(|window| window.range)
     }
 
     /// Returns the root windows' addresses above RAM and above 4 GiB that the CPU can reach.
     pub fn high_windows(&self) -> Vec<Range> {
-        let machine = &self.report.machine;
         let limit = self
             .address_bits()
-            .map_or(u64::MAX, |_| machine.address_limit());
+            .map_or(u64::MAX, |_| self.machine.address_limit());
         let high = Range::new(4 * GIB, limit - 1);
         let windows = self
             .windows()
             .filter_map(|window| window.intersection(high?));
         windows
-            .flat_map(|window| window.without(machine.ram.iter().copied()))
+            .flat_map(|window| window.without(self.machine.ram.iter().copied()))
             .collect()
+    }
+
+    /// Whether one of those windows is as large as what the kernel asks for.
+    pub fn has_window_for_demand(&self) -> bool {
+        self.high_windows()
+            .iter()
+            .any(|window| window.size() >= self.kernel_demand())
     }
 
     /// Returns the root windows below 4 GiB, without those in the first MiB, which are for VGA and
@@ -174,7 +187,6 @@ impl<'a> Case<'a> {
             .map(|gpu| self.top(gpu.address))
             .collect();
         let others = self
-            .report
             .machine
             .children(None)
             .filter(|device| !ports.contains(&device.address));
@@ -187,8 +199,7 @@ impl<'a> Case<'a> {
 
     /// Returns the highest known bridge above a function, or else the function.
     pub fn top(&self, function: PciAddress) -> PciAddress {
-        self.report
-            .machine
+        self.machine
             .ancestors(function)
             .last()
             .map_or(function, |port| port.address)
@@ -196,49 +207,58 @@ impl<'a> Case<'a> {
 
     /// Whether the report shows that addresses above 4 GiB are in use, or declared.
     pub fn has_high_space(&self) -> bool {
-        let mut claims = self.report.machine.devices.iter().flat_map(|device| {
+        if self.report.knows(Missing::RootWindows) {
+            return !self.high_windows().is_empty();
+        }
+        let mut claims = self.machine.devices.iter().flat_map(|device| {
             device
                 .assigned_ranges()
                 .chain(device.bridge.and_then(|bridge| bridge.prefetch))
         });
-        if self.report.knows(Missing::RootWindows) {
-            !self.high_windows().is_empty()
-        } else {
-            let history = &self.report.facts.history;
-            history.largest_high_window.is_some()
-                || history.has_high_address
-                || claims.any(|range| range.start() >= 4 * GIB)
-        }
+        self.history.largest_high_window.is_some()
+            || self.history.has_high_address
+            || claims.any(|range| range.start() >= 4 * GIB)
     }
 
     pub fn is_hot_plugged(&self, gpu: PciAddress) -> bool {
-        let machine = &self.report.machine;
-        let facts = &self.report.facts;
-        let is_thunderbolts = machine.ancestors(gpu).any(|bridge| {
-            let name = facts.names.get(&bridge.address).cloned();
-            let name = name.unwrap_or_else(|| {
-                let listed = pci_ids::Device::from_vid_pid(bridge.id.vendor, bridge.id.device);
-                listed.map_or("", pci_ids::Device::name).to_owned()
-            });
+        let is_thunderbolts = self.machine.ancestors(gpu).any(|bridge| {
+            let name = lspci_name(bridge, self.report);
             name.contains("Thunderbolt") || name.contains("USB4")
         });
         is_thunderbolts
-            || facts.history.hot_plugged.contains(&gpu)
-            || facts.history.has_thunderbolt && !self.report.knows(Missing::Tree)
+            || self.history.hot_plugged.contains(&gpu)
+            || self.history.has_thunderbolt && !self.report.knows(Missing::Tree)
+    }
+
+    /// Returns the BARs of the lacking GPUs, placed or not.
+    pub fn bars(&self) -> impl Iterator<Item = &GpuBar> {
+        self.lacking.iter().flat_map(|gpu| &gpu.bars)
+    }
+
+    /// Returns what each short window of one kind needs.
+    pub fn short_needs(&self, is_prefetch: bool) -> impl Iterator<Item = u64> {
+        let of_kind = self
+            .shortfalls
+            .iter()
+            .filter(move |short| short.is_prefetch == is_prefetch);
+        of_kind.map(|short| short.needed)
+    }
+
+    pub fn largest_unplaced_bar(&self) -> Option<u64> {
+        let unplaced = self
+            .lacking
+            .iter()
+            .filter(|gpu| gpu.assigned == Some(false));
+        unplaced.filter_map(|gpu| gpu.big_bar).max()
     }
 
     /// Returns the size of the largest unplaced BAR, if it has no place between RAM and the CPU's
     /// limit.
     pub fn bar_that_ram_shuts_out(&self) -> Option<u64> {
-        let unplaced = self
-            .lacking
-            .iter()
-            .filter(|gpu| gpu.assigned == Some(false));
-        let size = unplaced
-            .filter_map(|gpu| gpu.big_bar)
-            .max()
+        let size = self
+            .largest_unplaced_bar()
             .filter(|&size| size >= MIN_SLOT)?;
-        let space = self.report.machine.high_space();
+        let space = self.machine.high_space();
         let has_place = space
             .and_then(|space| space.aligned_blocks(size).next())
             .is_some();
@@ -249,7 +269,7 @@ impl<'a> Case<'a> {
     /// Whether the kernel could place all the GPUs. This is false only if the kernel could not
     /// place them all even with every free address.
     pub fn could_kernel_fit(&self) -> bool {
-        let space = self.report.machine.high_space();
+        let space = self.machine.high_space();
         self.bar_that_ram_shuts_out().is_none()
             && (self.potential.is_none()
                 || space.is_some_and(|space| space.size() >= self.kernel_demand()))
@@ -260,7 +280,6 @@ impl<'a> Case<'a> {
     }
 
     pub fn lacks_low_bar(&self) -> bool {
-        let mut bars = self.lacking.iter().flat_map(|gpu| &gpu.bars);
-        bars.any(|bar| !bar.goes_high && bar.base.is_none())
+        self.bars().any(|bar| !bar.goes_high && bar.base.is_none())
     }
 }

@@ -1,6 +1,5 @@
 //! What else could get in an owner's way.
 
-use barswap_core::machine::platform::Kind;
 use barswap_core::machine::report::Missing;
 use barswap_protocol::size::{GIB, Size};
 use barswap_protocol::text::{joined, named, printable};
@@ -8,6 +7,7 @@ use serde::Serialize;
 
 use super::case::Case;
 use super::demand::is_big;
+use super::remedies::firmware::has_settings;
 use crate::gpus::Gpu;
 
 /// The result of a check.
@@ -41,13 +41,13 @@ fn wants_undeclared_space(case: &Case) -> bool {
         Some(potential) => potential.undeclared.live > potential.declared.live,
         None => !case.lacking.is_empty() && !case.has_high_space(),
     };
-    is_cramped && !case.may_use_undeclared && matches!(case.platform(), None | Some(Kind::Pc))
+    is_cramped && !case.may_use_undeclared && has_settings(case)
 }
 
 pub(super) fn run(case: &Case) -> Vec<Check> {
     use Verdict::{Note, Ok, Unknown, Warning};
-    let machine = &case.report.machine;
-    let facts = &case.report.facts;
+    let machine = case.machine;
+    let facts = case.facts;
     // What would hinder barswap is only worth a warning to someone who needs it.
     let hindrance = if case.lacking.is_empty() {
         Note
@@ -145,7 +145,7 @@ pub(super) fn run(case: &Case) -> Vec<Check> {
         let cards = named("card", &cards);
         let text = format!(
             "traffic between the dies of {cards} is redirected through the CPU, which is slow; see \
-     pci=disable_acs_redir"
+             pci=disable_acs_redir"
         );
         add("acs", Warning, &text);
     } else if !paired.is_empty() && case.report.knows(Missing::Acs) {

@@ -1,5 +1,6 @@
 //! How much address space GPUs need.
 
+use barswap_protocol::Range;
 use barswap_protocol::size::GIB;
 
 use crate::gpus::Gpu;
@@ -22,4 +23,8 @@ pub fn kernel_demand<'a>(gpus: impl IntoIterator<Item = &'a Gpu>) -> u64 {
 
 pub fn total(sizes: impl IntoIterator<Item = u64>) -> u64 {
     sizes.into_iter().fold(0, u64::saturating_add)
+}
+
+pub fn size_of(ranges: &[Range]) -> u64 {
+    total(ranges.iter().map(|range| range.size()))
 }

@@ -1,4 +1,4 @@
-//! What proves each cause. Each gives a sentence with the figures, or nothing.
+//! What proves each cause. Each function gives a sentence with the figures, or nothing.
 
 use barswap_core::machine::platform::Kind;
 use barswap_core::machine::report::Missing;
@@ -7,17 +7,13 @@ use barswap_protocol::text::{counted, joined};
 use barswap_protocol::{Access, PciAddress, Range};
 
 use super::case::Case;
-use super::demand::{is_big, kernel_demand, total};
+use super::demand::{is_big, kernel_demand, size_of, total};
 use super::potential::Potential;
 use super::shortfall::{Exact, Shortfall};
 use crate::gpus::Gpu;
 
-fn size_of(ranges: &[Range]) -> u64 {
-    total(ranges.iter().map(|range| range.size()))
-}
-
 pub fn hyper_v_window(case: &Case) -> Option<String> {
-    let needed = Exact(case.report.facts.history.refused_by_hyper_v?);
+    let needed = Exact(case.history.refused_by_hyper_v?);
     Some(format!(
         "The device needs {needed} of addresses, and Hyper-V gives this guest less."
     ))
@@ -27,8 +23,8 @@ pub fn device_tree_window(case: &Case) -> Option<String> {
     let size = total(case.windows().map(Range::size));
     // A bridge has a window for each kind of BAR, in whole MiB.
     let needed = total([true, false].map(|goes_high| {
-        let bars = case.lacking.iter().flat_map(|gpu| &gpu.bars);
-        let sizes = bars
+        let sizes = case
+            .bars()
             .filter(|bar| bar.goes_high == goes_high)
             .filter_map(|bar| bar.size);
         total(sizes).div_ceil(MIB).saturating_mul(MIB)
@@ -41,20 +37,19 @@ pub fn device_tree_window(case: &Case) -> Option<String> {
 }
 
 pub fn lost_in_reallocation(case: &Case) -> Option<String> {
-    let history = &case.report.facts.history;
-    let bars = case.lacking.iter().flat_map(|gpu| &gpu.bars);
-    let lost: Vec<_> = bars
+    let lost: Vec<_> = case
+        .bars()
         .filter(|bar| bar.base.is_none())
         .map(|bar| bar.id)
         .collect();
+    let first = lost.first()?;
     let were_placed = lost
         .iter()
-        .all(|bar| history.placed_by_firmware.contains(bar));
-    if lost.is_empty() || !history.has_reallocated || !were_placed {
+        .all(|bar| case.history.placed_by_firmware.contains(bar));
+    if !case.history.has_reallocated || !were_placed {
         return None;
     }
-    let first = lost[0];
-    let why = if history.has_unplaced_virtual_function {
+    let why = if case.history.has_unplaced_virtual_function {
         " for virtual functions"
     } else {
         ""
@@ -66,23 +61,12 @@ pub fn lost_in_reallocation(case: &Case) -> Option<String> {
 
 /// Whether the root windows could give every short window what it needs, if that is known.
 fn root_has_room(case: &Case) -> Option<bool> {
-    if !case.report.knows(Missing::RootWindows) || case.report.facts.history.omits_devices {
+    if !case.report.knows(Missing::RootWindows) || case.history.omits_devices {
         return None;
     }
-    let needed = |is_prefetch| {
-        total(
-            case.shortfalls
-                .iter()
-                .filter(|short| short.is_prefetch == is_prefetch)
-                .map(|short| short.needed),
-        )
-    };
+    let needed = |is_prefetch| total(case.short_needs(is_prefetch));
     let prefetch = needed(true).max(kernel_demand(case.lacking.iter().copied()));
-    let unplaced = case
-        .lacking
-        .iter()
-        .filter(|gpu| gpu.assigned == Some(false));
-    let largest = unplaced.filter_map(|gpu| gpu.big_bar).max().unwrap_or(MIB);
+    let largest = case.largest_unplaced_bar().unwrap_or(MIB);
     let holds = |windows: &[Range], size: u64, block: u64| {
         let fits =
             |free: &Range| free.size() >= size && free.aligned_blocks(block).next().is_some();
@@ -122,10 +106,7 @@ pub fn hot_plug_window(case: &Case) -> Option<String> {
 
 pub fn bridge_window(case: &Case) -> Option<String> {
     let short = listed(case.shortfalls.iter())?;
-    let is_narrow = case
-        .lacking
-        .iter()
-        .any(|gpu| narrow_bridge_above(case, gpu).is_some());
+    let is_narrow = narrow_bridge(case).is_some();
     (root_has_room(case)? && !is_narrow).then(|| format!("The root window has room, but {short}."))
 }
 
@@ -139,16 +120,15 @@ pub fn no_high_window(case: &Case) -> Option<String> {
         .lacking
         .iter()
         .all(|gpu| gpu.big_bar.is_some_and(|size| size <= low / 2));
-    let is_moot = is_small && case.report.facts.history.omits_devices;
+    let is_moot = is_small && case.history.omits_devices;
     (is_pc && !is_moot && case.report.knows(Missing::RootWindows) && case.high_windows().is_empty())
         .then(|| text.to_owned())
 }
 
 pub fn ram_in_the_way(case: &Case) -> Option<String> {
-    let machine = &case.report.machine;
     let size = Size(case.bar_that_ram_shuts_out()?);
-    let top = Size(machine.ram_top());
-    let limit = Size(machine.address_limit());
+    let top = Size(case.machine.ram_top());
+    let limit = Size(case.machine.address_limit());
     Some(format!(
         "RAM ends at {top} and the CPU's addresses at {limit}, which leaves no aligned place for a \
          BAR of {size}."
@@ -156,7 +136,7 @@ pub fn ram_in_the_way(case: &Case) -> Option<String> {
 }
 
 fn narrow_bridge_above(case: &Case, gpu: &Gpu) -> Option<PciAddress> {
-    let mut above = case.report.machine.ancestors(gpu.address);
+    let mut above = case.machine.ancestors(gpu.address);
     let narrow = above.find(|device| device.bridge.is_some_and(|bridge| !bridge.wide_prefetch))?;
     (gpu.assigned == Some(false)).then_some(narrow.address)
 }
@@ -171,8 +151,8 @@ pub fn narrow_bridge(case: &Case) -> Option<String> {
     ))
 }
 
-/// Returns what fits, and how many big dies there are. No space would help one behind a narrow
-/// bridge.
+/// Returns what fits, and how many big dies there are. A die behind a narrow bridge does not count,
+/// since no space would help it.
 fn capacity<'a>(case: &'a Case) -> Option<(&'a Potential, usize)> {
     let is_reachable = |gpu: &Gpu| narrow_bridge_above(case, gpu).is_none();
     let dies = case
@@ -188,8 +168,8 @@ fn capacity<'a>(case: &'a Case) -> Option<(&'a Potential, usize)> {
 }
 
 pub fn too_many_dies(case: &Case) -> Option<String> {
-    let (Potential { undeclared, .. }, dies) = capacity(case)?;
-    let room = undeclared.raw;
+    let (potential, dies) = capacity(case)?;
+    let room = potential.undeclared.raw;
     (1..dies).contains(&room).then(|| {
         format!(
             "There are {dies} dies with big BARs, and the address space has room for {room} at a \
@@ -201,18 +181,20 @@ pub fn too_many_dies(case: &Case) -> Option<String> {
 /// Returns the declared space above 4 GiB, if there is some, and whether it could hold every die
 /// packed tightly.
 fn declared_space(case: &Case) -> Option<(Exact, bool)> {
-    let (potential, dies) = capacity(case)?;
-    let Potential {
-        declared,
-        undeclared,
-        ..
-    } = potential;
+    let (
+        Potential {
+            declared,
+            undeclared,
+            ..
+        },
+        dies,
+    ) = capacity(case)?;
     let high = size_of(&case.high_windows());
-    let is_known = high > 0 && undeclared.raw >= dies && !case.report.facts.history.omits_devices;
+    let is_known = high > 0 && undeclared.raw >= dies && !case.history.omits_devices;
     let devices = case
         .lacking
         .iter()
-        .filter_map(|gpu| case.report.machine.device(gpu.address));
+        .filter_map(|gpu| case.machine.device(gpu.address));
     let bars = devices
         .flat_map(|device| &device.bars)
         .filter(|bar| bar.goes_high());
@@ -272,10 +254,9 @@ pub fn low_window_full(case: &Case) -> Option<String> {
         None => case.lacks_only_low_bars(),
     };
     // Where the root's room is unknown, a short window or a retry is as likely to be the cause.
-    let history = &case.report.facts.history;
     let has_rival = root_has_room(case).is_none()
-        && (history.has_reallocated
-            || history.has_unplaced_virtual_function
+        && (case.history.has_reallocated
+            || case.history.has_unplaced_virtual_function
             || case.shortfalls.iter().any(|short| !short.is_prefetch));
     if !is_full || has_rival || case.platform() == Some(Kind::DeviceTree) {
         return None;
@@ -284,10 +265,10 @@ pub fn low_window_full(case: &Case) -> Option<String> {
         "The big BARs would fit, but the GPUs' other BARs find too little space below 4 GiB."
             .to_owned();
     let is_above_a_gpu = |bridge: PciAddress| {
-        let is_below = |gpu: &&Gpu| case.report.machine.is_below(gpu.address, bridge);
+        let is_below = |gpu: &&Gpu| case.machine.is_below(gpu.address, bridge);
         !case.report.knows(Missing::Tree) || case.lacking.iter().any(is_below)
     };
-    let mut refused = history.refused_memory.iter();
+    let mut refused = case.history.refused_memory.iter();
     if let Some((bridge, size)) = refused.find(|(bridge, _)| is_above_a_gpu(**bridge)) {
         text += &format!(" Bridge {bridge} asked for {} there.", Exact(*size));
     }

@@ -7,7 +7,7 @@ use barswap_protocol::text::{counted, joined, printable};
 use serde::Serialize;
 
 use super::case::Case;
-use super::demand::total;
+use super::demand::size_of;
 use super::driver::DriverReason;
 use super::shortfall::Exact;
 use crate::gpus::{Gpu, Kind};
@@ -38,32 +38,31 @@ pub enum Outcome {
 }
 
 pub fn outcome(case: &Case) -> Outcome {
-    let report = case.report;
-    let history = &case.report.facts.history;
+    let history = case.history;
     let is_shown = |gpu: &Gpu| {
         let is_listed =
-            !report.facts.unlisted_bars.contains(&gpu.address) || gpu.bars.len() >= MOST_BARS;
+            !case.facts.unlisted_bars.contains(&gpu.address) || gpu.bars.len() >= MOST_BARS;
         gpu.assigned.is_some() && (is_listed || case.is_lost(gpu))
     };
     // A list with no GPU in it may be the start of a longer one. Only a live report knows the
     // module.
-    let has_subject = !case.gpus.is_empty() || report.facts.module.is_some();
-    let is_whole = report.knows(Missing::Devices)
+    let has_subject = !case.gpus.is_empty() || case.facts.module.is_some();
+    let is_whole = case.report.knows(Missing::Devices)
         && !(history.omits_devices || history.ends_early || history.has_cut_line);
     let is_clear = is_whole && has_subject && case.gpus.iter().all(is_shown);
     let is_refused = history.refused_prefetch.values().any(|&size| size >= GIB);
-    let mut bars = report
+    let unclassified = case
         .machine
         .devices
         .iter()
-        .filter(|device| device.class == 0)
-        .flat_map(|device| &device.bars);
+        .filter(|device| device.class == 0);
+    let mut bars = unclassified.flat_map(|device| &device.bars);
     if !case.lacking.is_empty()
         || history.nameless_failures > 0 && !is_clear
         || history.refused_by_hyper_v.is_some()
     {
         Outcome::Failing
-    } else if !report.facts.unavailable.is_empty() {
+    } else if !case.facts.unavailable.is_empty() {
         Outcome::Unavailable
     } else if case
         .driver_reasons
@@ -71,7 +70,7 @@ pub fn outcome(case: &Case) -> Outcome {
         .any(|reason| !reason.is_a_code() || are_placed(case))
     {
         Outcome::DriverFails
-    } else if report.facts.served.is_some() {
+    } else if case.facts.served.is_some() {
         Outcome::Served
     } else if !case.suspects.is_empty() || !case.driver_reasons.is_empty() {
         Outcome::Suspect
@@ -92,59 +91,51 @@ pub fn verdict(case: &Case, outcome: Outcome) -> String {
     let lacking = case.lacking.len();
     let gpus = counted(case.gpus.len(), "GPU");
 
-    let mut text = match outcome {
-        Outcome::Failing if lacking == 0 => {
-            "A device that looks like a GPU lacks a BAR.".to_owned()
-        }
-        Outcome::Failing if case.gpus.len() == 1 => format!("{}.", lack(case.lacking[0])),
-        Outcome::Failing => format!("A BAR is missing on {lacking} of {gpus}."),
+    let headline: &str = match outcome {
+        Outcome::Failing if lacking == 0 => "A device that looks like a GPU lacks a BAR.",
+        Outcome::Failing if case.gpus.len() == 1 => &format!("{}.", lack(case.lacking[0])),
+        Outcome::Failing => &format!("A BAR is missing on {lacking} of {gpus}."),
         Outcome::Unavailable => {
-            let dies = &case.report.facts.unavailable;
+            let dies = &case.facts.unavailable;
             let first = dies
                 .first_key_value()
                 .map(|(die, why)| format!("{die}: {}.", printable(why)));
-            format!(
+            &format!(
                 "Of {gpus}, {} cannot be used. {}",
                 dies.len(),
                 first.unwrap_or_default()
             )
         }
-        Outcome::Served => "No GPU is left without addresses.".to_owned(),
+        Outcome::Served => "No GPU is left without addresses.",
         Outcome::DriverFails if case.driver_reasons.iter().all(DriverReason::is_a_code) => {
             "A GPU has its BARs and does not start. The likely causes are a missing power cable, \
              addresses at which nothing answers, and a failed card."
-                .to_owned()
         }
-        Outcome::DriverFails => "A GPU does not work, and the log says why.".to_owned(),
+        Outcome::DriverFails => "A GPU does not work, and the log says why.",
         Outcome::Suspect if !case.driver_reasons.is_empty() => {
             "A GPU does not start, and this report does not prove why. The likely causes are a \
              BAR with no address, a missing power cable, and a failed card."
-                .to_owned()
         }
-        Outcome::Suspect => "A BAR may be missing, but this report does not prove it.".to_owned(),
-        Outcome::Healthy if case.gpus.is_empty() => "There is no GPU here.".to_owned(),
-        Outcome::Healthy => format!("Every GPU in this report has its BARs ({gpus})."),
-        Outcome::Unknown if are_placed(case) => {
-            format!(
-                "No BAR is missing in this excerpt ({gpus}), but it cannot clear the whole machine."
-            )
-        }
+        Outcome::Suspect => "A BAR may be missing, but this report does not prove it.",
+        Outcome::Healthy if case.gpus.is_empty() => "There is no GPU here.",
+        Outcome::Healthy => &format!("Every GPU in this report has its BARs ({gpus})."),
+        Outcome::Unknown if are_placed(case) => &format!(
+            "No BAR is missing in this excerpt ({gpus}), but it cannot clear the whole machine."
+        ),
         Outcome::Unknown if case.not_resized().next().is_some() => {
-            "This excerpt shows no missing BAR.".to_owned()
+            "This excerpt shows no missing BAR."
         }
-        Outcome::Unknown => {
-            "This report shows no missing BAR, but too little to rule one out.".to_owned()
-        }
+        Outcome::Unknown => "This report shows no missing BAR, but too little to rule one out.",
     };
-    let facts = &case.report.facts;
-    if let Some(dies) = &facts.served {
+    let mut text = headline.to_owned();
+    if let Some(dies) = &case.facts.served {
         text += &format!(" barswapd is running, with {}", counted(dies.len(), "die"));
-        if !facts.shrunk.is_empty() {
-            text += &format!(", of which it has shrunk {}", facts.shrunk.len());
+        if !case.facts.shrunk.is_empty() {
+            text += &format!(", of which it has shrunk {}", case.facts.shrunk.len());
         }
         text += ". `barswap status` shows them.";
     }
-    let dead = &case.report.machine.findings.dead;
+    let dead = &case.machine.findings.dead;
     if !dead.is_empty() {
         let ranges = joined(dead.iter().map(|dead| dead.range), " and ");
         text += &format!(" barswap keeps off {ranges}, where no die works.");
@@ -166,12 +157,10 @@ pub fn verdict(case: &Case, outcome: Outcome) -> String {
 }
 
 fn lack(gpu: &Gpu) -> String {
-    let bars = gpu.bars.iter().filter(|bar| bar.base.is_none()).map(|bar| {
-        format!(
-            "BAR{}{}",
-            bar.id.index,
-            joined(bar.size.map(|size| format!(" ({})", Size(size))), "")
-        )
+    let unplaced = gpu.bars.iter().filter(|bar| bar.base.is_none());
+    let bars = unplaced.map(|bar| match bar.size {
+        Some(size) => format!("BAR{} ({})", bar.id.index, Size(size)),
+        None => format!("BAR{}", bar.id.index),
     });
     let bars = Some(joined(bars, ", ")).filter(|text| !text.is_empty());
     let name = match gpu.kind {
@@ -186,19 +175,18 @@ fn lack(gpu: &Gpu) -> String {
 }
 
 pub fn shows(case: &Case, has_cause: bool) -> Vec<String> {
-    let history = &case.report.facts.history;
     let mut found: Vec<_> = case
         .lacking
         .iter()
         .take(MOST_NAMED)
         .map(|gpu| lack(gpu))
         .collect();
-    found.extend(history.complaints.iter().take(MOST_NAMED).map(
-        |(gpu, complaint)| match complaint {
+    for (gpu, complaint) in case.history.complaints.iter().take(MOST_NAMED) {
+        found.push(match complaint {
             Complaint::BarIsMissing => format!("the driver of {gpu} says that a BAR is missing"),
-            _ => format!("the driver of {gpu} gave up"),
-        },
-    ));
+            Complaint::ProbeFailed => format!("the driver of {gpu} gave up"),
+        });
+    }
     // A cause names the window that matters, and others are short only because of that one.
     if has_cause {
         return found;
@@ -209,10 +197,9 @@ pub fn shows(case: &Case, has_cause: bool) -> Vec<String> {
             .take(MOST_NAMED)
             .map(ToString::to_string),
     );
-    let high = total(case.high_windows().iter().map(|window| window.size()));
-    if !case.lacking.is_empty() && (1..case.kernel_demand()).contains(&high) {
-        let high = Exact(high);
-        let demand = Exact(case.kernel_demand());
+    let high = Exact(size_of(&case.high_windows()));
+    let demand = Exact(case.kernel_demand());
+    if !case.lacking.is_empty() && (1..demand.0).contains(&high.0) {
         found.push(format!(
             "the root window above 4 GiB has {high}, where the kernel asks for {demand}"
         ));
@@ -242,11 +229,11 @@ pub fn rules_out(case: &Case, outcome: Outcome) -> Vec<String> {
         ),
         (case.has_option("nocrs"), "a want of pci=nocrs: it is set"),
     ];
-    that_hold(facts).collect()
+    that_hold(&facts)
 }
 
 pub fn leaves_open(case: &Case, outcome: Outcome, has_cause: bool) -> Vec<String> {
-    let history = &case.report.facts.history;
+    let history = case.history;
     if outcome == Outcome::DriverFails {
         return Vec::new();
     }
@@ -259,8 +246,9 @@ pub fn leaves_open(case: &Case, outcome: Outcome, has_cause: bool) -> Vec<String
         .iter()
         .any(|gpu| history.complaints.contains_key(&gpu.address));
     // Only the log gives the size of a BAR that has no place.
-    let mut bars = case.lacking.iter().flat_map(|gpu| &gpu.bars);
-    let is_by_log = bars.any(|bar| bar.base.is_none() && bar.size.is_some());
+    let is_by_log = case
+        .bars()
+        .any(|bar| bar.base.is_none() && bar.size.is_some());
     let facts = [
         (
             history.has_cut_line,
@@ -278,13 +266,14 @@ pub fn leaves_open(case: &Case, outcome: Outcome, has_cause: bool) -> Vec<String
             "whether a later try of the kernel's placed it",
         ),
     ];
-    open.extend(that_hold(facts));
+    open.extend(that_hold(&facts));
     open
 }
 
-fn that_hold<const N: usize>(facts: [(bool, &str); N]) -> impl Iterator<Item = String> {
+fn that_hold(facts: &[(bool, &str)]) -> Vec<String> {
     facts
-        .into_iter()
+        .iter()
         .filter(|(holds, _)| *holds)
-        .map(|(_, text)| text.to_owned())
+        .map(|&(_, text)| text.to_owned())
+        .collect()
 }

@@ -156,12 +156,16 @@ pub fn diagnose(report: &Report, config: &Config) -> Result<Diagnosis, TooManyGp
             outcome,
             Outcome::Healthy | Outcome::Served | Outcome::Unavailable
         );
-    let nameless = if outcome == Outcome::Failing {
-        report.facts.history.nameless_failures
-    } else {
-        0
-    };
-    let machine = &report.machine;
+    let is_nameless = outcome == Outcome::Failing && case.lacking.is_empty();
+    let slots = case
+        .potential
+        .iter()
+        .flat_map(|potential| potential.widest.slots());
+    let windows = report
+        .machine
+        .root_windows
+        .iter()
+        .map(|window| window.range.into());
     Ok(Diagnosis {
         outcome,
         verdict: findings::verdict(&case, outcome),
@@ -170,26 +174,17 @@ pub fn diagnose(report: &Report, config: &Config) -> Result<Diagnosis, TooManyGp
         leaves_open: findings::leaves_open(&case, outcome, !causes.is_empty()),
         settling_command: (!is_answered).then_some(REPORT_COMMAND),
         address_bits: case.address_bits(),
-        ram_top: report.knows(Missing::Ram).then(|| machine.ram_top()),
-        root_windows: (report.knows(Missing::RootWindows)).then(|| {
-            machine
-                .root_windows
-                .iter()
-                .map(|window| window.range.into())
-                .collect()
-        }),
-        lacking: if case.lacking.is_empty() {
-            nameless
+        ram_top: report.knows(Missing::Ram).then(|| report.machine.ram_top()),
+        root_windows: report
+            .knows(Missing::RootWindows)
+            .then(|| windows.collect()),
+        lacking: if is_nameless {
+            case.history.nameless_failures
         } else {
             case.lacking.len()
         },
         max_live_dies,
-        slots: (case
-            .potential
-            .iter()
-            .flat_map(|potential| potential.widest.slots()))
-        .map(|&slot| slot.into())
-        .collect(),
+        slots: slots.map(|&slot| slot.into()).collect(),
         remedies: driver::remedies(&driver_reasons, remedies),
         driver_reasons,
         checks: checks::run(&case),

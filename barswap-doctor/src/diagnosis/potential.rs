@@ -25,7 +25,7 @@ pub struct Fit {
     pub raw: usize,
     /// The count with their companions.
     pub live: usize,
-    /// The same once the K80s are shrunk. `None` if the report gives no K80's id.
+    /// The same once the K80s are shrunk, or `None` if the report gives no K80's id.
     pub shrunk: Option<usize>,
 }
 
@@ -40,7 +40,7 @@ pub struct Potential {
 }
 
 impl Potential {
-    /// Returns `None` if the report lacks what a layout takes.
+    /// Lays the machine out, or returns `None` if the report lacks what a layout takes.
     pub fn of(report: &Report, config: &Config, gpus: &[Gpu]) -> Option<Self> {
         let essentials = [Missing::AddressBits, Missing::Ram, Missing::Tree];
         let is_known = |gpu: &Gpu| match gpu.assigned {
@@ -126,42 +126,38 @@ fn prepare(machine: &mut Machine, gpu: &Gpu) -> PciId {
         .filter(|d| d.address.same_device(gpu.address))
     {
         device.driver = None;
-        if device.address != gpu.address {
-            continue;
-        }
-        device.id = id;
-        if gpu.assigned == Some(false)
-            && !device
-                .bars
-                .iter()
-                .any(|bar| bar.prefetchable && !bar.assigned)
-        {
-            let is_free = |index: &u8| {
-                let overlaps =
-                    |bar: &Bar| bar.index <= index + 1 && *index <= bar.index + u8::from(bar.wide);
-                !device.bars.iter().any(overlaps)
-            };
-            let index = (0..5).find(is_free).unwrap_or(4);
-            device.bars.push(Bar {
-                index,
-                size: None,
-                wide: true,
-                prefetchable: true,
-                address: 0,
-                assigned: false,
-            });
-        }
-        let is_sized = device
-            .bars
-            .iter()
-            .any(|bar| bar.goes_high() && bar.size == gpu.big_bar);
-        let mut unknown = device
-            .bars
-            .iter_mut()
-            .filter(|bar| bar.goes_high() && bar.size.is_none());
-        if !is_sized && let Some(big) = unknown.next() {
-            big.size = gpu.big_bar;
+        if device.address == gpu.address {
+            device.id = id;
+            add_big_bar(&mut device.bars, gpu);
         }
     }
     id
+}
+
+/// Adds a GPU's big BAR if the report has no line for it, and sizes it if the report does not.
+fn add_big_bar(bars: &mut Vec<Bar>, gpu: &Gpu) {
+    if gpu.assigned == Some(false) && !bars.iter().any(|bar| bar.prefetchable && !bar.assigned) {
+        let overlaps =
+            |bar: &Bar, index| bar.index <= index + 1 && index <= bar.index + u8::from(bar.wide);
+        let index = (0..5)
+            .find(|&index| !bars.iter().any(|bar| overlaps(bar, index)))
+            .unwrap_or(4);
+        bars.push(Bar {
+            index,
+            size: None,
+            wide: true,
+            prefetchable: true,
+            address: 0,
+            assigned: false,
+        });
+    }
+    let is_sized = bars
+        .iter()
+        .any(|bar| bar.goes_high() && bar.size == gpu.big_bar);
+    let unknown = bars
+        .iter_mut()
+        .find(|bar| bar.goes_high() && bar.size.is_none());
+    if !is_sized && let Some(big) = unknown {
+        big.size = gpu.big_bar;
+    }
 }

@@ -201,7 +201,7 @@ pub fn apply(case: &Case, is_failing: bool) -> (Vec<(Cause, String)>, Vec<Remedy
     }
     // Whatever is short of room, a K80 needs far less of it once it is shrunk.
     remedies.splice(..0, card::shrink_k80(case));
-    // It rewrites the card's firmware, which is why it comes last.
+    // This fix comes last, since it rewrites the card's firmware.
     remedies.extend(card::small_bar_mode(case));
     (
         proved

@@ -35,7 +35,7 @@ struct Requirement {
 struct Tree<'a> {
     report: &'a Report,
     lacking: &'a [&'a Gpu],
-    children: BTreeMap<PciAddress, Vec<&'a Device>>,
+    children: BTreeMap<Option<PciAddress>, Vec<&'a Device>>,
 }
 
 /// Finds the windows that are too small for the GPUs below them, each one once.
@@ -46,9 +46,7 @@ pub fn find(report: &Report, lacking: &[&Gpu]) -> Vec<Shortfall> {
         children: BTreeMap::new(),
     };
     for device in &report.machine.devices {
-        if let Some(parent) = device.parent {
-            tree.children.entry(parent).or_default().push(device);
-        }
+        tree.children.entry(device.parent).or_default().push(device);
     }
     let mut found = BTreeMap::new();
     for (gpu, is_prefetch) in lacking.iter().flat_map(|gpu| [(gpu, true), (gpu, false)]) {
@@ -73,13 +71,13 @@ pub fn find(report: &Report, lacking: &[&Gpu]) -> Vec<Shortfall> {
                 .iter()
                 .filter(|need| need.alignment >= LEAST_BIG_BAR)
                 .count();
-            // With nothing in it, it may be firmware's, and the kernel's refusal of it cut away.
+            // An empty window may be firmware's, and the excerpt may lack the kernel's refusal.
             let mut placed = report
                 .machine
                 .devices
                 .iter()
                 .flat_map(Device::assigned_ranges);
-            let is_used = placed.any(|range| window.intersection(range).is_some());
+            let is_used = placed.any(|range| window.overlaps(range));
             let is_misaligned = big > 1 && sum <= window.size() && is_used;
             Shortfall {
                 gpu: gpu.address,
@@ -130,7 +128,7 @@ impl Tree<'_> {
             &history.refused_memory
         };
         let mut needs = Vec::new();
-        for &device in self.children.get(&bridge).into_iter().flatten() {
+        for &device in self.children.get(&Some(bridge)).into_iter().flatten() {
             let bars = device
                 .bars
                 .iter()
@@ -154,13 +152,11 @@ impl Tree<'_> {
                 let asked = refused.get(&device.address).copied();
                 let own = window(device, is_prefetch).map(Range::size).or(asked);
                 // An empty port's reservation is not needed.
-                let size = if below.size == 0 {
-                    0
-                } else {
-                    below.size.max(own.unwrap_or(0))
-                };
-                if size > 0 {
-                    needs.push(Requirement { size, ..below });
+                if below.size > 0 {
+                    needs.push(Requirement {
+                        size: below.size.max(own.unwrap_or(0)),
+                        ..below
+                    });
                 }
             }
         }
@@ -170,7 +166,7 @@ impl Tree<'_> {
 
 impl fmt::Display for Shortfall {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Self { bridge, .. } = self;
+        let bridge = self.bridge;
         let kind = if self.is_prefetch {
             "prefetchable"
         } else {

@@ -6,6 +6,7 @@ use barswap_protocol::{PciAddress, PciId};
 use serde::Serialize;
 
 use super::bars::look_like_a_gpus;
+use super::lspci_name;
 
 const DISPLAY_CLASS: u32 = 0x03;
 const ACCELERATOR_CLASS: u32 = 0x12;
@@ -93,18 +94,8 @@ impl Kind {
 }
 
 fn is_built_in(device: &Device, report: &Report) -> bool {
-    let PciId {
-        vendor,
-        device: product,
-    } = device.id;
-    let listed = pci_ids::Device::from_vid_pid(vendor, product).map(pci_ids::Device::name);
-    let name = report
-        .facts
-        .names
-        .get(&device.address)
-        .map(String::as_str)
-        .or(listed)
-        .unwrap_or("");
+    let vendor = device.id.vendor;
+    let name = lspci_name(device, report);
     let is_console = CONSOLE_MAKERS
         .iter()
         .any(|&(id, maker)| id == vendor || name.contains(maker));

@@ -7,6 +7,7 @@ use std::cmp::Reverse;
 use std::collections::BTreeSet;
 
 use barswap_core::config::Config;
+use barswap_core::machine::Device;
 use barswap_core::machine::boards::{Board, Boards};
 use barswap_core::machine::history::Complaint;
 use barswap_core::machine::inventory::{Die, Inventory};
@@ -87,21 +88,20 @@ pub fn gpus(report: &Report, config: &Config) -> Vec<Gpu> {
         machine,
         &Boards::with(&Vec::from_iter(unlisted.map(Board::new))),
     );
+    let is_listed = |die: &Die| {
+        listed
+            .dies
+            .binary_search_by_key(&die.functions[0], |d| d.functions[0])
+            .is_ok()
+    };
+    let kind_of = |die: &Die| {
+        die.devices(machine)
+            .find_map(|device| Kind::of(device, report))
+    };
+    let others = all.dies.iter().filter(|die| !is_listed(die));
     // An unknown id is shared by whatever else the report does not identify.
-    let mut others: Vec<_> = (all.dies.iter())
-        .filter(|die| {
-            listed
-                .dies
-                .binary_search_by_key(&die.functions[0], |d| d.functions[0])
-                .is_err()
-        })
-        .filter_map(|die| {
-            Some((
-                die,
-                die.devices(machine)
-                    .find_map(|device| Kind::of(device, report))?,
-            ))
-        })
+    let mut others: Vec<_> = others
+        .filter_map(|die| Some((die, kind_of(die)?)))
         .collect();
     others.sort_by_key(|(_, kind)| *kind == Kind::BuiltIn);
 
@@ -118,11 +118,19 @@ pub fn gpus(report: &Report, config: &Config) -> Vec<Gpu> {
     gpus
 }
 
+/// Returns what the report calls a function, or else what the list of PCI ids calls it.
+pub(crate) fn lspci_name<'a>(device: &Device, report: &'a Report) -> &'a str {
+    let listed = pci_ids::Device::from_vid_pid(device.id.vendor, device.id.device);
+    let named = report.facts.names.get(&device.address).map(String::as_str);
+    named.or(listed.map(pci_ids::Device::name)).unwrap_or("")
+}
+
 /// Describes one die. `kind` is `None` for a die of the board table.
 fn describe(report: &Report, die: &Die, board: &Board, kind: Option<Kind>) -> Gpu {
     let machine = &report.machine;
     let facts = &report.facts;
     let complaint = facts.history.complaints.get(&die.address);
+    let is_said_to_lack = complaint == Some(&Complaint::BarIsMissing);
     // Once the driver has given up, a BAR that had no place has got none.
     let is_open = |id: BarId| {
         facts.history.unsettled.contains(&id)
@@ -147,13 +155,13 @@ fn describe(report: &Report, die: &Die, board: &Board, kind: Option<Kind>) -> Gp
     let own = machine
         .device(die.address)
         .map_or(&[][..], |device| &device.bars);
-    let is_unlisted = facts.unlisted_bars.contains(&die.address)
-        || (0..6).any(|index| {
-            is_open(BarId {
-                device: die.address,
-                index,
-            })
-        });
+    let has_open_bar = (0..6).any(|index| {
+        is_open(BarId {
+            device: die.address,
+            index,
+        })
+    });
+    let is_unlisted = facts.unlisted_bars.contains(&die.address) || has_open_bar;
     // A hypervisor may hide that the big BAR is prefetchable. One of unknown size failed to fit.
     let largest = die
         .bars(machine)
@@ -163,16 +171,11 @@ fn describe(report: &Report, die: &Die, board: &Board, kind: Option<Kind>) -> Gp
         |limit| largest.is_some_and(|(_, bar)| bar.size.is_some_and(|size| size <= limit));
     let is_companion = is_nvidia && has_lost_big_bar(own)
         || is_amd && is_small(AMD_DOORBELLS)
-        || (is_unlisted || complaint == Some(&Complaint::BarIsMissing))
-            && is_small(LEAST_BIG_BAR - 1);
+        || (is_unlisted || is_said_to_lack) && is_small(LEAST_BIG_BAR - 1);
     let big = if is_companion { None } else { largest };
     let assigned = match big {
         Some((id, bar)) => (!is_open(id)).then_some(bar.assigned),
-        None if complaint == Some(&Complaint::BarIsMissing)
-            && bars.iter().all(|bar| bar.base.is_some()) =>
-        {
-            Some(false)
-        }
+        None if is_said_to_lack && bars.iter().all(|bar| bar.base.is_some()) => Some(false),
         None if is_unlisted => None,
         // Some lspci versions print no line for a BAR that has no address. Every board in the table
         // has a prefetchable BAR, and so has every GPU of NVIDIA's and AMD's.

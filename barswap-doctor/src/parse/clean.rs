@@ -25,24 +25,21 @@ pub fn line<'a>(raw: &str, buffer: &'a mut String) -> &'a str {
     {
         return "";
     }
+    let line = line.trim_matches([' ', '`']);
     let line = line
-        .trim_start_matches([' ', '`'])
-        .trim_end_matches([' ', '`']);
-    let line = ["[code]", "[CODE]"]
-        .iter()
-        .fold(line, |l, tag| l.trim_start_matches(tag));
-    ["[/code]", "[/CODE]"]
-        .iter()
-        .fold(line, |l, tag| l.trim_end_matches(tag))
+        .trim_start_matches("[code]")
+        .trim_start_matches("[CODE]");
+    line.trim_end_matches("[/code]")
+        .trim_end_matches("[/CODE]")
         .trim()
 }
 
 fn skip_escape(chars: &mut std::str::Chars<'_>) {
     match chars.next() {
         Some('[') => chars.find(|c| ('@'..='~').contains(c)),
-        // A window title, which prompts set.
+        // Prompts set the window's title with this sequence.
         Some(']') => chars.find(|&c| c == BELL || c == '\\'),
-        // A character set, which `tput sgr0` resets.
+        // `tput sgr0` resets the character set with this one.
         Some('(') => chars.next(),
         _ => None,
     };

@@ -72,7 +72,7 @@ impl Function {
             .zip(other.id)
             .is_some_and(|(ours, theirs)| ours != theirs)
         {
-            // The other is from a boot with different cards.
+            // The two differ because the other source is from a boot with different cards.
             return;
         }
         self.id = self.id.or(other.id);

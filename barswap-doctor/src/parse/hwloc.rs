@@ -47,10 +47,10 @@ impl Topology {
         true
     }
 
-    /// Returns the object's NUMA node.
+    /// Notes an object's function or root bus, and returns its NUMA node.
     fn add_object(&mut self, tag: &BytesStart<'_>) -> Option<u32> {
         let attribute = |name: &str| {
-            // The check for repeated names takes quadratic time.
+            // The check for repeated names is off, since it takes quadratic time.
             let mut attributes = tag.attributes();
             let mut all = attributes.with_checks(false).map_while(Result::ok);
             let found = all.find(|attribute| attribute.key.as_ref() == name.as_bytes())?;
@@ -63,7 +63,7 @@ impl Topology {
             self.root_buses.extend(below);
             return node;
         };
-        // `0302 [10de:102d] [10de:106c] a1`
+        // The class and the id begin this attribute, as in `0302 [10de:102d] [10de:106c] a1`.
         let kind = attribute("pci_type").unwrap_or_default();
         let function = self.functions.entry(address).or_default();
         function.class = hex::<u16>(first_word(&kind)).map(|class| u32::from(class) << 8);

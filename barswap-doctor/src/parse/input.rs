@@ -1,24 +1,29 @@
 //! From a file's bytes to text.
 
-use std::io::{self, Read};
+use std::io::Read;
 
 use flate2::read::MultiGzDecoder;
 
 use super::{MAX_REPORT_BYTES, ParseError};
 
 const GZIP_MAGIC: [u8; 2] = [0x1f, 0x8b];
+const OVER_THE_LIMIT: u64 = MAX_REPORT_BYTES as u64 + 1;
 
 /// Returns the text in `source`, which may be compressed with gzip. A cut-off file gives what it
 /// holds.
 pub fn read(source: impl Read) -> Result<String, ParseError> {
     let mut bytes = Vec::new();
-    read_to_limit(source, &mut bytes)??;
-    if bytes.starts_with(&GZIP_MAGIC) {
+    source.take(OVER_THE_LIMIT).read_to_end(&mut bytes)?;
+    if bytes.starts_with(&GZIP_MAGIC) && bytes.len() <= MAX_REPORT_BYTES {
         let packed = std::mem::take(&mut bytes);
-        let outcome = read_to_limit(MultiGzDecoder::new(packed.as_slice()), &mut bytes)?;
-        if outcome.is_err() && bytes.is_empty() {
+        let mut unpacked = MultiGzDecoder::new(packed.as_slice()).take(OVER_THE_LIMIT);
+        // After an error, `bytes` holds what came before the damage.
+        if unpacked.read_to_end(&mut bytes).is_err() && bytes.is_empty() {
             return Err(ParseError::DamagedGzip);
         }
+    }
+    if bytes.len() > MAX_REPORT_BYTES {
+        return Err(ParseError::TooLarge);
     }
     if is_utf16(&bytes) {
         return Err(ParseError::Utf16);
@@ -35,20 +40,9 @@ pub fn read(source: impl Read) -> Result<String, ParseError> {
 fn stand_in(invalid: &[u8]) -> &'static str {
     match invalid {
         [] => "",
-        // Latin-1's no-break space.
+        // Latin-1 writes a no-break space as this byte.
         [0xa0] => " ",
         _ => "?",
-    }
-}
-
-/// Reads up to the limit. The outer error is the refusal. After the inner one, `bytes` holds what
-/// came before it.
-fn read_to_limit(source: impl Read, bytes: &mut Vec<u8>) -> Result<io::Result<usize>, ParseError> {
-    let outcome = source.take(MAX_REPORT_BYTES as u64 + 1).read_to_end(bytes);
-    if bytes.len() > MAX_REPORT_BYTES {
-        Err(ParseError::TooLarge)
-    } else {
-        Ok(outcome)
     }
 }
 

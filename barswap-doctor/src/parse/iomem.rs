@@ -83,8 +83,8 @@ impl Listing {
                 Owner::Bus(bus) if has_roots && !is_in_window && !is_behind_bridge(bus) => {
                     map.root_windows.push(RootWindow { bus, range });
                     window = Some(range);
-                    // The kernel grows a reserved entry that overlaps a window until it holds it
-                    // all.
+                    // If a reserved entry overlaps a window, the kernel grows the entry until it
+                    // holds the whole window.
                     if is_taken && let Some((outer, Owner::Other)) = taken.take() {
                         grown.push(outer);
                     }

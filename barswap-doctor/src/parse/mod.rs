@@ -101,7 +101,7 @@ impl Sources {
             || self.hwloc.take(line)
             || self.tree.take(line)
             || self.lspci.take(line);
-        // This is grep's mark for lines left out.
+        // grep marks the lines that it leaves out like this.
         if line == "--" {
             self.log.interrupt();
         }
@@ -122,4 +122,9 @@ impl Sources {
         .iter()
         .fold(0, |most, functions| most.max(functions.len()))
     }
+}
+
+/// Whether `text` contains any of `phrases`.
+fn has_any(text: &str, phrases: &[&str]) -> bool {
+    phrases.iter().any(|phrase| text.contains(phrase))
 }

@@ -58,7 +58,7 @@ pub fn id(name: &str, boards: &Boards) -> Option<PciId> {
             .filter(|&id| boards.get(id).is_some())
             .min(),
         None => {
-            // What lspci prints for a product newer than its list.
+            // lspci prints `VENDOR Device 1234` for a product that is newer than its list.
             let (vendor, device) = name.rsplit_once(" Device ").filter(|(_, d)| d.len() == 4)?;
             Some(PciId {
                 vendor: *VENDORS.get(vendor)?,

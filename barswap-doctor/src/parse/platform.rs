@@ -3,6 +3,9 @@
 use barswap_core::machine::Device;
 use barswap_core::machine::lines::fields::after;
 use barswap_core::machine::platform::{Kind, Platform};
+use barswap_protocol::PciId;
+
+use super::has_any;
 
 const HYPERVISOR_LABELS: [&str; 3] = [
     "Hypervisor detected: ",
@@ -15,14 +18,6 @@ const DEVICE_TREE: [&str; 5] = [
     "host bridge /",
     "brcm-pcie ",
     "Raspberry Pi",
-];
-/// Makers of emulated bridges.
-const EMULATORS: [(u16, Kind); 2] = [(0x15ad, Kind::Vmware), (0x1b36, Kind::Qemu)];
-/// The root ports of Raspberry Pis, and the maker of Rockchip's.
-const BOARD_PORTS: [(u16, Option<u16>); 3] = [
-    (0x14e4, Some(0x2711)),
-    (0x14e4, Some(0x2712)),
-    (0x1d87, None),
 ];
 
 #[derive(Default)]
@@ -49,7 +44,7 @@ impl Signs {
             };
             platform.kind = platform.kind.or(kind.is_guest().then_some(kind));
         } else if let Some(name) = after(line, "DMI: ").or_else(|| after(line, "Hardware name: ")) {
-            // The same label begins a line about memory slots.
+            // Only the first such line counts, since the same label begins one about memory slots.
             self.named = self.named.or(Some(Kind::named(name)));
         } else if let Some(release) = after(line, "Linux version ") {
             platform.set_kernel(release);
@@ -60,31 +55,33 @@ impl Signs {
         }
         platform.efi |= line.contains("efi: EFI v");
         self.has_acpi |= line.contains("ACPI: ");
-        self.is_arm |=
-            line.contains("aarch64") || DEVICE_TREE.iter().any(|sign| line.contains(sign));
+        self.is_arm |= line.contains("aarch64") || has_any(line, &DEVICE_TREE);
     }
 
     pub fn finish(self, devices: &[Device]) -> Platform {
         let mut bridges = devices.iter().filter(|device| device.bridge.is_some());
-        let by_bridge = bridges.find_map(|bridge| {
-            let id = bridge.id;
-            let is_boards = |&(vendor, device): &(u16, Option<u16>)| {
-                vendor == id.vendor && device.is_none_or(|device| device == id.device)
-            };
-            let emulator = EMULATORS.iter().find(|(vendor, _)| *vendor == id.vendor);
-            emulator.map(|emulator| emulator.1).or(BOARD_PORTS
-                .iter()
-                .any(is_boards)
-                .then_some(Kind::DeviceTree))
-        });
+        let by_bridge = bridges.find_map(|bridge| kind_with_bridge(bridge.id));
         let board = (self.is_arm && !self.has_acpi).then_some(Kind::DeviceTree);
-        let mut platform = self.platform;
         let guest = self.named.filter(|kind| kind.is_guest());
-        platform.kind = guest
-            .or(platform.kind)
+        let kind = guest
+            .or(self.platform.kind)
             .or(by_bridge)
             .or(board)
             .or(self.named);
-        platform
+        Platform {
+            kind,
+            ..self.platform
+        }
+    }
+}
+
+/// Recognises the bridges that only an emulator or a small board has.
+fn kind_with_bridge(id: PciId) -> Option<Kind> {
+    match (id.vendor, id.device) {
+        (0x15ad, _) => Some(Kind::Vmware),
+        (0x1b36, _) => Some(Kind::Qemu),
+        // These are the root ports of Raspberry Pis, and all of Rockchip's.
+        (0x14e4, 0x2711 | 0x2712) | (0x1d87, _) => Some(Kind::DeviceTree),
+        _ => None,
     }
 }

@@ -4,6 +4,8 @@ use std::borrow::Cow;
 
 use barswap_core::machine::lines::log::device_message;
 
+use super::has_any;
+
 /// Quoted-printable breaks a line at 76 characters, or a few sooner.
 const SHORTEST_SOFT_LINE: usize = 60;
 const ESCAPES: [(&str, &str); 5] = [
@@ -53,11 +55,11 @@ pub fn unquoted(text: &str) -> Cow<'_, str> {
         .split_inclusive('\n')
         .filter(|line| !line.trim().is_empty())
     {
-        // grep takes the second half away.
+        // grep may have taken the second half away, so a new message is no continuation.
         if is_continued && device_message(line).is_some() {
             whole += "=\n";
         }
-        // A reply quotes both halves.
+        // A reply quotes both halves, and the second quote mark is no part of the line.
         let rest = if is_continued {
             line.strip_prefix("> ").unwrap_or(line)
         } else {
@@ -111,7 +113,7 @@ pub fn join(line: &mut String, next: &str) -> bool {
 }
 
 fn matters(line: &str) -> bool {
-    MARKS.iter().any(|mark| line.contains(mark)) || device_message(&format!("{line} ")).is_some()
+    has_any(line, &MARKS) || device_message(&format!("{line} ")).is_some()
 }
 
 /// Whether a word is an id such as `[10de:102d]`.

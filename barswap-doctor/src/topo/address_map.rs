@@ -11,6 +11,7 @@ use barswap_protocol::text::counted;
 use barswap_protocol::{Backend, Range};
 
 use super::Topology;
+use crate::Gap;
 use crate::gpus::bars::LEAST_BIG_BAR;
 use crate::gpus::gpus;
 
@@ -42,25 +43,12 @@ pub(super) struct AddressMap {
     pub notes: Vec<String>,
 }
 
-/// Why the map shows no slots.
-#[derive(Debug, thiserror::Error)]
-enum NoSlots {
-    #[error("Slots cannot be worked out without {}.", .0.explain().0)]
-    Unknown(Missing),
-    #[error("Slots are not worked out for this many dies.")]
-    TooManyDies,
-    #[error("There are no slots; `barswap doctor` says whether any are needed.")]
-    None,
-}
-
 impl AddressMap {
     pub fn of(report: &Report, config: &Config, topology: &Topology) -> Self {
         let machine = &report.machine;
         let parts = [Missing::AddressBits, Missing::Ram, Missing::RootWindows];
-        let mut notes: Vec<_> = (parts.into_iter().filter(|&part| !report.knows(part)))
-            .map(Missing::explain)
-            .map(|(what, command)| format!("Unknown: {what}; see `{command}`."))
-            .collect();
+        let unknown = parts.into_iter().filter(|&part| !report.knows(part));
+        let mut notes: Vec<_> = unknown.map(|part| Gap::from(part).sentence()).collect();
         let lacking = gpus(report, config)
             .iter()
             .filter(|gpu| gpu.lacks_a_bar())
@@ -72,7 +60,7 @@ impl AddressMap {
             ));
         }
         let slots = slots(report, config, topology).unwrap_or_else(|why| {
-            notes.push(why.to_string());
+            notes.push(why);
             Vec::new()
         });
         if slots
@@ -192,8 +180,8 @@ fn placed_bars(machine: &Machine, topology: &Topology) -> Vec<Block> {
         .collect()
 }
 
-/// Returns the daemon's slots with undeclared space allowed.
-fn slots(report: &Report, config: &Config, topology: &Topology) -> Result<Vec<Block>, NoSlots> {
+/// Returns the daemon's slots with undeclared space allowed, or a note on why there are none.
+fn slots(report: &Report, config: &Config, topology: &Topology) -> Result<Vec<Block>, String> {
     let needed = [
         Missing::AddressBits,
         Missing::Ram,
@@ -201,27 +189,28 @@ fn slots(report: &Report, config: &Config, topology: &Topology) -> Result<Vec<Bl
         Missing::Tree,
     ];
     if let Some(part) = needed.into_iter().find(|&part| !report.knows(part)) {
-        return Err(NoSlots::Unknown(part));
+        return Err(format!(
+            "Slots cannot be worked out without {}.",
+            part.explain().0
+        ));
     }
     if topology.omitted_dies > 0 {
-        return Err(NoSlots::TooManyDies);
+        return Err("Slots are not worked out for this many dies.".into());
     }
     let mut config = config.clone();
     config.backend = Backend::Direct;
     config.allow_undeclared_space = true;
     let layout = Layout::new(report.machine.clone(), &config);
     if layout.slots().is_empty() {
-        return Err(NoSlots::None);
+        return Err("There are no slots; `barswap doctor` says whether any are needed.".into());
     }
-    let windows = || {
-        report
-            .machine
-            .root_windows
-            .iter()
-            .map(|window| window.range)
-    };
+    let windows = report
+        .machine
+        .root_windows
+        .iter()
+        .map(|window| window.range);
     let content = |slot: Range| {
-        if slot.without(windows()).is_empty() {
+        if slot.without(windows.clone()).is_empty() {
             Content::Slot
         } else {
             Content::UndeclaredSlot

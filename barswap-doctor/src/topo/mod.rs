@@ -141,38 +141,37 @@ impl DiePosition {
 fn cards(report: &Report, config: &Config, gpus: &[Gpu]) -> Vec<Card> {
     let machine = &report.machine;
     let inventory = Inventory::of(machine, &config.board_table());
+    let card = |gpu: &Gpu| {
+        let listed = inventory
+            .cards
+            .get(gpu.card.0)
+            .filter(|_| gpu.in_board_table);
+        let switch = listed.and_then(|card| card.switch);
+        // A die's own link is only the hop to its card's switch.
+        let edge = switch.unwrap_or(gpu.address);
+        let path = machine
+            .device(edge)
+            .into_iter()
+            .chain(machine.ancestors(edge));
+        let narrowest = path
+            .filter_map(|d| d.link)
+            .min_by_key(|link| link.bandwidth());
+        Card {
+            index: gpu.card,
+            name: shortened(&gpu.name),
+            dies: Vec::new(),
+            switch,
+            // A bridge that the report leaves out may have a narrower one.
+            link: narrowest.filter(|_| report.knows(Missing::Tree)),
+        }
+    };
     let mut cards = BTreeMap::new();
     for gpu in gpus {
-        let card = cards.entry(gpu.card).or_insert_with(|| {
-            let listed = if gpu.in_board_table {
-                inventory.cards.get(gpu.card.0)
-            } else {
-                None
-            };
-            let switch = listed.and_then(|card| card.switch);
-            // A die's own link is only the hop to its card's switch.
-            let edge = switch.unwrap_or(gpu.address);
-            let path = machine
-                .device(edge)
-                .into_iter()
-                .chain(machine.ancestors(edge));
-            let narrowest = path
-                .filter_map(|d| d.link)
-                .min_by_key(|link| link.bandwidth());
-            Card {
-                index: gpu.card,
-                name: shortened(&gpu.name),
-                dies: Vec::new(),
-                switch,
-                // A bridge that the report leaves out may have a narrower one.
-                link: if report.knows(Missing::Tree) {
-                    narrowest
-                } else {
-                    None
-                },
-            }
-        });
-        card.dies.push(gpu.die);
+        cards
+            .entry(gpu.card)
+            .or_insert_with(|| card(gpu))
+            .dies
+            .push(gpu.die);
     }
     cards.into_values().collect()
 }

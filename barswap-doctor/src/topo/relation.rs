@@ -44,28 +44,23 @@ impl Relation {
 
     /// Returns the code that the matrix shows, such as `PIX`.
     pub fn code(self) -> &'static str {
-        match self {
-            Self::Same => "X",
-            Self::OneSwitch => "PIX",
-            Self::Switches => "PXB",
-            Self::HostBridge => "PHB",
-            Self::NumaNode => "NODE",
-            Self::System => "SYS",
-            Self::NodeOrSystem => "SYS?",
-            Self::Unknown => "?",
-        }
+        self.explain().0
     }
 
-    pub(super) fn meaning(self) -> &'static str {
+    /// Returns the code, and what it means.
+    pub(super) fn explain(self) -> (&'static str, &'static str) {
         match self {
-            Self::Same => "the die itself",
-            Self::OneSwitch => "through one PCIe switch",
-            Self::Switches => "through several PCIe switches, but no host bridge",
-            Self::HostBridge => "through a host bridge, which is usually the CPU",
-            Self::NumaNode => "between host bridges of one NUMA node",
-            Self::System => "between NUMA nodes",
-            Self::NodeOrSystem => "between host bridges: NODE or SYS, as no NUMA node is given",
-            Self::Unknown => "unknown",
+            Self::Same => ("X", "the die itself"),
+            Self::OneSwitch => ("PIX", "through one PCIe switch"),
+            Self::Switches => ("PXB", "through several PCIe switches, but no host bridge"),
+            Self::HostBridge => ("PHB", "through a host bridge, which is usually the CPU"),
+            Self::NumaNode => ("NODE", "between host bridges of one NUMA node"),
+            Self::System => ("SYS", "between NUMA nodes"),
+            Self::NodeOrSystem => (
+                "SYS?",
+                "between host bridges: NODE or SYS, as no NUMA node is given",
+            ),
+            Self::Unknown => ("?", "unknown"),
         }
     }
 }

@@ -6,6 +6,7 @@ use std::fmt::{self, Display, Formatter};
 use barswap_protocol::text::counted;
 
 use super::{DiePosition, MAX_DIES, Node, Relation, Topology};
+use crate::Gap;
 
 impl Display for Topology {
     fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
@@ -46,9 +47,7 @@ impl Topology {
             let omitted = counted(self.omitted_dies, "die");
             notes.push(format!("Not shown: {omitted} beyond the first {MAX_DIES}."));
         }
-        for gap in &self.missing {
-            notes.push(format!("Unknown: {}; see `{}`.", gap.what, gap.command));
-        }
+        notes.extend(self.missing.iter().map(Gap::sentence));
         notes
     }
 
@@ -84,7 +83,8 @@ impl Topology {
     fn write_legend(&self, f: &mut Formatter<'_>) -> fmt::Result {
         writeln!(f)?;
         for relation in self.matrix.iter().flatten().collect::<BTreeSet<_>>() {
-            writeln!(f, "  {:6}{}", relation.code(), relation.meaning())?;
+            let (code, meaning) = relation.explain();
+            writeln!(f, "  {code:6}{meaning}")?;
         }
         if self.cards.len() < self.dies.len() {
             writeln!(f, "  [ ]   dies of one card")?;

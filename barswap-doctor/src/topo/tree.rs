@@ -2,6 +2,7 @@
 
 use barswap_core::machine::report::{Missing, Report};
 use barswap_protocol::PciAddress;
+use barswap_protocol::text::joined;
 use serde::Serialize;
 
 use super::{Card, DiePosition};
@@ -46,7 +47,7 @@ pub struct Node {
 
 impl Node {
     fn new(kind: Kind, label: String, details: impl IntoIterator<Item = Option<String>>) -> Self {
-        let detail = details.into_iter().flatten().collect::<Vec<_>>().join(", ");
+        let detail = joined(details.into_iter().flatten(), ", ");
         Self {
             kind,
             label,
@@ -61,10 +62,12 @@ pub(super) fn roots(report: &Report, cards: &[Card], dies: &[DiePosition]) -> Ve
     let mut roots = Vec::new();
     for card in cards {
         for die in dies.iter().filter(|die| die.card == card.index) {
-            let mut path = Vec::new();
-            if report.knows(Missing::Tree) {
-                path = above_card(report, card, die);
-            }
+            let knows_tree = report.knows(Missing::Tree);
+            let mut path = if knows_tree {
+                above_card(report, card, die)
+            } else {
+                Vec::new()
+            };
             path.extend(card_and_die(report, card, die));
             insert(&mut roots, path);
         }

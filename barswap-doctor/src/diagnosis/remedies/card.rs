@@ -2,6 +2,8 @@
 
 use barswap_core::machine::live::ASSUMED_BIG_BAR;
 use barswap_core::machine::platform::Kind;
+use barswap_core::machine::report::ResizableBar;
+use barswap_core::pci::BarId;
 use barswap_core::shrink::SMALL_BAR;
 use barswap_core::shrink::strap::TESLA_K80;
 use barswap_protocol::size::{MIB, Size};
@@ -12,7 +14,7 @@ use super::firmware::DESKTOP_ADDRESS_BITS;
 use super::{Case, Remedy, remedy};
 use crate::diagnosis::demand::is_big;
 use crate::diagnosis::potential::{Fit, Potential};
-use crate::gpus;
+use crate::gpus::{self, Gpu};
 
 /// A card whose firmware has a mode with a small BAR.
 struct TwoModes {
@@ -46,59 +48,50 @@ const TWO_MODES: [TwoModes; 3] = [
 /// Offers the largest size at which each resizable BAR has an even share of the window that is too
 /// small.
 pub fn resize(case: &Case) -> Option<Remedy> {
-    let machine = &case.report.machine;
-    let largest = |windows: Vec<Range>| windows.into_iter().map(Range::size).max();
-    let mut commands = Vec::new();
-    for resizable in &case.report.facts.resizable {
-        let device = resizable.bar.device;
-        let index = resizable.bar.index;
-        let is_beside =
-            |gpu: &&gpus::Gpu| machine.root_bus(gpu.address) == machine.root_bus(device);
-        let short = case
-            .shortfalls
-            .iter()
-            .find(|short| short.is_prefetch && machine.is_below(device, short.bridge));
-        let shares = |gpu: &&gpus::Gpu| {
-            short.is_none_or(|short| machine.is_below(gpu.address, short.bridge))
-        };
-        let dies = case
-            .gpus
-            .iter()
-            .filter(is_beside)
-            .filter(shares)
-            .filter(|gpu| is_big(gpu))
-            .count();
-        let root =
-            || largest(case.high_windows()).or_else(|| largest(case.free(&case.low_windows())));
-        // Half is left for the companions and the kernel's rounding.
-        let share = |space: u64| space / dies.max(1) as u64 / 2;
-        let in_short = short.map(|short| share(short.window.size()));
-        let in_short = in_short.filter(|&share| resizable.sizes.iter().any(|&size| size <= share));
-        let share = in_short.or_else(|| root().map(share)).unwrap_or(SMALL_BAR);
-        let size = resizable
-            .sizes
-            .iter()
-            .copied()
-            .filter(|size| (MIB..=share).contains(size))
-            .max();
-        let mut bars = case.gpus.iter().flat_map(|gpu| &gpu.bars);
-        let current = bars
-            .find(|bar| bar.id == resizable.bar)
-            .and_then(|bar| bar.size);
-        if let Some(size) = size.filter(|&size| current.is_some_and(|current| size < current))
-            && case.lacking.iter().any(is_beside)
-        {
-            let file = format!("/sys/bus/pci/devices/{device}/resource{index}_resize");
-            commands.push(format!(
-                "echo {} | sudo tee {file}   # {}",
-                (size / MIB).ilog2(),
-                Size(size)
-            ));
-        }
-    }
+    let resizable = case.facts.resizable.iter();
+    let commands: Vec<_> = resizable
+        .filter_map(|bar| resize_command(case, bar))
+        .collect();
     let text = "Shrink the resizable BARs, with no driver bound. It takes Linux 6.1, and lasts \
          until the next boot.";
     (!commands.is_empty()).then(|| remedy("resize", text, commands))
+}
+
+fn resize_command(case: &Case, resizable: &ResizableBar) -> Option<String> {
+    let machine = case.machine;
+    let BarId { device, index } = resizable.bar;
+    let is_beside = |gpu: &&Gpu| machine.root_bus(gpu.address) == machine.root_bus(device);
+    let mut shortfalls = case.shortfalls.iter();
+    let short =
+        shortfalls.find(|short| short.is_prefetch && machine.is_below(device, short.bridge));
+    let shares = |gpu: &Gpu| short.is_none_or(|short| machine.is_below(gpu.address, short.bridge));
+    let dies = case
+        .gpus
+        .iter()
+        .filter(|gpu| is_beside(gpu) && shares(gpu) && is_big(gpu))
+        .count();
+    let largest = |windows: Vec<Range>| windows.into_iter().map(Range::size).max();
+    let root = || largest(case.high_windows()).or_else(|| largest(case.free(&case.low_windows())));
+    // Half is left for the companions and the kernel's rounding.
+    let share = |space: u64| space / dies.max(1) as u64 / 2;
+    let in_short = short.map(|short| share(short.window.size()));
+    let in_short = in_short.filter(|&share| resizable.sizes.iter().any(|&size| size <= share));
+    let share = in_short.or_else(|| root().map(share)).unwrap_or(SMALL_BAR);
+    let size = *resizable
+        .sizes
+        .iter()
+        .filter(|size| (MIB..=share).contains(size))
+        .max()?;
+    let mut bars = case.gpus.iter().flat_map(|gpu| &gpu.bars);
+    let current = bars.find(|bar| bar.id == resizable.bar)?.size?;
+    let file = format!("/sys/bus/pci/devices/{device}/resource{index}_resize");
+    (size < current && case.lacking.iter().any(is_beside)).then(|| {
+        format!(
+            "echo {} | sudo tee {file}   # {}",
+            (size / MIB).ilog2(),
+            Size(size)
+        )
+    })
 }
 
 pub fn move_card(_: &Case) -> Option<Remedy> {
@@ -116,7 +109,7 @@ fn fit(case: &Case, potential: &Potential) -> Fit {
 }
 
 /// Whether barswap is made for this kind of machine, and for a GPU that is attached like this one.
-fn suits(case: &Case, gpu: &gpus::Gpu) -> bool {
+fn suits(case: &Case, gpu: &Gpu) -> bool {
     let is_its_platform = match case.platform() {
         None | Some(Kind::Pc | Kind::Mac) => true,
         Some(Kind::Qemu) => case
@@ -128,11 +121,9 @@ fn suits(case: &Case, gpu: &gpus::Gpu) -> bool {
 }
 
 pub fn shrink_k80(case: &Case) -> Option<Remedy> {
-    let is_k80 = |gpu: &gpus::Gpu| {
-        gpu.id == TESLA_K80 || gpu.id.vendor == 0 && gpu.name.contains("Tesla K80")
-    };
-    let lacks_big_bar =
-        |gpu: &&gpus::Gpu| is_k80(gpu) && gpu.assigned == Some(false) && suits(case, gpu);
+    let is_k80 =
+        |gpu: &Gpu| gpu.id == TESLA_K80 || gpu.id.vendor == 0 && gpu.name.contains("Tesla K80");
+    let lacks_big_bar = |gpu: &&Gpu| is_k80(gpu) && gpu.assigned == Some(false) && suits(case, gpu);
     if !case.lacking.iter().any(lacks_big_bar) {
         return None;
     }
@@ -160,6 +151,7 @@ pub fn shrink_k80(case: &Case) -> Option<Remedy> {
 pub fn barswap(case: &Case) -> Option<Remedy> {
     let potential = case.potential.as_ref().or(case.assumed.as_ref())?;
     let live = fit(case, potential).live;
+    let dies = counted(live, "die");
     let would_shrink = shrink_k80(case).is_some();
     let text = if case.potential.is_none() {
         format!(
@@ -168,15 +160,11 @@ pub fn barswap(case: &Case) -> Option<Remedy> {
         )
     } else if would_shrink {
         format!(
-            "Use barswap to swap the big BARs as they are, for up to {} at a time. It tries each \
-             slot first, since on that owner's board only one of three worked.",
-            counted(live, "die")
+            "Use barswap to swap the big BARs as they are, for up to {dies} at a time. It tries \
+             each slot first, since on that owner's board only one of three worked."
         )
     } else {
-        format!(
-            "Use barswap, for {} at a time, with no BIOS flash.",
-            counted(live, "die")
-        )
+        format!("Use barswap, for {dies} at a time, with no BIOS flash.")
     };
     let command = format!(
         "sudo barswap setup{}",
@@ -188,7 +176,7 @@ pub fn barswap(case: &Case) -> Option<Remedy> {
 
 pub fn less_ram(case: &Case) -> Option<Remedy> {
     let size = case.bar_that_ram_shuts_out()?;
-    let limit = case.report.machine.address_limit();
+    let limit = case.machine.address_limit();
     if size >= limit {
         let text = "This CPU cannot address such a BAR at all; use a newer one.";
         return Some(remedy("newer-cpu", text, Vec::new()));
@@ -219,7 +207,7 @@ pub fn fewer_cards(case: &Case) -> Option<Remedy> {
 
 pub fn less_ram_for_more_slots(case: &Case) -> Option<Remedy> {
     let slot = case.potential.as_ref()?.widest.slots().first()?.size();
-    let gained = (case.report.machine.ram_top().checked_sub(1)? / slot)
+    let gained = (case.machine.ram_top().checked_sub(1)? / slot)
         .try_into()
         .ok()?;
     let text = format!(

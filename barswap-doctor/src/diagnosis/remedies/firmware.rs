@@ -54,18 +54,11 @@ pub fn above_4g_on_an_old_board(case: &Case) -> Option<Remedy> {
 }
 
 pub fn high_window(case: &Case) -> Option<Remedy> {
-    let demand = case.kernel_demand();
-
-    let size = match demand.checked_next_power_of_two()? {
+    let size = match case.kernel_demand().checked_next_power_of_two()? {
         _ if case.lacking.iter().any(|gpu| gpu.big_bar.is_none()) => String::new(),
-        _ if case
-            .high_windows()
-            .iter()
-            .any(|window| window.size() >= demand) =>
-        {
-            return None;
+        size if size >= 4 * GIB && !case.has_window_for_demand() => {
+            format!(" to {} or more", Size(size))
         }
-        size if size >= 4 * GIB => format!(" to {} or more", Size(size)),
         _ => return None,
     };
     let text = format!(
@@ -93,7 +86,7 @@ pub fn low_window_if_suspected(case: &Case) -> Option<Remedy> {
 pub fn no_sr_iov(case: &Case) -> Option<Remedy> {
     let text = "If you need the virtual functions, turn on SR-IOV in the firmware's settings, so \
          that it leaves room for them.";
-    (has_settings(case) && case.report.facts.history.has_unplaced_virtual_function)
+    (has_settings(case) && case.history.has_unplaced_virtual_function)
         .then(|| remedy("sr-iov", text, Vec::new()))
 }
 

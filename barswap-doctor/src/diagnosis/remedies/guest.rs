@@ -18,7 +18,7 @@ fn window(case: &Case) -> u64 {
         .filter(|gpu| gpu.big_bar.is_none());
     let assumed = total(unknown.map(|_| USUAL_WINDOW - GIB));
     let now = case.high_windows().iter().map(|window| window.size()).max();
-    let refused = case.report.facts.history.refused_by_hyper_v;
+    let refused = case.history.refused_by_hyper_v;
     let needed = total([case.kernel_demand(), assumed]).max(now.max(refused).unwrap_or(0));
     needed
         .saturating_add(1)

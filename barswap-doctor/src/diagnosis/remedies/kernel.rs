@@ -10,8 +10,10 @@ use crate::diagnosis::demand::kernel_demand;
 
 /// The first kernel with a hot-plug option for each kind of window.
 const SEPARATE_HOT_PLUG_SIZES: [u32; 2] = [5, 5];
-/// Reservations that are enough for a GPU's registers, and for a big BAR that is not resized.
-const USUAL_RESERVATIONS: [u64; 2] = [64 * MIB, GIB];
+/// A reservation that is enough for a GPU's registers.
+const USUAL_MEMORY: u64 = 64 * MIB;
+/// A reservation that is enough for a big BAR that is not resized.
+const USUAL_PREFETCH: u64 = GIB;
 
 /// Offers a kernel option, except on a board that has no GRUB, and whose windows no option changes.
 fn option(case: &Case, option: &'static str, text: &str) -> Option<Remedy> {
@@ -35,11 +37,7 @@ pub fn realloc(case: &Case) -> Option<Remedy> {
 }
 
 pub fn realloc_if_it_fits(case: &Case) -> Option<Remedy> {
-    let fits = case
-        .high_windows()
-        .iter()
-        .any(|window| window.size() >= case.kernel_demand());
-    if fits { realloc(case) } else { None }
+    realloc(case).filter(|_| case.has_window_for_demand())
 }
 
 pub fn no_realloc(case: &Case) -> Option<Remedy> {
@@ -52,12 +50,11 @@ pub fn no_realloc(case: &Case) -> Option<Remedy> {
     option(case, "pci=realloc=off", &text)
 }
 
-/// Offers the same on a suspicion, since an excerpt may show the retry, but not where firmware had
-/// the BAR.
+/// Offers [`no_realloc`] on a suspicion, since an excerpt may show the retry, but not where
+/// firmware had the BAR.
 pub fn no_realloc_if_suspected(case: &Case) -> Option<Remedy> {
-    let history = &case.report.facts.history;
-    let is_retry = history.has_reallocated || case.lacks_only_low_bars();
-    if is_retry && history.has_unplaced_virtual_function {
+    let is_retry = case.history.has_reallocated || case.lacks_only_low_bars();
+    if is_retry && case.history.has_unplaced_virtual_function {
         no_realloc(case)
     } else {
         None
@@ -69,7 +66,7 @@ pub fn nocrs(case: &Case) -> Option<Remedy> {
                 barswap, and no BIOS flash. If the machine misbehaves, take it out again.";
     let is_cramped = !case.has_high_space() || case.report.knows(Missing::RootWindows);
     let could_help = is_cramped && case.could_kernel_fit() && !case.has_option("nocrs");
-    let is_safe = !case.is_guest() && case.host.forwards();
+    let is_safe = !case.platform().is_some_and(Kind::is_guest) && case.host.forwards();
     if could_help && is_safe {
         option(case, "pci=nocrs", text)
     } else {
@@ -90,33 +87,25 @@ pub fn big_root_window(case: &Case) -> Option<Remedy> {
 }
 
 pub fn hot_plug(case: &Case) -> Option<Remedy> {
-    let plugged = || {
-        case.lacking
-            .iter()
-            .chain(&case.suspects)
-            .filter(|gpu| case.is_hot_plugged(gpu.address))
-    };
-    plugged().next()?;
-    let needed = |is_prefetch: bool| {
-        let short = case
-            .shortfalls
-            .iter()
-            .filter(|short| short.is_prefetch == is_prefetch);
-        let demand = if is_prefetch {
-            kernel_demand(plugged().copied())
-        } else {
-            0
-        };
-        let usual = || USUAL_RESERVATIONS[usize::from(is_prefetch)].max(demand);
-        short
-            .map(|short| short.needed)
-            .max()
-            .unwrap_or_else(usual)
-            .div_ceil(MIB)
-    };
-    let memory = needed(false);
-    let prefetch = needed(true);
-    let sizes = match case.report.facts.platform.kernel {
+    let gpus = case.lacking.iter().chain(&case.suspects).copied();
+    let plugged: Vec<_> = gpus
+        .filter(|gpu| case.is_hot_plugged(gpu.address))
+        .collect();
+    if plugged.is_empty() {
+        return None;
+    }
+    let usual_prefetch = USUAL_PREFETCH.max(kernel_demand(plugged));
+    let memory = case
+        .short_needs(false)
+        .max()
+        .unwrap_or(USUAL_MEMORY)
+        .div_ceil(MIB);
+    let prefetch = case
+        .short_needs(true)
+        .max()
+        .unwrap_or(usual_prefetch)
+        .div_ceil(MIB);
+    let sizes = match case.facts.platform.kernel {
         Some(version) if version < SEPARATE_HOT_PLUG_SIZES => {
             format!("hpmemsize={}M", memory.max(prefetch))
         }
@@ -141,7 +130,7 @@ pub fn rescan(case: &Case) -> Option<Remedy> {
 }
 
 pub fn another(case: &Case) -> Option<Remedy> {
-    let version = case.report.facts.platform.kernel;
+    let version = case.facts.platform.kernel;
     let text = match version.filter(|&version| version > [6, 12]) {
         Some([major, minor]) => format!(
             "Boot another kernel than {major}.{minor}, such as 6.12, which rounds such a window \

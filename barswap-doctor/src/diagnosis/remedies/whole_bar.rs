@@ -23,9 +23,11 @@ pub fn remedies(case: &Case) -> Vec<Remedy> {
 }
 
 fn high_window(case: &Case) -> Option<Remedy> {
-    let history = &case.report.facts.history;
-    let wanted = history.largest_refused_resize?;
-    let window = history.largest_high_window.filter(|&size| size <= wanted)?;
+    let wanted = case.history.largest_refused_resize?;
+    let window = case
+        .history
+        .largest_high_window
+        .filter(|&size| size <= wanted)?;
     let text = format!(
         "To get the whole BAR, raise MMIO High Granularity or MMIO High Size in the firmware's \
          settings to {} or more. The driver asked for {}, and no root window has over {}.",

@@ -76,10 +76,11 @@ impl Drivers {
         let says = |words| line.contains(words);
         let is_missing = says("BAR=0M") || says("register mmio base: 0x00000000");
         let has_failed = says("Fatal error during GPU init") || says("probe ") && says(" failed");
+        let failure = has_failed.then_some(Complaint::ProbeFailed);
         let complaint = if is_missing {
             Some(Complaint::BarIsMissing)
         } else {
-            has_failed.then_some(Complaint::ProbeFailed)
+            failure
         };
         if complaint.is_none() && device.is_none() {
             return false;

@@ -4,6 +4,8 @@ use barswap_core::machine::lines::fields::{after, between, hex, range};
 use barswap_protocol::Range;
 use barswap_protocol::size::GIB;
 
+use crate::parse::has_any;
+
 #[derive(Default)]
 pub struct Memory {
     pub ram: Vec<Range>,
@@ -33,10 +35,7 @@ impl Memory {
             self.ram.push(range);
         } else if line.contains("e820: remove") && line.ends_with("reserved") {
             self.freed.push(range);
-        } else if ["has been reserved", "PCI: MMCONFIG", "PCI: ECAM"]
-            .iter()
-            .any(|w| line.contains(w))
-        {
+        } else if has_any(line, &["has been reserved", "PCI: MMCONFIG", "PCI: ECAM"]) {
             self.device_reserved.push(range);
         }
     }

@@ -9,6 +9,7 @@ mod settings;
 mod statements;
 
 use allocation::Allocation;
+use barswap_core::machine::history::History;
 use barswap_core::machine::lines::fields::{after, between, first_word, hex};
 use barswap_core::machine::lines::log::{self, Event, device_message};
 use barswap_protocol::PciAddress;
@@ -20,6 +21,7 @@ use settings::Settings;
 use statements::Statements;
 
 use super::function::{Function, Functions};
+use super::has_any;
 
 /// What the last boot in the log tells.
 #[derive(Default)]
@@ -31,9 +33,8 @@ pub struct Boot {
     pub allocation: Allocation,
     pub drivers: Drivers,
     pub statements: Statements,
-    /// Whether a BAR or a window has had an address above 4 GiB.
-    pub has_high_address: bool,
-    pub has_cut_line: bool,
+    /// The parts of the history that single lines tell.
+    pub history: History,
     /// Whether lines were left out between two that are about functions.
     pub has_hole: bool,
     is_interrupted: bool,
@@ -52,26 +53,22 @@ impl Boot {
     pub fn take(&mut self, line: &str) {
         if let Some(message) = after(line, "NVRM:") {
             // syslog puts a message of several lines on one.
-
             for part in message.split("NVRM:") {
                 self.drivers.take_nvrm(part, &mut self.functions);
             }
             return;
         }
         let device = device_message(line);
-        let is_drivers = self.drivers.take(
-            line,
-            device.map(|(address, _)| address),
-            &mut self.functions,
-        );
-        self.allocation.take(line);
+        let address = device.map(|(address, _)| address);
+        let is_drivers = self.drivers.take(line, address, &mut self.functions);
+        self.allocation.take(line, &mut self.history);
         if let Some((address, message)) = device {
             self.take_device_message(address, message, is_drivers);
         } else if line.contains("Linux version ") {
             self.saw_banner = true;
         } else {
             let early = ["Command line:", "BIOS-e820:", "PCI host bridge to bus"];
-            if self.saw_banner && early.iter().any(|words| line.contains(words)) {
+            if self.saw_banner && has_any(line, &early) {
                 self.begin();
             }
             self.memory.take(line);
@@ -121,7 +118,7 @@ impl Boot {
             self.functions.entry(address).or_default().secondary_bus =
                 buses.split('-').next().and_then(hex);
         } else if let Some(index) = log::cut_bar(message) {
-            self.has_cut_line = true;
+            self.history.has_cut_line = true;
             resource::unsettle(index, message, self.functions.entry(address).or_default());
         } else if let Some(entry) = log::resource(message)
             && entry.event != Event::Other
@@ -129,14 +126,13 @@ impl Boot {
             let function = self.functions.entry(address).or_default();
             self.lists_bars |= resource::is_listing(&entry);
             function.lists_bars |= self.listing.is_some() && resource::ends_listing(&entry);
-            let allocation = &mut self.allocation;
             let has_failed = entry.event == Event::Failed;
-            function.logged.is_hot_plugged |= allocation.is_hot_plugging && has_failed;
-            allocation.has_reallocated |= message.ends_with("released");
-            allocation.has_unplaced_virtual_function |=
+            function.logged.is_hot_plugged |= self.allocation.is_hot_plugging && has_failed;
+            self.history.has_reallocated |= message.ends_with("released");
+            self.history.has_unplaced_virtual_function |=
                 has_failed && resource::is_virtual(&entry, function);
-
-            self.has_high_address |= entry.range.is_some_and(|range| range.start() >= 4 * GIB);
+            self.history.has_high_address |=
+                entry.range.is_some_and(|range| range.start() >= 4 * GIB);
             resource::apply(&entry, function, is_drivers);
         } else if message.contains("setting as boot") || message.contains("Boot video device") {
             self.boot_display = Some(address);

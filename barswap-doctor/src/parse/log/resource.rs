@@ -7,6 +7,7 @@ use barswap_core::pci::reg::BAR_COUNT;
 use barswap_protocol::Range;
 
 use crate::parse::function::{BRIDGE_CLASS, Function, Width, bar};
+use crate::parse::has_any;
 
 /// A bridge's memory windows are resources 14 and 15, or 8 and 9 in a kernel without SR-IOV.
 const WINDOWS: [u8; 2] = [14, 15];
@@ -34,26 +35,30 @@ pub fn is_virtual(resource: &Resource, function: &Function) -> bool {
         .is_some_and(|number| VIRTUAL_BARS.contains(&number) && !is_window(number, function))
 }
 
+/// Returns the addresses that a resource has after this line.
+fn placed(resource: &Resource) -> Option<Range> {
+    let has_place = matches!(resource.event, Event::Listed | Event::Placed);
+    resource
+        .range
+        .filter(|range| has_place && range.start() != 0)
+}
+
 fn is_window(number: u8, function: &Function) -> bool {
     let is_bridge = function.has_class(BRIDGE_CLASS);
     WINDOWS.contains(&number) || is_bridge && WINDOWS_WITHOUT_IOV.contains(&number)
 }
 
-/// `is_drivers` says that the line came while the GPU's driver had the function.
+/// Records a line in its function. `is_drivers` says that the line came while the GPU's driver had
+/// the function.
 pub fn apply(resource: &Resource, function: &mut Function, is_drivers: bool) {
-    let has_place = matches!(resource.event, Event::Listed | Event::Placed);
-    let placed = resource
-        .range
-        .filter(|range| has_place && range.start() != 0);
+    let placed = placed(resource);
     let refused = if resource.event == Event::Failed {
         resource.size
     } else {
         None
     };
     match resource.number {
-        Some(index) if index < BAR_COUNT => {
-            apply_to_bar(resource, index, placed, function, is_drivers)
-        }
+        Some(index) if index < BAR_COUNT => apply_to_bar(resource, index, function, is_drivers),
         Some(number) if !is_window(number, function) => {}
         _ if resource.prefetchable => {
             function.prefetch_window = Some(placed);
@@ -69,13 +74,8 @@ pub fn apply(resource: &Resource, function: &mut Function, is_drivers: bool) {
     }
 }
 
-fn apply_to_bar(
-    resource: &Resource,
-    index: u8,
-    placed: Option<Range>,
-    function: &mut Function,
-    is_drivers: bool,
-) {
+fn apply_to_bar(resource: &Resource, index: u8, function: &mut Function, is_drivers: bool) {
+    let placed = placed(resource);
     let known = function.bars.get(&index);
     let logged = &mut function.logged;
     let old_size = known.and_then(|bar| bar.size);
@@ -123,9 +123,7 @@ fn apply_to_bar(
 /// Marks a BAR as unsettled, since a line that has lost its end may have placed the BAR, or taken
 /// its place away.
 pub fn unsettle(index: u8, message: &str, function: &mut Function) {
-    let may_be_placed = !["no s", "fail", "can't a"]
-        .iter()
-        .any(|start| message.contains(start));
+    let may_be_placed = !has_any(message, &["no s", "fail", "can't a"]);
     let has_failed = function.bars.get(&index).is_some_and(|bar| !bar.assigned);
     if may_be_placed || !has_failed {
         function.logged.unsettled.insert(index);

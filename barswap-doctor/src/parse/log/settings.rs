@@ -34,10 +34,7 @@ impl Settings {
                 .into_iter()
                 .find(|m| line.contains(&format!("[{m}]")));
             self.lockdown = chosen.or(self.lockdown);
-        } else if ["Technology for Directed I/O", "Found IOMMU"]
-            .iter()
-            .any(|w| line.contains(w))
-        {
+        } else if line.contains("Technology for Directed I/O") || line.contains("Found IOMMU") {
             self.iommu = Some(true);
         }
     }

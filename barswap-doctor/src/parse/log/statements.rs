@@ -4,7 +4,8 @@ use barswap_core::machine::history::Statement;
 use barswap_protocol::PciAddress;
 
 use super::drivers::nvrm_address;
-use crate::driver_rules::RULES;
+use crate::driver_rules::{NVIDIAFB, NVIDIAFB_LETS_GO, RULES};
+use crate::parse::has_any;
 
 /// The most statements that are kept, which is more than one machine's GPUs can earn.
 const MOST_STATEMENTS: usize = 1024;
@@ -20,21 +21,16 @@ pub struct Statements {
 
 impl Statements {
     pub fn take(&mut self, line: &str) {
-        let is_drivers = ["NVRM", "nvrm", "nvidia", "RmInit"]
-            .iter()
-            .any(|word| line.contains(word));
+        let is_drivers = has_any(line, &["NVRM", "nvrm", "nvidia", "RmInit"]);
         if let Some((start, gpu)) = self.previous.take() {
             let whole = start.clone() + &squeezed(line);
             let is_new_message = is_drivers || nvrm_address(line).is_some();
-            self.search(
-                &whole,
-                if is_new_message {
-                    start.len()
-                } else {
-                    whole.len()
-                },
-                gpu,
-            );
+            let end = if is_new_message {
+                start.len()
+            } else {
+                whole.len()
+            };
+            self.search(&whole, end, gpu);
         }
         if is_drivers {
             let text = squeezed(line);
@@ -52,7 +48,7 @@ impl Statements {
             Some(&text[start + words.len()..])
         };
         for rule in RULES {
-            if rule.unless.iter().find_map(after).is_some() {
+            if rule.name == NVIDIAFB && after(&NVIDIAFB_LETS_GO).is_some() {
                 self.found.retain(|old| old.reason != rule.name);
             } else if let Some(rest) = rule.words.iter().find_map(after) {
                 self.found

@@ -2,12 +2,13 @@
 
 use std::convert::Infallible;
 
+use barswap_core::machine::Bar;
 use barswap_core::machine::lines::fields::hex;
 use barswap_core::pci::{Header, extended, reg};
 use barswap_protocol::size::MIB;
 use barswap_protocol::{Link, PciId};
 
-use crate::parse::function::{Function, Width, bar};
+use crate::parse::function::{Function, Width};
 
 const ROW_BYTES: usize = 16;
 const SPACE_BYTES: usize = 4096;
@@ -58,6 +59,7 @@ impl Dump {
             decodes: Some(header.decodes()),
             link: self.link(&header),
             acs_redirect: self.acs_redirect(),
+            lists_bars: true,
             ..Function::default()
         };
         if header.is_bridge() {
@@ -75,26 +77,21 @@ impl Dump {
             .memory_bars()
             .filter(|&index| header.get(reg::bar(index)) != 0)
         {
-            let prefetchable = header.get(reg::bar(index)) & reg::BAR_PREFETCHABLE != 0;
-            // The words have a line for every BAR that the kernel placed.
+            let found = Bar::unassigned(&header, index);
+            // The entry has a line for each BAR that the kernel placed, so others are leftovers.
             let is_leftover = function.lists_bars
                 && !function.counted_bars
                 && !function.bars.contains_key(&index);
-            let address = if is_leftover {
-                0
-            } else {
-                header.bar_address(index)
-            };
-            let found = bar(
+            let address = if is_leftover { 0 } else { found.address };
+            dumped.bars.insert(
                 index,
-                address,
-                None,
-                header.bar_is_wide(index),
-                prefetchable,
+                Bar {
+                    address,
+                    assigned: address != 0,
+                    ..found
+                },
             );
-            dumped.bars.insert(index, found);
         }
-        dumped.lists_bars = true;
         self.add_resizable(&mut dumped);
         function.fill_from(dumped);
     }

@@ -1,5 +1,7 @@
 //! The lines below a function's heading.
 
+use std::collections::BTreeSet;
+
 use barswap_core::machine::lines::fields::{after, between, first_word, hex, range};
 use barswap_core::pci::reg;
 use barswap_protocol::{Link, PciAddress, Range};
@@ -82,10 +84,9 @@ impl Entry {
     fn take_field(&mut self, label: &str, value: &str) -> bool {
         let function = &mut self.function;
         match label {
-            "Control" if value.starts_with("I/O") => {
-                function.decodes = flag(value, "Mem");
-            }
-            // The line before is no sign, since `grep VGA` finds its VGASnoop.
+            "Control" if value.starts_with("I/O") => function.decodes = flag(value, "Mem"),
+            // The Control line does not show that an entry is verbose, since `grep VGA` finds its
+            // VGASnoop.
             "Status" if value.starts_with("Cap") => self.is_verbose = true,
             "Flags" if value.contains("devsel") => {
                 self.is_verbose = true;
@@ -169,14 +170,12 @@ impl Entry {
                 .or(between(text, "current size: ", ',').and_then(size));
         }
         let words = after(text, "supported: ").unwrap_or("").split(' ');
-        let mut sizes: Vec<_> = words
+        let sizes: BTreeSet<_> = words
             .filter(|w| w.ends_with('B'))
             .filter_map(size)
             .collect();
-        sizes.sort_unstable();
-        sizes.dedup();
         if !sizes.is_empty() {
-            self.function.resizable.insert(index, sizes);
+            self.function.resizable.insert(index, Vec::from_iter(sizes));
         }
     }
 

@@ -7,7 +7,7 @@
 //! ```
 
 use barswap_core::machine::lines::fields::{address, between, hex};
-use barswap_protocol::{PciAddress, PciId};
+use barswap_protocol::PciAddress;
 
 use crate::parse::function::Function;
 use crate::parse::names;
@@ -36,7 +36,7 @@ pub fn product(description: &str) -> Function {
         .fold(description, |text, mark| {
             text.split_once(mark).map_or(text, |(name, _)| name)
         });
-    let id = id(name.rsplit(' ').next().unwrap_or(name));
+    let id = last_word(name).parse().ok();
     let name = id
         .is_none()
         .then(|| name.chars().take(MAX_NAME_CHARS).collect());
@@ -47,21 +47,18 @@ pub fn product(description: &str) -> Function {
     }
 }
 
-fn id(word: &str) -> Option<PciId> {
-    let digits = word.trim_matches(['[', ']']);
-    let (vendor, device) = digits
-        .split_once(':')
-        .filter(|(v, d)| v.len() == 4 && d.len() == 4)?;
-    Some(PciId {
-        vendor: hex(vendor)?,
-        device: hex(device)?,
-    })
-}
-
 fn class(name: &str) -> Option<u32> {
-    let digits = name.rsplit(' ').next()?.trim_matches(['[', ']']);
+    let digits = last_word(name);
     match hex::<u32>(digits) {
         Some(number) if digits.len() == 4 => Some(number << 8),
         _ => names::class(name),
     }
+}
+
+/// Returns the last word without its brackets, which is where `lspci -nn` puts a number.
+fn last_word(text: &str) -> &str {
+    text.rsplit(' ')
+        .next()
+        .unwrap_or(text)
+        .trim_matches(['[', ']'])
 }

@@ -12,6 +12,13 @@ use super::function::Functions;
 use entry::Entry;
 use headless::Headless;
 
+/// The labels of an entry's last lines.
+const LATE_LABELS: [&str; 3] = [
+    "Capabilities: ",
+    "Kernel driver in use: ",
+    "Kernel modules: ",
+];
+
 #[derive(Default)]
 pub struct Listing {
     pub functions: Functions,
@@ -47,18 +54,12 @@ impl Listing {
         }
         self.has_hole |= self.current.is_none()
             && self.functions.is_empty()
-            && [
-                "Capabilities: ",
-                "Kernel driver in use: ",
-                "Kernel modules: ",
-            ]
-            .iter()
-            .any(|label| line.starts_with(label));
+            && LATE_LABELS.iter().any(|label| line.starts_with(label));
         let is_taken = match &mut self.current {
             Some(entry) => entry.take(line),
             None => self.headless.take(line),
         };
-        // This is grep's mark for lines left out, or the next command.
+        // An entry ends at grep's mark for lines left out, and at the next command.
         if !is_taken && (line == "--" || line.contains("lspci")) {
             self.interrupt();
             self.is_interrupted = line == "--" && !self.functions.is_empty();

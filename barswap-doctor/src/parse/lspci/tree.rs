@@ -48,9 +48,9 @@ impl Tree {
         true
     }
 
-    /// Returns the last function on the line.
+    /// Notes the buses and functions in a drawing, and returns the last function.
     fn follow(&mut self, mut drawing: &str) -> Option<PciAddress> {
-        // The bus that this line has just named.
+        // A function lies on the bus that this line has just named, if there is one.
         let mut entered: Option<RootBus> = None;
         let mut last: Option<PciAddress> = None;
         loop {

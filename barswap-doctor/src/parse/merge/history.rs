@@ -4,8 +4,8 @@ use std::collections::BTreeSet;
 
 use barswap_core::machine::history::{Complaint, History};
 use barswap_core::pci::BarId;
-use barswap_protocol::PciAddress;
 use barswap_protocol::size::GIB;
+use barswap_protocol::{PciAddress, Range};
 
 use crate::parse::Sources;
 use crate::parse::function::{BRIDGE_CLASS, Function, Functions};
@@ -19,7 +19,7 @@ pub fn of(sources: &Sources) -> History {
     let lspci = &sources.lspci;
 
     let is_said = log.drivers.pending == Some(Complaint::BarIsMissing);
-    let has_nameless_failure = is_said || log.allocation.refused_by_hyper_v.is_some();
+    let has_nameless_failure = is_said || log.history.refused_by_hyper_v.is_some();
 
     let devices = BTreeSet::from_iter(
         lspci
@@ -59,27 +59,18 @@ pub fn of(sources: &Sources) -> History {
             .iter()
             .all(|(address, function)| function.bars.is_empty() || is_listed(address))
             && lspci.functions.keys().any(is_listed);
+    let windows = log.roots.windows().into_iter().map(|window| window.range);
+    let high_windows = windows.filter(|window| window.start() >= 4 * GIB);
     History {
-        has_reallocated: log.allocation.has_reallocated,
-        has_unplaced_virtual_function: log.allocation.has_unplaced_virtual_function,
-        has_thunderbolt: log.allocation.has_thunderbolt,
-        refused_by_hyper_v: log.allocation.refused_by_hyper_v,
-        has_cut_line: log.has_cut_line,
-        largest_high_window: log
-            .roots
-            .windows()
-            .iter()
-            .filter(|window| window.range.start() >= 4 * GIB)
-            .map(|window| window.range.size())
-            .max(),
-        has_high_address: log.has_high_address || lspci.headless.has_high_address,
+        largest_high_window: high_windows.map(Range::size).max(),
+        has_high_address: log.history.has_high_address || lspci.headless.has_high_address,
         statements: log.statements.found.clone(),
         nameless_failures: lspci.headless.failures.max(has_nameless_failure.into()),
         has_nameless_complaint: log.drivers.pending.is_some(),
         lists_one_device: devices.len() == 1 && !has_log && !has_tree,
         omits_devices: !has_lspci && !has_log && !has_tree,
         ends_early: log.enumerates && !has_end,
-        ..History::default()
+        ..log.history.clone()
     }
 }
 

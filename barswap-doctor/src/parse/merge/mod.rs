@@ -14,17 +14,14 @@ use barswap_core::machine::report::{Missing, Report};
 use super::function::Functions;
 use super::{MAX_FUNCTIONS, MAX_RANGES, ParseError, Sources};
 use crate::gpus::Kind;
-use tree::Buses;
 
 pub fn report(mut sources: Sources) -> Result<Report, ParseError> {
-    let has_list = sources.log.enumerates
-        || [
-            &sources.lspci.functions,
-            &sources.tree.functions,
-            &sources.hwloc.functions,
-        ]
-        .iter()
-        .any(|functions| !functions.is_empty());
+    let lists = [
+        &sources.lspci.functions,
+        &sources.tree.functions,
+        &sources.hwloc.functions,
+    ];
+    let has_list = sources.log.enumerates || lists.iter().any(|functions| !functions.is_empty());
     let history = history::of(&sources);
     let mut functions = merged_functions(&mut sources);
     if functions.len() > MAX_FUNCTIONS {
@@ -53,17 +50,11 @@ pub fn report(mut sources: Sources) -> Result<Report, ParseError> {
         });
     }
 
-    let mut buses = Buses::of(&functions);
-    let map = iomem.into_map(|bus| buses.bridge_to(bus).is_some());
-    buses.roots.extend(
-        log.roots
-            .buses()
-            .chain(tree.root_buses)
-            .chain(hwloc.root_buses),
-    );
-    buses
-        .roots
-        .extend(map.root_windows.iter().map(|window| window.bus));
+    let bridges = tree::bridges(&functions);
+    let map = iomem.into_map(|bus| bridges.contains_key(&bus));
+    let mut roots = &tree.root_buses | &hwloc.root_buses;
+    roots.extend(log.roots.buses());
+    roots.extend(map.root_windows.iter().map(|window| window.bus));
     devices::size_bars(&mut functions, &map.regions);
 
     let mut report = Report::default();
@@ -71,7 +62,7 @@ pub fn report(mut sources: Sources) -> Result<Report, ParseError> {
     let boards = Boards::with(&[]);
     for (&address, function) in &functions {
         let mut device = devices::device(address, function, &boards, lspci.has_true_tags);
-        device.parent = buses.bridge_to(address.into());
+        device.parent = bridges.get(&address.into()).copied();
         device.boot_display = log.boot_display == Some(address);
         devices::add_facts(&mut report.facts, &device, function);
         history::add_logged(&mut report.facts.history, address, function);
@@ -87,15 +78,16 @@ pub fn report(mut sources: Sources) -> Result<Report, ParseError> {
     report.machine.address_bits = address_bits.unwrap_or(0);
 
     let is_gpu = |d: &&Device| Kind::of(d, &report).is_some() || boards.get(d.id).is_some();
-    let gpus: Vec<_> = report
-        .machine
+    let machine = &report.machine;
+    let gpus: Vec<_> = machine
         .devices
         .iter()
         .filter(is_gpu)
         .map(|d| d.address)
         .collect();
-    let knows_tree = has_list && gpus.iter().all(|&gpu| buses.reaches_root(gpu, &functions));
-    let knows_acs = knows_tree && buses.show_acs(&gpus, &functions);
+    let reaches_root = |&gpu| tree::reaches_root(machine, gpu, &roots, &functions);
+    let knows_tree = has_list && gpus.iter().all(reaches_root);
+    let knows_acs = knows_tree && tree::shows_acs(machine, &gpus, &functions);
     let parts = [
         (Missing::AddressBits, address_bits.is_some()),
         (Missing::Devices, has_list),
@@ -109,7 +101,7 @@ pub fn report(mut sources: Sources) -> Result<Report, ParseError> {
     }
 
     let gpu_roots = if knows_tree {
-        gpus.iter().map(|&gpu| buses.top(gpu).into()).collect()
+        gpus.iter().map(|&gpu| machine.root_bus(gpu)).collect()
     } else {
         BTreeSet::new()
     };

@@ -2,68 +2,45 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use barswap_core::machine::{Device, Machine};
 use barswap_core::pci::RootBus;
 use barswap_protocol::PciAddress;
 
 use crate::parse::function::Functions;
 
-pub struct Buses {
-    /// The buses that some source calls root buses. Bus 0 always is one.
-    pub roots: BTreeSet<RootBus>,
-    bridges: BTreeMap<RootBus, PciAddress>,
+/// Returns the bridge that leads to each bus.
+pub fn bridges(functions: &Functions) -> BTreeMap<RootBus, PciAddress> {
+    let bridges = functions.iter().filter_map(|(&address, function)| {
+        // Bus numbers grow downwards, and holding to that rules out a cycle.
+        let bus = function.secondary_bus.filter(|&bus| bus > address.bus)?;
+        Some((
+            RootBus {
+                domain: address.domain,
+                bus,
+            },
+            address,
+        ))
+    });
+    bridges.collect()
 }
 
-impl Buses {
-    pub fn of(functions: &Functions) -> Self {
-        let bridges = functions.iter().filter_map(|(&address, function)| {
-            // Bus numbers grow downwards, and holding to that rules out a cycle.
-            let bus = function.secondary_bus.filter(|&bus| bus > address.bus)?;
-            Some((
-                RootBus {
-                    domain: address.domain,
-                    bus,
-                },
-                address,
-            ))
-        });
-        Self {
-            roots: BTreeSet::new(),
-            bridges: bridges.collect(),
-        }
-    }
+/// Whether the path from a GPU to its root bus is known. `roots` are the buses that some source
+/// calls root buses, and bus 0 always is one. lspci does not name root buses, so a top bridge is a
+/// root port unless it is in a switch.
+pub fn reaches_root(
+    machine: &Machine,
+    gpu: PciAddress,
+    roots: &BTreeSet<RootBus>,
+    functions: &Functions,
+) -> bool {
+    let top = machine.ancestors(gpu).last();
+    let is_root_port = top.is_some_and(|top| !functions[&top.address].is_switch_port);
+    let bus = machine.root_bus(gpu);
+    bus.bus == 0 || roots.contains(&bus) || is_root_port
+}
 
-    pub fn bridge_to(&self, bus: RootBus) -> Option<PciAddress> {
-        self.bridges.get(&bus).copied()
-    }
-
-    fn above(&self, address: PciAddress) -> impl Iterator<Item = PciAddress> {
-        let parent = |address: &PciAddress| self.bridge_to((*address).into());
-        std::iter::successors(parent(&address), parent)
-    }
-
-    /// Returns the highest known bridge above a function, or else the function.
-    pub fn top(&self, address: PciAddress) -> PciAddress {
-        self.above(address).last().unwrap_or(address)
-    }
-
-    /// Whether the path from a function to its root bus is known. lspci does not name root buses,
-    /// so a top bridge is a root port unless it is in a switch.
-    pub fn reaches_root(&self, address: PciAddress, functions: &Functions) -> bool {
-        let top = self.top(address);
-        let is_root_port = top != address && functions.get(&top).is_some_and(|f| !f.is_switch_port);
-        top.bus == 0 || self.roots.contains(&top.into()) || is_root_port
-    }
-
-    /// Whether the ACS settings of every bridge above the GPUs are known.
-    pub fn show_acs(&self, gpus: &[PciAddress], functions: &Functions) -> bool {
-        let shows = |port| {
-            functions
-                .get(&port)
-                .is_some_and(|port| port.acs_redirect.is_some())
-        };
-        functions
-            .values()
-            .any(|function| function.acs_redirect.is_some())
-            && gpus.iter().all(|&gpu| self.above(gpu).all(shows))
-    }
+/// Whether the ACS settings of every bridge above the GPUs are known.
+pub fn shows_acs(machine: &Machine, gpus: &[PciAddress], functions: &Functions) -> bool {
+    let shows = |device: &Device| functions[&device.address].acs_redirect.is_some();
+    machine.devices.iter().any(shows) && gpus.iter().all(|&gpu| machine.ancestors(gpu).all(shows))
 }
