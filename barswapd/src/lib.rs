@@ -44,7 +44,7 @@ pub fn main() -> ExitCode {
     }
     match run(&options) {
         Ok(()) => ExitCode::SUCCESS,
-        // A dry run piped into `head`.
+        // A dry run may be piped into `head`, which is no cause for a message.
         Err(error) if error.downcast_ref().map(io::Error::kind) == Some(ErrorKind::BrokenPipe) => {
             ExitCode::FAILURE
         }

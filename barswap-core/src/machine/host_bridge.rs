@@ -111,9 +111,9 @@ impl Host {
 
     fn of_intel(device: u16) -> Self {
         match device {
-            // Nehalem and Westmere, where declaring the space has failed (pufengdu/RetroFuns).
+            // On Nehalem and Westmere, declaring the space has failed (pufengdu/RetroFuns).
             0x0040..=0x006f | 0x3400..=0x3407 | 0xd130..=0xd13f => Self::IntelServer,
-            // The Xeon 5000 chipsets, Xeon E5 from v1 to v4, and Xeon Scalable.
+            // These are the Xeon 5000 chipsets, Xeon E5 from v1 to v4, and Xeon Scalable.
             0x25c0..=0x25d8 | 0x4000..=0x4003 => Self::IntelServer,
             0x3c00 | 0x0e00 | 0x2f00 | 0x6f00 | 0x2020 | 0x09a2 => Self::IntelServer,
             _ => Self::IntelDesktop,

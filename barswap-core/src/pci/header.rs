@@ -192,7 +192,7 @@ mod tests {
 
     #[test]
     fn the_upper_half_of_a_wide_bar_is_not_a_bar() {
-        // A K80: 32-bit, 64-bit, 64-bit, I/O. The upper halves look like BAR flags.
+        // A K80's BARs are 32-bit, 64-bit, 64-bit and I/O. The upper halves look like BAR flags.
         let mut header = Header::default();
         for (index, value) in (0..).zip([0xf700_0000, 0xc, 0x4, 0xc, 0x5, 0xe001]) {
             header.set(reg::bar(index), value);

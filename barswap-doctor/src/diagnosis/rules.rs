@@ -184,30 +184,25 @@ pub fn apply(case: &Case, is_failing: bool) -> (Vec<(Cause, String)>, Vec<Remedy
             proved.extend(PARTIAL.iter().filter_map(prove));
         }
     }
-    let mut remedies: Vec<Remedy> = Vec::new();
-    let fixes: Vec<Fix> = proved
-        .iter()
-        .flat_map(|(rule, _)| rule.fixes)
-        .copied()
-        .collect();
-    let fixes = if proved.is_empty() { LIKELY } else { &fixes };
-    for remedy in fixes.iter().filter_map(|fix| fix(case)) {
-        if remedies.iter().all(|old| old.kind != remedy.kind) {
-            remedies.push(remedy);
-        }
-    }
+    let mut remedies = offered(case, proved.iter().flat_map(|(rule, _)| rule.fixes));
     if remedies.is_empty() {
-        remedies.extend(LIKELY.iter().filter_map(|fix| fix(case)));
+        remedies = offered(case, LIKELY);
     }
     // Whatever is short of room, a K80 needs far less of it once it is shrunk.
     remedies.splice(..0, card::shrink_k80(case));
     // This fix comes last, since it rewrites the card's firmware.
     remedies.extend(card::small_bar_mode(case));
-    (
-        proved
-            .into_iter()
-            .map(|(rule, text)| (rule.cause, text))
-            .collect(),
-        remedies,
-    )
+    let causes = proved.into_iter().map(|(rule, text)| (rule.cause, text));
+    (causes.collect(), remedies)
+}
+
+/// Returns the remedies that can work, with only the first of each kind.
+fn offered<'a>(case: &Case, fixes: impl IntoIterator<Item = &'a Fix>) -> Vec<Remedy> {
+    let mut remedies: Vec<Remedy> = Vec::new();
+    for remedy in fixes.into_iter().filter_map(|fix| fix(case)) {
+        if remedies.iter().all(|old| old.kind != remedy.kind) {
+            remedies.push(remedy);
+        }
+    }
+    remedies
 }

@@ -15,7 +15,7 @@ pub const DRM_MAJOR: u32 = 226;
 /// nvidia-modeset and nvidiactl, which every program needs.
 pub const NVIDIA_CONTROL_MINORS: [u32; 2] = [254, 255];
 
-// From linux/bpf.h.
+// These numbers are those of linux/bpf.h.
 const PROG_LOAD: libc::c_long = 5;
 const PROG_ATTACH: libc::c_long = 8;
 const PROG_DETACH: libc::c_long = 9;

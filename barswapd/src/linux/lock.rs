@@ -22,7 +22,7 @@ pub fn wait_for(path: &Path) -> Result<Flock<File>> {
     lock(path, FlockArg::LockExclusive)
 }
 
-/// As [`wait_for`], beside others who share it.
+/// Locks a file as [`wait_for`] does, but beside others who share it.
 pub fn share(path: &Path) -> Result<Flock<File>> {
     lock(path, FlockArg::LockShared)
 }

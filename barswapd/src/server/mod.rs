@@ -198,7 +198,7 @@ impl Server {
         let accepted = self.listener.accept().and_then(|(stream, holder)| {
             let id = self.next_client;
             self.next_client.0 += 1;
-            // Root, or the user who runs a simulator.
+            // Whoever runs a simulator is as good as root there.
             let is_privileged = holder.uid == 0 || holder.uid == Uid::effective().as_raw();
             let origin = processes::cgroup(holder.pid);
             let mut connection = Connection::new(

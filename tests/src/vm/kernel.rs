@@ -49,7 +49,8 @@ impl Kernel {
         self.tree().join(format!("boot/vmlinuz-{}", self.release()))
     }
 
-    /// Returns the files of one of the kernel's modules and of all that it needs. One that is built in has none.
+    /// Returns the files of one of the kernel's modules and of all that it needs. One that is
+    /// built in has none.
     pub(super) fn module_files(self, name: &str) -> Vec<PathBuf> {
         let steps = stdout_of(
             Command::new(tool("modprobe"))

@@ -16,7 +16,7 @@ pub enum Owner {
     Function(PciAddress),
     /// They belong to something else.
     Other,
-    /// Only the start of a name for RAM or a bus, as in a line that was cut short.
+    /// The line has only the start of a name for RAM or a bus, as if it was cut short.
     Garbled,
 }
 

@@ -11,7 +11,7 @@ use crate::machine::lines::fields::hex;
 use crate::machine::{Bar, Bridge, Device};
 use crate::pci::{Header, reg};
 
-// The kernel's flags in a line of `resource`.
+// These are the kernel's flags in a line of `resource`.
 pub(super) const MEMORY: u64 = 0x200;
 const PREFETCHABLE: u64 = 0x2000;
 pub(super) const WIDE: u64 = 0x10_0000;

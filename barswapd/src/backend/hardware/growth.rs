@@ -133,7 +133,7 @@ impl Hardware {
             .collect()
     }
 
-    /// Returns a shrunk die's control, unless the die can never be used and so is switched off anyway.
+    /// Returns a shrunk die's control, unless the die can never be used and so is off anyway.
     fn control_of(&self, engine: &Engine, die: DieIndex) -> Option<Control> {
         let layout = engine.layout();
         let functions = &layout.inventory().die(die).functions;

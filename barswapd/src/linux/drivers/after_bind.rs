@@ -1,4 +1,4 @@
-//! The owner's command for each die that has just got its driver, such as one that limits its power.
+//! The owner's command for each die that has just got its driver, such as a power limit.
 
 use std::fs::File;
 use std::io::{Read, Seek};

@@ -17,7 +17,7 @@ use nix::request_code_none;
 pub const DRIVER: &str = "vfio-pci";
 const IOMMU_MODULE: &str = "vfio_iommu_type1";
 
-// From linux/vfio.h.
+// These numbers are those of linux/vfio.h.
 const TYPE1V2_IOMMU: i32 = 3;
 nix::ioctl_write_int_bad!(set_iommu, request_code_none!(b';', 102));
 nix::ioctl_write_ptr_bad!(set_container, request_code_none!(b';', 104), i32);

@@ -29,8 +29,8 @@ pub trait Job {
         None
     }
 
-    /// Returns a descriptor that signals EPOLLPRI when the job may have emptied. A job that has none
-    /// must be polled.
+    /// Returns a descriptor that signals EPOLLPRI when the job may have emptied. A job that has
+    /// none must be polled.
     fn events(&self) -> Option<BorrowedFd<'_>>;
 
     /// Clears away an empty job.
