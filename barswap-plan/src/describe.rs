@@ -5,10 +5,11 @@ use std::ops::Range;
 
 use barswap_protocol::DieIndex;
 use barswap_protocol::text::{counted, printable};
+use itertools::Itertools;
 
 use crate::command::{self, CommandError, Launch, Ports};
 use crate::model::Memory;
-use crate::place::{self, Fitter, Placement};
+use crate::place::{self, Fitter, Placed, Placement};
 use crate::plan::{DiePlan, Instance, ModelSummary, Part, Plan};
 use crate::request::{FIRST_PORT, PORT_MACRO};
 use crate::rig::Rig;
@@ -30,9 +31,13 @@ pub(crate) fn plan(
     rig: &Rig,
     launch: &Launch,
     joint: &JointSettings,
-    mut fitter: Fitter,
-    placements: Vec<Placement>,
+    placed: Placed,
 ) -> Result<Plan, CommandError> {
+    let Placed {
+        mut fitter,
+        placements,
+        ..
+    } = placed;
     let model = fitter.model;
     let request = fitter.request;
     let file = model.path().map_or(Ok(NO_FILE.into()), std::path::absolute);
@@ -48,13 +53,13 @@ pub(crate) fn plan(
     }
     notes.extend(joint.notes.iter().cloned());
     let trained = model.trained_context;
-    if (1..fitter.context() / request.sequences).contains(&trained) {
+    if (1..fitter.settings.context / request.sequences).contains(&trained) {
         notes.push(format!(
             "The model was trained on {trained} tokens, and llama-server gives a sequence no more."
         ));
     }
     let is_cut = |placement: &Placement| placement.dies.len() > 1 || placement.fit.on_host > 0;
-    if model.shares_caches() && placements.iter().any(is_cut) {
+    if model.shape.shares_caches() && placements.iter().any(is_cut) {
         notes.push(
             "This model's later layers share an earlier one's cache, and llama.cpp may abort when \
              they are apart. A smaller --ctx or quantisation may keep it on one die."
@@ -69,23 +74,19 @@ pub(crate) fn plan(
 
     let mut instances = Vec::new();
     let mut rpc_ports = Ports::new();
-    let mut note = |text: &str| {
-        if !notes.iter().any(|note| note == text) {
-            notes.push(text.to_owned());
-        }
-    };
+    let mut remarks = Vec::new();
     let first_port = request.first_port.unwrap_or(FIRST_PORT);
     let needs_ports = request.instances > 1 || request.first_port.is_some();
     for (port, mut placement) in (first_port..).zip(placements) {
-        let (estimates, reason) = place::choose_split(rig, &mut fitter, &mut placement);
+        let (estimates, reason) = place::choose_split(&mut fitter, &mut placement);
         if let (SplitMode::Tensor, Some(need)) = (placement.fit.split, fitter.tensor_doubt) {
-            note(&format!("Warning: {need}. --server-help checks yours."));
+            remarks.push(format!("Warning: {need}. --server-help checks yours."));
         }
         let shared = placement.dies.iter().any(|die| rig.is_paged(*die));
         let rpc_servers = launch.rpc_servers(rig, &placement, &mut rpc_ports);
         let workers = launch.workers(rig, &rpc_servers)?;
         if !workers.is_empty() {
-            note(ON_OTHER_HOSTS);
+            remarks.push(ON_OTHER_HOSTS.to_owned());
         }
         let mut extra = request.extra_args.clone();
         if request.assigns_ports && needs_ports && !names_port {
@@ -98,7 +99,7 @@ pub(crate) fn plan(
         let mut env = BTreeMap::new();
         match command::peer_to_peer(rig, &own) {
             Ok(variables) => env = variables,
-            Err(reason) => note(reason),
+            Err(reason) => remarks.push(reason.to_owned()),
         }
         let engine = launch.engine(rig, &own, args.clone());
         let (argv, command) = if placement.obstacle.is_some() {
@@ -133,6 +134,9 @@ pub(crate) fn plan(
             workers,
         });
     }
+    // Several instances may give rise to the same remark.
+    notes.extend(remarks.into_iter().unique());
+    notes.extend(placed.notes);
     Ok(Plan {
         verdict: verdict(&instances),
         refusal: None,
@@ -151,7 +155,7 @@ pub(crate) fn plan(
             .clone(),
         instances,
         at_once: None,
-        remedies: Vec::new(),
+        remedies: placed.remedies,
         without_sharing: Vec::new(),
         set: 0,
         notes,

@@ -22,13 +22,13 @@ pub const TENSOR_SPLIT: Feature = Feature {
     sign: ("-sm", "tensor"),
     is_assumed: true,
 };
-/// It has no flag of its own, so the sign is one that came a day after it.
+/// This feature has no flag of its own, so its sign is a flag that came a day after it.
 pub const QUANTISED_TENSOR_SPLIT: Feature = Feature {
     need: "a tensor split with a quantised cache needs a newer build of llama.cpp, such as b9478",
     sign: ("--sse-ping-interval", ""),
     is_assumed: false,
 };
-/// Its first build is unknown, so the sign is a late flag of f5e6915.
+/// The first build with this feature is unknown, so its sign is a late flag of f5e6915.
 pub const LATE_TENSOR_SPLIT: Feature = Feature {
     need: "a tensor split of this architecture needs a newer build of llama.cpp than b9222",
     sign: ("--moe-cache-mib", ""),
@@ -36,7 +36,7 @@ pub const LATE_TENSOR_SPLIT: Feature = Feature {
 };
 
 impl Feature {
-    /// Whether the build that printed `help` has it, if that is known or can be assumed.
+    /// Returns whether the build that printed `help` has it, if that is known or can be assumed.
     pub fn is_in(self, help: Option<&str>) -> Option<bool> {
         let (flag, word) = self.sign;
         help.map(|help| entry(help, flag).is_some_and(|line| line.contains(word)))
@@ -44,8 +44,8 @@ impl Feature {
     }
 }
 
-/// Whether the output layer goes to a die only after every block has. Builds from before `--fit`
-/// count `-ngl` in that order, and later ones count the output layer first.
+/// Returns whether the output layer goes to a die only after every block has. Builds from before
+/// `--fit` count `-ngl` in that order, and later ones count the output layer first.
 pub fn offloads_output_last(help: Option<&str>) -> bool {
     help.is_some_and(|help| entry(help, "--fit").is_none())
 }

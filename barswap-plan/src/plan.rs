@@ -45,7 +45,7 @@ pub struct Plan {
 }
 
 impl Plan {
-    /// Whether every instance has a command.
+    /// Returns whether every instance has a command.
     pub fn has_commands(&self) -> bool {
         self.obstacle().is_none()
     }

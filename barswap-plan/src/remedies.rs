@@ -3,7 +3,7 @@
 
 use barswap_protocol::text::joined;
 
-use crate::place::last_true;
+use crate::place::{Placement, last_true};
 use crate::request::{DEFAULT_MARGIN, MAX_DIES, Request};
 use crate::settings::{CacheType, SplitMode};
 
@@ -18,6 +18,22 @@ pub(crate) enum Outcome {
     /// It works, with layers in host RAM.
     Overflows,
     OnDies,
+}
+
+impl Outcome {
+    /// Returns the outcome of the worst of these placements.
+    pub fn of(placements: &[Placement]) -> Self {
+        if placements
+            .iter()
+            .any(|placement| placement.obstacle.is_some())
+        {
+            Self::Fails
+        } else if placements.iter().any(|placement| placement.fit.on_host > 0) {
+            Self::Overflows
+        } else {
+            Self::OnDies
+        }
+    }
 }
 
 type Change<'a> = &'a dyn Fn(&mut Request);
@@ -106,12 +122,11 @@ impl<Attempt: FnMut(&Request) -> Outcome> Search<'_, Attempt> {
         let step = CONTEXT_STEP * base.sequences;
         let most = self.context / step;
         let mut largest = |least| {
-            let mut with = |steps: u64| {
-                let tokens = u32::try_from(steps).unwrap_or(most) * step;
-                self.working(base, least, &|request| request.context = Some(tokens))
+            let mut with = |steps: u32| {
+                self.working(base, least, &|request| request.context = Some(steps * step))
             };
             with(1)?;
-            let steps = last_true(1, most.into(), |steps| with(steps).is_some());
+            let steps = last_true(1, most, |steps| with(steps).is_some());
             with(steps)
         };
         let at_all = largest(Outcome::Overflows);
@@ -156,15 +171,12 @@ impl<Attempt: FnMut(&Request) -> Outcome> Search<'_, Attempt> {
             changed.max_dies = Some(count)
         });
         self.try_change("leaving the choice of dies to the planner", &choose_freely);
-        let mut with = |count: u64| {
-            let count = usize::try_from(count).unwrap_or(usize::MAX);
+        let mut with = |count| {
             self.working(request, Outcome::Overflows, &|request| {
                 request.instances = count
             })
         };
-        let count = last_true(0, request.instances as u64 - 1, |count| {
-            with(count).is_some()
-        });
+        let count = last_true(0, request.instances - 1, |count| with(count).is_some());
         let fewer = if count > 0 { with(count) } else { None };
         self.offer(fewer, "fewer instances");
     }
@@ -183,7 +195,7 @@ impl<Attempt: FnMut(&Request) -> Outcome> Search<'_, Attempt> {
         change: impl Fn(&mut Request, T),
     ) {
         let request = self.request;
-        let mut with = |value| self.working(request, Outcome::Overflows, &|r| change(r, value));
+        let mut with = |value| self.working(request, Outcome::Overflows, &|own| change(own, value));
         // The last usually fails, which settles it. But a model may refuse just that value.
         let mut last_two = values.iter().rev().take(2);
         if last_two.all(|&value| with(value).is_none()) {
@@ -227,12 +239,10 @@ impl<Attempt: FnMut(&Request) -> Outcome> Search<'_, Attempt> {
             return;
         };
         let mut needed = Vec::new();
-        let mut rest = all;
-        while let [change, later @ ..] = rest {
-            if !works(&[&needed[..], later].concat()) {
-                needed.push(*change);
+        for (position, &change) in all.iter().enumerate() {
+            if !works(&[&needed[..], &all[position + 1..]].concat()) {
+                needed.push(change);
             }
-            rest = later;
         }
         let base = with(&needed);
         match self.working(&base, Outcome::Overflows, &|_| {}) {

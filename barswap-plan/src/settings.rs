@@ -1,10 +1,10 @@
 //! The llama.cpp settings that decide how much memory a model takes.
 
-use std::fmt;
 use std::str::FromStr;
 
 use barswap_protocol::text::joined;
 use serde::{Deserialize, Serialize};
+use strum::{Display, IntoStaticStr, VariantArray};
 
 /// The llama-server flags that decide how much memory a model takes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
@@ -47,8 +47,9 @@ impl Settings {
 }
 
 /// `-sm`: how a model is split between dies.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Display, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
+#[strum(serialize_all = "lowercase")]
 pub enum SplitMode {
     /// Each die has a run of whole layers.
     Layer,
@@ -56,22 +57,28 @@ pub enum SplitMode {
     Tensor,
 }
 
-impl fmt::Display for SplitMode {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self {
-            Self::Layer => f.write_str("layer"),
-            Self::Tensor => f.write_str("tensor"),
-        }
-    }
-}
-
-/// The type of the numbers in a KV cache. Each has the value by which ggml numbers that type.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+/// The type of the numbers in a KV cache, from the largest to the smallest. Each has the value by
+/// which ggml numbers that type.
+#[derive(
+    Clone,
+    Copy,
+    Debug,
+    Default,
+    PartialEq,
+    Eq,
+    Display,
+    IntoStaticStr,
+    VariantArray,
+    Serialize,
+    Deserialize,
+)]
 #[serde(into = "&str", try_from = "String")]
+#[strum(serialize_all = "lowercase")]
 pub enum CacheType {
     /// 32-bit floats.
     F32 = 0,
     /// 16-bit floats, which are llama.cpp's default.
+    #[default]
     F16 = 1,
     /// 16-bit floats with the range of 32-bit ones.
     Bf16 = 30,
@@ -86,41 +93,14 @@ pub enum CacheType {
     /// 4 bits a number, with a scale for each block.
     Q4_0 = 2,
     /// 4 bits a number, on a scale that is not linear.
+    #[strum(serialize = "iq4_nl")]
     Iq4Nl = 20,
 }
 
 impl CacheType {
-    /// Every type, from the largest to the smallest.
-    pub const ALL: [Self; 9] = {
-        use CacheType::*;
-        [F32, F16, Bf16, Q8_0, Q5_1, Q5_0, Q4_1, Q4_0, Iq4Nl]
-    };
-
-    /// Whether it stores blocks of small integers rather than floats.
+    /// Returns whether it stores blocks of small integers rather than floats.
     pub fn is_quantised(self) -> bool {
         !matches!(self, Self::F32 | Self::F16 | Self::Bf16)
-    }
-}
-
-impl From<CacheType> for &str {
-    fn from(kind: CacheType) -> Self {
-        match kind {
-            CacheType::F32 => "f32",
-            CacheType::F16 => "f16",
-            CacheType::Bf16 => "bf16",
-            CacheType::Q8_0 => "q8_0",
-            CacheType::Q5_1 => "q5_1",
-            CacheType::Q5_0 => "q5_0",
-            CacheType::Q4_1 => "q4_1",
-            CacheType::Q4_0 => "q4_0",
-            CacheType::Iq4Nl => "iq4_nl",
-        }
-    }
-}
-
-impl fmt::Display for CacheType {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str((*self).into())
     }
 }
 
@@ -128,10 +108,9 @@ impl FromStr for CacheType {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
-        let known = Self::ALL
-            .into_iter()
-            .find(|&kind| text.eq_ignore_ascii_case(kind.into()));
-        known.ok_or_else(|| format!("{text:?} is none of {}", joined(Self::ALL, ", ")))
+        let mut all = Self::VARIANTS.iter().copied();
+        let known = all.find(|&kind| text.eq_ignore_ascii_case(kind.into()));
+        known.ok_or_else(|| format!("{text:?} is none of {}", joined(Self::VARIANTS, ", ")))
     }
 }
 

@@ -38,7 +38,7 @@ fn flag<'a>(instance: &'a Instance, name: &str) -> Option<&'a str> {
     Some(&instance.args[instance.args.iter().position(|arg| arg == name)? + 1])
 }
 
-/// The number after the flag that a remedy with these words begins with.
+/// Returns the number after the flag that a remedy with these words begins with.
 fn remedy(remedies: &[String], flag: &str, words: &str) -> u32 {
     let rest = remedies
         .iter()

@@ -7,6 +7,8 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use barswap_protocol::DieIndex;
 use barswap_protocol::text::{joined, printable};
+use itertools::Itertools;
+use smart_default::SmartDefault;
 
 pub use self::rpc::{FIRST_RPC_PORT, LentServer};
 pub(crate) use self::rpc::{Ports, client_environment};
@@ -43,9 +45,10 @@ pub enum CommandError {
 }
 
 /// How the machine's programs are called.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, SmartDefault)]
 pub struct Launch {
     /// The name or path of llama-server.
+    #[default = "llama-server"]
     pub server: String,
     /// The daemon's socket, if it is not the default.
     pub socket: Option<String>,
@@ -54,6 +57,7 @@ pub struct Launch {
     /// What llama-server's `--help` printed, which tells its flags and what it can do.
     pub server_help: Option<String>,
     /// The name or path of llama.cpp's RPC server.
+    #[default = "ggml-rpc-server"]
     pub rpc_server: String,
     /// Whether the dies are the simulator's, for which an RPC server offers its CPU.
     pub is_simulated: bool,
@@ -62,28 +66,15 @@ pub struct Launch {
 }
 
 /// What llama.cpp calls the dies.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub enum Devices {
     /// They are named after the default backend for their maker, as in CUDA0 and CUDA1.
+    #[default]
     Usual,
     /// They are numbered after this prefix, as in Vulkan0.
     Prefixed(String),
     /// They are not named, so llama-server runs on whatever it finds, be that only the CPU.
     Unnamed,
-}
-
-impl Default for Launch {
-    fn default() -> Self {
-        Self {
-            server: "llama-server".to_owned(),
-            socket: None,
-            devices: Devices::Usual,
-            server_help: None,
-            rpc_server: "ggml-rpc-server".to_owned(),
-            is_simulated: false,
-            settings: Vec::new(),
-        }
-    }
 }
 
 impl Launch {
@@ -194,7 +185,7 @@ pub(crate) fn peer_to_peer(
     rig: &Rig,
     dies: &[DieIndex],
 ) -> Result<BTreeMap<String, String>, &'static str> {
-    let hops = || dies.iter().copied().zip(dies.iter().copied().skip(1));
+    let hops = || dies.iter().copied().tuple_windows();
     let is_pair = |&(a, b): &(DieIndex, DieIndex)| rig.die(a).card == rig.die(b).card;
     let redirects: Vec<_> = hops()
         .filter(is_pair)

@@ -1,10 +1,11 @@
 //! The commands of a model that has dies on other hosts, which llama.cpp reaches by RPC.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 use std::net::{Ipv4Addr, SocketAddrV4};
 
 use barswap_protocol::DieIndex;
 use barswap_protocol::text::joined;
+use itertools::Itertools;
 
 use super::{CommandError, Devices, Launch, peer_to_peer, shell_line};
 use crate::invocation::{Invocation, owned};
@@ -106,31 +107,30 @@ impl Launch {
         rig: &Rig,
         servers: &[RpcServer],
     ) -> Result<Vec<Worker>, CommandError> {
-        let mut hosts: BTreeMap<_, BTreeMap<_, _>> = BTreeMap::new();
-        for server in servers {
-            for die in server.dies.iter().filter_map(|&die| rig.within_host(die)) {
-                hosts
-                    .entry(server.host)
-                    .or_default()
-                    .insert(die, &server.address);
+        let mut workers = Vec::new();
+        // The servers are in the order of the layers, which keeps each host's together.
+        for on_host in servers.chunk_by(|a, b| a.host == b.host) {
+            let mut addresses = BTreeMap::new();
+            for server in on_host {
+                let dies = server.dies.iter().filter_map(|&die| rig.within_host(die));
+                addresses.extend(dies.map(|die| (die, &server.address)));
             }
-        }
-        let worker = |(host, dies): (usize, BTreeMap<DieIndex, &String>)| {
-            let first = dies.values().next().map_or("", |address| address.as_str());
-            let mut argv = owned(&["barswap", "serve", "--worker"]);
-            argv.extend(owned(&[
-                "--die",
-                &joined(dies.keys(), ","),
-                "--listen",
-                first,
-            ]));
-            Ok(Worker {
-                host,
-                command: shell_line(&BTreeMap::new(), &argv)?,
+            // A remote has no die that the rig can number, and its server runs already.
+            let Some(first) = addresses.values().next() else {
+                continue;
+            };
+            let dies = joined(addresses.keys(), ",");
+            let argv = owned(&[
+                "barswap", "serve", "--worker", "--die", &dies, "--listen", first,
+            ]);
+            let command = shell_line(&BTreeMap::new(), &argv)?;
+            workers.push(Worker {
+                host: on_host[0].host,
                 argv,
-            })
-        };
-        hosts.into_iter().map(worker).collect()
+                command,
+            });
+        }
+        Ok(workers)
     }
 
     /// Returns the `barswap serve` command for exactly this placement, with `extra` as the flags
@@ -144,7 +144,6 @@ impl Launch {
         servers: &[RpcServer],
         extra: &[String],
     ) -> Vec<String> {
-        let dies = BTreeSet::from_iter(placement.own_dies(rig));
         let settings = &placement.fit.settings;
         let exact = Request {
             context: Some(settings.context),
@@ -153,7 +152,7 @@ impl Launch {
             n_cpu_moe: settings.n_cpu_moe,
             instances: 1,
             cards: Vec::new(),
-            dies: dies.into_iter().collect(),
+            dies: placement.own_dies(rig).into_iter().sorted().collect(),
             ..request.clone()
         };
         let mut words = owned(&["barswap", "serve"]);

@@ -39,7 +39,6 @@ pub(super) fn costs(rig: &Rig, workload: &Workload, prompt: u32) -> Costs {
         token: token.time(),
         prompt: prompt_time,
         swap: token.swap,
-        exposed_swap: token.swap,
         hops: token.hops.len(),
         hop: total(&token.hops),
         token_traffic: traffic as f64,

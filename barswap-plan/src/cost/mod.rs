@@ -65,7 +65,6 @@ struct Costs {
     hops: usize,
     hop: f64,
     swap: f64,
-    exposed_swap: f64,
     token_traffic: f64,
 }
 
@@ -106,7 +105,7 @@ pub fn estimate_for_prompt(
         hop_s: costs.hop,
         swaps: workload.swaps_per_pass,
         swap_s: costs.swap,
-        exposed_swap_s: costs.exposed_swap,
+        exposed_swap_s: costs.swap,
         link_bytes_per_s: costs.token_traffic * decode_tokens_per_s,
         obstacle,
         is_guess: !guesses.is_empty(),
@@ -121,7 +120,7 @@ fn load_time(rig: &Rig, stage: &Stage) -> f64 {
     let rate = stage
         .die
         .map_or(disk, |die| rig.client_route(die).bandwidth.min(disk));
-    stage.weights as f64 / rate
+    stage.work.weights as f64 / rate
 }
 
 /// Returns the seconds of swapping that it takes to visit every die once.

@@ -2,6 +2,7 @@
 //! block.
 
 use barswap_protocol::DieIndex;
+use itertools::Itertools;
 
 use super::{Costs, Stage, Workload, swap_time};
 use crate::rig::{Rig, Route};
@@ -27,12 +28,8 @@ struct Ring(Vec<Route>);
 
 impl Ring {
     fn of(rig: &Rig, dies: &[DieIndex]) -> Self {
-        let next = dies.iter().cycle().skip(1);
-        let edges: Vec<_> = dies
-            .iter()
-            .zip(next)
-            .map(|(&a, &b)| (a, rig.route(a, b)))
-            .collect();
+        let pairs = dies.iter().copied().circular_tuple_windows();
+        let edges: Vec<_> = pairs.map(|(a, b)| (a, rig.route(a, b))).collect();
         // All dies send at once, so those behind one root port divide it between them.
         let contended = |&(die, mut route): &(DieIndex, Route)| {
             if !route.is_peer() {
@@ -102,7 +99,6 @@ pub(super) fn costs(rig: &Rig, workload: &Workload, prompt: u32) -> Costs {
             .map(|(tokens, count)| f64::from(count) * pass(tokens))
             .sum(),
         swap,
-        exposed_swap: swap,
         hops: 0,
         hop: 0.0,
         token_traffic: all_reduces * ring.steps() * ring.share(workload.activation_bytes(1)) as f64,

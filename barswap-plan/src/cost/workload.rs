@@ -4,7 +4,9 @@ use std::ops::RangeInclusive;
 
 use barswap_core::rig::Rate;
 use barswap_protocol::DieIndex;
+use itertools::Itertools;
 
+use crate::model::Work;
 use crate::rig::Rig;
 
 pub(super) const HOST_DECODE: Rate = Rate(20e9);
@@ -43,26 +45,18 @@ pub struct Stage {
     pub die: Option<DieIndex>,
     /// The number of its blocks.
     pub blocks: usize,
-    /// The bytes that are loaded.
-    pub weights: u64,
-    /// The bytes of weights that one token reads.
-    pub read_bytes: u64,
-    /// The parameters that one token is multiplied by.
-    pub parameters: u64,
-    /// The bytes of cache that one token reads.
-    pub cache_bytes: u64,
+    /// Its weights, and what one token costs in them.
+    pub work: Work,
 }
 
 impl Workload {
     /// Returns each die once, in the order of their first stages.
     pub(super) fn dies(&self) -> Vec<DieIndex> {
-        let mut dies = Vec::new();
-        for die in self.stages.iter().filter_map(|stage| stage.die) {
-            if !dies.contains(&die) {
-                dies.push(die);
-            }
-        }
-        dies
+        self.stages
+            .iter()
+            .filter_map(|stage| stage.die)
+            .unique()
+            .collect()
     }
 
     /// Returns the stages, except for a host stage that only holds the token embeddings.
@@ -78,10 +72,10 @@ impl Workload {
 
     /// Returns whether the model is of the kind that the GPU table is fitted to.
     pub(super) fn is_like_fitted(&self) -> bool {
-        let total = |amount: fn(&Stage) -> u64| -> f64 {
-            self.working().map(|stage| amount(stage) as f64).sum()
+        let total = |amount: fn(Work) -> u64| -> f64 {
+            self.working().map(|stage| amount(stage.work) as f64).sum()
         };
-        let bits = 8.0 * total(|stage| stage.read_bytes) / total(|stage| stage.parameters);
+        let bits = 8.0 * total(|work| work.read_bytes) / total(|work| work.parameters);
         !self.is_moe && FITTED_BITS.contains(&bits)
     }
 
@@ -106,18 +100,25 @@ impl Workload {
     pub(super) fn spread(&self) -> Vec<Stage> {
         let dies = self.dies();
         let on_dies = || self.stages.iter().filter(|stage| stage.die.is_some());
-        let share = |amount: fn(&Stage) -> u64| {
-            on_dies().map(amount).fold(0, u64::saturating_add) / dies.len() as u64
+        let share = |amount: fn(Work) -> u64| {
+            let total = on_dies()
+                .map(|stage| amount(stage.work))
+                .fold(0, u64::saturating_add);
+            total / dies.len().max(1) as u64
+        };
+        let blocks = on_dies()
+            .map(|stage| stage.blocks)
+            .fold(0, usize::saturating_add);
+        let work = Work {
+            weights: share(|work| work.weights),
+            read_bytes: share(|work| work.read_bytes),
+            parameters: share(|work| work.parameters),
+            cache_bytes: share(|work| work.cache_bytes),
         };
         let parts = dies.iter().map(|&die| Stage {
             die: Some(die),
-            blocks: on_dies()
-                .map(|stage| stage.blocks)
-                .fold(0, usize::saturating_add),
-            weights: share(|stage| stage.weights),
-            read_bytes: share(|stage| stage.read_bytes),
-            parameters: share(|stage| stage.parameters),
-            cache_bytes: share(|stage| stage.cache_bytes),
+            blocks,
+            work,
         });
         self.stages
             .iter()
@@ -130,18 +131,15 @@ impl Workload {
     /// Returns the seconds that a stage takes over a batch: to read its weights, or to multiply by
     /// them.
     pub(super) fn compute_time(&self, rig: &Rig, stage: &Stage, tokens: u32) -> f64 {
-        let read = if self.is_moe {
-            stage
-                .read_bytes
-                .saturating_mul(tokens.into())
-                .min(stage.weights)
-        } else {
-            stage.read_bytes
-        };
-        let read = read.max(stage.read_bytes).saturating_add(stage.cache_bytes);
+        let mut read = stage.work.read_bytes;
+        if self.is_moe {
+            // Each token of the batch may choose other experts.
+            read = read.max(read.saturating_mul(tokens.into()).min(stage.work.weights));
+        }
+        let read = read.saturating_add(stage.work.cache_bytes);
         // A single token's arithmetic is already in the decode bandwidth.
         let flops = if tokens > 1 {
-            2.0 * stage.parameters as f64 * f64::from(tokens)
+            2.0 * stage.work.parameters as f64 * f64::from(tokens)
         } else {
             0.0
         };
@@ -167,6 +165,6 @@ impl Workload {
 
 impl Stage {
     pub(super) fn has_work(&self) -> bool {
-        self.blocks > 0 || self.parameters > 0
+        self.blocks > 0 || self.work.parameters > 0
     }
 }

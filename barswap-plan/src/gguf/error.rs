@@ -23,6 +23,8 @@ pub enum GgufError {
 /// What is wrong with one file.
 #[derive(Debug, thiserror::Error)]
 pub enum Problem {
+    #[error(transparent)]
+    Io(#[from] io::Error),
     #[error("this is {what}, not a GGUF model; {remedy}")]
     OtherFormat {
         what: &'static str,
@@ -40,14 +42,6 @@ pub enum Problem {
         Size(*missing)
     )]
     TruncatedData { length: u64, missing: u64 },
-    #[error(
-        "the header is damaged: {what} is {found}, past the limit of {limit}; download it again"
-    )]
-    Absurd {
-        what: &'static str,
-        found: u64,
-        limit: u64,
-    },
     #[error("the header is damaged: {0}; download it again")]
     Damaged(String),
     #[error(
@@ -64,21 +58,13 @@ pub enum Problem {
     MismatchedParts(String),
 }
 
-/// A failure to read, before the file's path has been attached to it.
-#[derive(Debug, thiserror::Error)]
-pub(super) enum ReadError {
-    #[error(transparent)]
-    Io(#[from] io::Error),
-    #[error(transparent)]
-    Invalid(#[from] Problem),
-}
-
-impl ReadError {
-    pub fn at(self, path: impl Into<PathBuf>) -> GgufError {
+impl Problem {
+    /// Returns the error for the file that has this problem.
+    pub(super) fn at(self, path: impl Into<PathBuf>) -> GgufError {
         let path = path.into();
         match self {
             Self::Io(source) => GgufError::Unreadable { path, source },
-            Self::Invalid(problem) => GgufError::Invalid { path, problem },
+            problem => GgufError::Invalid { path, problem },
         }
     }
 }

@@ -6,7 +6,6 @@ use std::io::{BufReader, Read, Seek};
 use barswap_protocol::size::{KIB, MIB};
 use barswap_protocol::text::printable;
 
-use super::error::ReadError;
 use super::{Encoding, Header, MAX_BLOCKS, MAX_DATA_BYTES, Problem, Tensor, Value, foreign};
 
 pub const MAX_TENSORS: u64 = 1 << 16;
@@ -22,7 +21,7 @@ const STRING: u32 = 8;
 const ARRAY: u32 = 9;
 
 /// Parses the header of a file of `length` bytes, and checks that its tensors are all there.
-pub fn parse(file: impl Read + Seek, length: u64) -> Result<Header, ReadError> {
+pub fn parse(file: impl Read + Seek, length: u64) -> Result<Header, Problem> {
     let mut input = Input {
         file: BufReader::with_capacity(1 << 16, file),
         position: 0,
@@ -40,7 +39,7 @@ pub fn parse(file: impl Read + Seek, length: u64) -> Result<Header, ReadError> {
         let key = input.text("the length of a key", MAX_NAME_BYTES)?;
         let value = input.value()?;
         if header.metadata.contains_key(&key) {
-            return Err(damaged(format!("the key {key:?} appears twice")));
+            return Err(Problem::Damaged(format!("the key {key:?} appears twice")));
         }
         header.metadata.insert(key, value);
     }
@@ -48,7 +47,7 @@ pub fn parse(file: impl Read + Seek, length: u64) -> Result<Header, ReadError> {
         .number("general.alignment")
         .unwrap_or(DEFAULT_ALIGNMENT);
     if !alignment.is_power_of_two() || alignment > MAX_DATA_BYTES {
-        return Err(damaged(format!("the alignment is {alignment}")));
+        return Err(Problem::Damaged(format!("the alignment is {alignment}")));
     }
 
     let mut data_bytes: u64 = 0;
@@ -57,7 +56,10 @@ pub fn parse(file: impl Read + Seek, length: u64) -> Result<Header, ReadError> {
         // llama.cpp too insists that the tensors follow one another.
         let start = data_bytes.next_multiple_of(alignment);
         if input.u64()? != start {
-            return Err(damaged(format!("tensor {} is out of place", tensor.name)));
+            return Err(Problem::Damaged(format!(
+                "tensor {} is out of place",
+                tensor.name
+            )));
         }
         let end = start.saturating_add(tensor.bytes);
         data_bytes = at_most("the size of the tensors", end, MAX_DATA_BYTES)?;
@@ -68,22 +70,18 @@ pub fn parse(file: impl Read + Seek, length: u64) -> Result<Header, ReadError> {
         return Err(Problem::TruncatedData {
             length,
             missing: needed - length,
-        }
-        .into());
+        });
     }
     Ok(header)
 }
 
 pub fn at_most(what: &'static str, found: u64, limit: u64) -> Result<u64, Problem> {
     if found > limit {
-        Err(Problem::Absurd { what, found, limit })
-    } else {
-        Ok(found)
+        return Err(Problem::Damaged(format!(
+            "{what} is {found}, past the limit of {limit}"
+        )));
     }
-}
-
-fn damaged(how: String) -> ReadError {
-    Problem::Damaged(how).into()
+    Ok(found)
 }
 
 /// A type of value with a fixed size.
@@ -95,7 +93,7 @@ enum Scalar {
 }
 
 impl Scalar {
-    fn numbered(number: u32) -> Result<Self, ReadError> {
+    fn numbered(number: u32) -> Result<Self, Problem> {
         Ok(match number {
             0 | 7 => Self::Unsigned(1),
             1 => Self::Signed(1),
@@ -107,7 +105,11 @@ impl Scalar {
             10 => Self::Unsigned(8),
             11 => Self::Signed(8),
             12 => Self::Float(8),
-            _ => return Err(damaged(format!("a value has the unknown type {number}"))),
+            _ => {
+                return Err(Problem::Damaged(format!(
+                    "a value has the unknown type {number}"
+                )));
+            }
         })
     }
 
@@ -124,24 +126,24 @@ struct Input<R> {
 }
 
 impl<R: Read + Seek> Input<R> {
-    fn preamble(&mut self) -> Result<(), ReadError> {
+    fn preamble(&mut self) -> Result<(), Problem> {
         let mut start = Vec::new();
         (&mut self.file)
             .take(foreign::SAMPLE_BYTES)
             .read_to_end(&mut start)?;
         if !start.starts_with(b"GGUF") {
-            return Err(foreign::identify(&start).into());
+            return Err(foreign::identify(&start));
         }
         self.file.rewind()?;
         self.skip(4)?;
         match self.u32()? {
             2 | 3 => Ok(()),
-            version if (1..=3).contains(&version.swap_bytes()) => Err(Problem::BigEndian.into()),
-            version => Err(Problem::Version(version).into()),
+            version if (1..=3).contains(&version.swap_bytes()) => Err(Problem::BigEndian),
+            version => Err(Problem::Version(version)),
         }
     }
 
-    fn value(&mut self) -> Result<Value, ReadError> {
+    fn value(&mut self) -> Result<Value, Problem> {
         match self.u32()? {
             STRING => {
                 let length = self.u64()?;
@@ -157,7 +159,7 @@ impl<R: Read + Seek> Input<R> {
         }
     }
 
-    fn array(&mut self) -> Result<Value, ReadError> {
+    fn array(&mut self) -> Result<Value, Problem> {
         let kind = self.u32()?;
         let length = self.count("the length of a list", MAX_HEADER_BYTES / 8)?;
         if kind == STRING {
@@ -182,10 +184,8 @@ impl<R: Read + Seek> Input<R> {
     }
 
     /// Reads a number, and returns `None` if it is a float or negative.
-    fn scalar(&mut self, kind: Scalar) -> Result<Option<u64>, ReadError> {
-        let mut bytes = [0; 8];
-        self.fill(&mut bytes[..kind.bytes().into()])?;
-        let number = u64::from_le_bytes(bytes);
+    fn scalar(&mut self, kind: Scalar) -> Result<Option<u64>, Problem> {
+        let number = self.unsigned(kind.bytes())?;
         Ok(match kind {
             Scalar::Unsigned(_) => Some(number),
             Scalar::Signed(bytes) => (number >> (8 * bytes - 1) == 0).then_some(number),
@@ -193,7 +193,7 @@ impl<R: Read + Seek> Input<R> {
         })
     }
 
-    fn tensor(&mut self) -> Result<Tensor, ReadError> {
+    fn tensor(&mut self) -> Result<Tensor, Problem> {
         let name = self.text("the length of a tensor's name", MAX_TENSOR_NAME_BYTES)?;
         let mut dimensions = [1; 4];
         let rank = at_most("the rank of a tensor", self.u32()?.into(), 4)?;
@@ -211,11 +211,10 @@ impl<R: Read + Seek> Input<R> {
             return Err(Problem::UnknownType {
                 tensor: name,
                 number,
-            }
-            .into());
+            });
         };
         if !dimensions[0].is_multiple_of(encoding.block_elements) {
-            return Err(damaged(format!(
+            return Err(Problem::Damaged(format!(
                 "the rows of tensor {name} are not whole blocks"
             )));
         }
@@ -228,40 +227,40 @@ impl<R: Read + Seek> Input<R> {
         })
     }
 
-    fn text(&mut self, what: &'static str, limit: u64) -> Result<String, ReadError> {
+    fn text(&mut self, what: &'static str, limit: u64) -> Result<String, Problem> {
         let length = self.count(what, limit)?;
         self.characters(length)
     }
 
-    fn characters(&mut self, length: u64) -> Result<String, ReadError> {
+    fn characters(&mut self, length: u64) -> Result<String, Problem> {
         self.advance(length)?;
         let mut bytes = Vec::new();
         (&mut self.file).take(length).read_to_end(&mut bytes)?;
         Ok(printable(&String::from_utf8_lossy(&bytes)))
     }
 
-    fn count(&mut self, what: &'static str, limit: u64) -> Result<u64, ReadError> {
-        Ok(at_most(what, self.u64()?, limit)?)
+    fn count(&mut self, what: &'static str, limit: u64) -> Result<u64, Problem> {
+        at_most(what, self.u64()?, limit)
     }
 
-    fn u32(&mut self) -> Result<u32, ReadError> {
-        let mut bytes = [0; 4];
-        self.fill(&mut bytes)?;
-        Ok(u32::from_le_bytes(bytes))
+    fn u32(&mut self) -> Result<u32, Problem> {
+        let number = self.unsigned(4)?;
+        Ok(u32::try_from(number).expect("four bytes fit in a u32"))
     }
 
-    fn u64(&mut self) -> Result<u64, ReadError> {
+    fn u64(&mut self) -> Result<u64, Problem> {
+        self.unsigned(8)
+    }
+
+    /// Reads a little-endian number of up to eight bytes.
+    fn unsigned(&mut self, length: u8) -> Result<u64, Problem> {
+        self.advance(length.into())?;
         let mut bytes = [0; 8];
-        self.fill(&mut bytes)?;
+        self.file.read_exact(&mut bytes[..length.into()])?;
         Ok(u64::from_le_bytes(bytes))
     }
 
-    fn fill(&mut self, bytes: &mut [u8]) -> Result<(), ReadError> {
-        self.advance(bytes.len() as u64)?;
-        Ok(self.file.read_exact(bytes)?)
-    }
-
-    fn skip(&mut self, bytes: u64) -> Result<(), ReadError> {
+    fn skip(&mut self, bytes: u64) -> Result<(), Problem> {
         self.advance(bytes)?;
         Ok(self.file.seek_relative(bytes.cast_signed())?)
     }

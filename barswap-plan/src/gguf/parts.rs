@@ -1,25 +1,22 @@
 //! Opens a model's file, or all the parts of a split one: NAME-00001-of-00003.gguf and so on.
 
-use std::collections::HashSet;
 use std::ffi::OsStr;
 use std::fs::{self, File};
 use std::io::ErrorKind;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
-use super::error::ReadError;
+use itertools::Itertools;
+
 use super::parse::{MAX_TENSORS, at_most, parse};
-use super::{GgufError, Header, MAX_DATA_BYTES, Problem, Tensor};
+use super::{GgufError, Header, MAX_DATA_BYTES, Problem};
 
 const MAX_PARTS: u64 = u16::MAX as u64;
 
 /// Returns the file to give llama.cpp, and its header with the tensors of every part.
 pub fn read(path: &Path) -> Result<(PathBuf, Header), GgufError> {
-    let invalid = |problem| GgufError::Invalid {
-        path: path.to_owned(),
-        problem,
-    };
-    let given = read_file(path).map_err(|error| error.at(path))?;
+    let invalid = |problem: Problem| problem.at(path);
+    let given = read_file(path).map_err(invalid)?;
     let (part, parts) = numbering(&given);
     if parts <= 1 {
         check_tensors(&given).map_err(invalid)?;
@@ -78,19 +75,16 @@ fn read_part(path: PathBuf, part: u64, parts: u64) -> Result<Header, GgufError> 
         Ok(header) => {
             let (part, parts) = numbering(&header);
             let how = format!("this one says that it is part {part} of {parts}");
-            Err(GgufError::Invalid {
-                path,
-                problem: Problem::MismatchedParts(how),
-            })
+            Err(Problem::MismatchedParts(how).at(path))
         }
-        Err(ReadError::Io(error)) if error.kind() == ErrorKind::NotFound => {
+        Err(Problem::Io(error)) if error.kind() == ErrorKind::NotFound => {
             Err(GgufError::MissingPart { path, part, parts })
         }
         Err(error) => Err(error.at(path)),
     }
 }
 
-fn read_file(path: &Path) -> Result<Header, ReadError> {
+fn read_file(path: &Path) -> Result<Header, Problem> {
     // The type is checked first, since opening a pipe would wait for a writer.
     let metadata = fs::metadata(path)?;
     let (what, remedy) = if metadata.is_file() {
@@ -103,18 +97,16 @@ fn read_file(path: &Path) -> Result<Header, ReadError> {
     } else {
         ("a pipe or a device", "name a file on disk")
     };
-    Err(Problem::OtherFormat { what, remedy }.into())
+    Err(Problem::OtherFormat { what, remedy })
 }
 
 fn check_tensors(header: &Header) -> Result<(), Problem> {
     let sizes = header.tensors.iter().map(|tensor| tensor.bytes);
     let bytes = sizes.fold(0, u64::saturating_add);
     at_most("the size of the tensors", bytes, MAX_DATA_BYTES)?;
-    let mut names = HashSet::new();
-    for Tensor { name, .. } in &header.tensors {
-        if !names.insert(name) {
-            return Err(Problem::Damaged(format!("tensor {name} appears twice")));
-        }
+    let names = header.tensors.iter().map(|tensor| &tensor.name);
+    match names.duplicates().next() {
+        Some(name) => Err(Problem::Damaged(format!("tensor {name} appears twice"))),
+        None => Ok(()),
     }
-    Ok(())
 }

@@ -216,5 +216,5 @@ impl Server {
 fn timeout(plans: &[Plan]) -> u64 {
     let loads: f64 = plans.iter().map(Plan::load_s).sum();
     std::time::Duration::try_from_secs_f64(DEFAULT_TIMEOUT + loads)
-        .map_or(u64::MAX, |t| t.as_secs())
+        .map_or(u64::MAX, |time| time.as_secs())
 }

@@ -17,7 +17,7 @@ pub struct Architecture {
     pub default_window: u64,
     pub rope: Rope,
     pub routing: Routing,
-    /// The query's matrix also makes a gate for attention's result.
+    /// The gate for attention's result, if the query's matrix also makes one.
     pub gate: Option<Gate>,
     /// The blocks after these read an earlier block's cache.
     pub cached_blocks: Option<usize>,
@@ -43,7 +43,7 @@ pub enum Wiring {
     Parallel,
     /// A block has one or the other.
     Single,
-    /// Gemma 3n's AltUp: four streams, of which one goes through the block.
+    /// Four streams run side by side, and one goes through the block, as in Gemma 3n's AltUp.
     Alternating,
 }
 
@@ -81,30 +81,20 @@ pub enum Gate {
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
-struct Table {
-    no_tensor_split: Vec<String>,
-    late_tensor_split: Vec<String>,
-    known: BTreeMap<String, Architecture>,
+pub struct Table {
+    /// The architectures that no known build can split by tensors.
+    pub no_tensor_split: Vec<String>,
+    /// The architectures that only builds after b9222 can split by tensors.
+    pub late_tensor_split: Vec<String>,
+    pub known: BTreeMap<String, Architecture>,
 }
 
-static TABLE: LazyLock<Table> = LazyLock::new(|| {
+pub static TABLE: LazyLock<Table> = LazyLock::new(|| {
     toml::from_str(include_str!("../../data/architectures.toml"))
         .expect("the built-in architecture table is valid")
 });
 
-pub fn known(name: &str) -> Option<Architecture> {
-    TABLE.known.get(name).copied()
-}
-
 /// Returns the architectures whose figures were checked against llama.cpp, in alphabetical order.
 pub fn known_architectures() -> impl Iterator<Item = &'static str> {
     TABLE.known.keys().map(String::as_str)
-}
-
-pub fn has_late_tensor_split(name: &str) -> bool {
-    TABLE.late_tensor_split.iter().any(|late| late == name)
-}
-
-pub fn refuses_tensor_split(name: &str) -> bool {
-    TABLE.no_tensor_split.iter().any(|refused| refused == name)
 }

@@ -2,23 +2,18 @@
 
 use std::ops::Range;
 
-const ALIGNMENT: u64 = 32;
+use smart_default::SmartDefault;
 
-#[derive(Debug)]
+const ALIGNMENT: u64 = 32;
+const EVERYTHING: Range<u64> = 0..u64::MAX;
+
+#[derive(Debug, SmartDefault)]
 pub struct Arena {
     /// The free ranges, in the order of their starts. One of them has no end.
+    #[default(Vec::from([EVERYTHING]))]
     holes: Vec<Range<u64>>,
-    peak: u64,
-}
-
-impl Default for Arena {
-    fn default() -> Self {
-        let everything = 0..u64::MAX;
-        Self {
-            holes: vec![everything],
-            peak: 0,
-        }
-    }
+    /// The size that the buffer must have had so far.
+    pub peak: u64,
 }
 
 impl Arena {
@@ -67,11 +62,6 @@ impl Arena {
             holes[index].end = place.end;
         }
     }
-
-    /// Returns the size that the buffer must have had so far.
-    pub fn peak(&self) -> u64 {
-        self.peak
-    }
 }
 
 #[cfg(test)]
@@ -88,6 +78,6 @@ mod tests {
         assert_eq!(filled, 160..224);
         arena.give_back(filled);
         arena.give_back(between);
-        assert_eq!((arena.take(224), arena.peak()), (0..224, 256));
+        assert_eq!((arena.take(224), arena.peak), (0..224, 256));
     }
 }

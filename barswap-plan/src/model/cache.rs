@@ -42,14 +42,10 @@ impl Cache {
             .max()
             .unwrap_or(0);
         let pads_idle = !settings.flash_attention && shape.architecture.wiring != Wiring::Single;
-        let idle_row = if pads_idle {
-            Encoding::from(settings.value_type).bytes(widest)
-        } else {
-            0
-        };
+        let idle_width = if pads_idle { widest } else { 0 };
         Ok(Self {
             settings: *settings,
-            idle_bytes: idle_row * cells * sequences,
+            idle_bytes: Encoding::from(settings.value_type).bytes(idle_width) * cells * sequences,
             sequences,
             tokens: ubatch.next_multiple_of(sequences),
             cells,
@@ -60,7 +56,7 @@ impl Cache {
         })
     }
 
-    /// Returns the tokens that a block's cache holds for one sequence.
+    /// Returns how many tokens a block's cache holds for one sequence.
     pub fn cells(&self, windowed: bool) -> u64 {
         if windowed {
             self.window_cells
@@ -134,26 +130,17 @@ fn state_bytes(block: &Block) -> u64 {
 }
 
 fn check(shape: &Shape, settings: &Settings) -> Result<(), ModelError> {
-    let Settings {
-        context,
-        ubatch,
-        sequences,
-        key_type,
-        value_type,
-        ..
-    } = *settings;
-    ModelError::check_range("the context", context, 1, MAX_CONTEXT)?;
-    ModelError::check_range("the batch (-ub)", ubatch, 1, MAX_CONTEXT)?;
-    let most = MAX_SEQUENCES.min(context);
-    ModelError::check_range("the number of sequences", sequences, 1, most)?;
-    if value_type.is_quantised() && !settings.flash_attention {
-        return Err(ModelError::QuantisedValues(value_type));
+    ModelError::check_range("the context", settings.context, 1, MAX_CONTEXT)?;
+    ModelError::check_range("the batch (-ub)", settings.ubatch, 1, MAX_CONTEXT)?;
+    let most = MAX_SEQUENCES.min(settings.context);
+    ModelError::check_range("the number of sequences", settings.sequences, 1, most)?;
+    if settings.value_type.is_quantised() && !settings.flash_attention {
+        return Err(ModelError::QuantisedValues(settings.value_type));
     }
     for attention in shape.attentions() {
-        for (cache, kind, head) in [
-            ('K', key_type, attention.key),
-            ('V', value_type, attention.value),
-        ] {
+        let keys = ('K', settings.key_type, attention.key);
+        let values = ('V', settings.value_type, attention.value);
+        for (cache, kind, head) in [keys, values] {
             let block = Encoding::from(kind).block_elements;
             if !head.is_multiple_of(block) {
                 return Err(ModelError::IndivisibleHead {

@@ -48,8 +48,8 @@ impl<'a> Contents<'a> {
         }
     }
 
-    /// Whether the file has Ollama's own layout. Ollama repairs such files as it loads them, and
-    /// llama.cpp does not.
+    /// Returns whether the file has Ollama's own layout. Ollama repairs such files as it loads
+    /// them, and llama.cpp does not.
     fn is_made_for_ollama(&self) -> bool {
         let any = |is_sign: fn(&str) -> bool| self.tensors.keys().any(|name| is_sign(name));
         let rows = |name| self.tensor(name).map(|tensor| tensor.dimensions[1]);
@@ -99,7 +99,7 @@ impl<'a> Contents<'a> {
             return self.optional(key, 0..=most);
         };
         let key = self.full_key(key);
-        let short = || Defect::Inconsistent(format!("{key} has no entry for block {block}"));
+        let short = || Defect::Damaged(format!("{key} has no entry for block {block}"));
         within(&key, *list.get(block).ok_or_else(short)?, 0..=most).map(Some)
     }
 
@@ -123,10 +123,6 @@ impl<'a> Contents<'a> {
         self.tensor(&format!("blk.{block}.{stem}.weight"))
     }
 
-    pub fn has(&self, block: usize, stem: &str) -> bool {
-        self.weight(block, stem).is_some()
-    }
-
     fn full_key(&self, key: &str) -> String {
         format!("{}.{key}", self.architecture)
     }
@@ -144,10 +140,8 @@ pub fn within(what: &str, found: u64, range: RangeInclusive<u64>) -> Result<u64,
     if range.contains(&found) {
         return Ok(found);
     }
-    Err(Defect::Absurd {
-        what: what.to_owned(),
-        found,
-        least: *range.start(),
-        most: *range.end(),
-    })
+    let (least, most) = range.into_inner();
+    Err(Defect::Damaged(format!(
+        "{what} is {found}, not from {least} to {most}"
+    )))
 }

@@ -76,7 +76,7 @@ impl Envelope {
 /// Returns a number for each unit, the same for those that replay alike, with one more at each end.
 fn classes(shape: &Shape, units: usize) -> Vec<usize> {
     let kind = |unit: usize| shape.blocks.get(unit)?.attention.map(|own| own.windowed);
-    let shares = shape.attentions().any(|own| own.borrows_from.is_some());
+    let shares = shape.shares_caches();
     let is_special = |unit: usize| {
         // The first block with each kind of cache converts its mask, and the last frees it.
         let differs = |other| kind(other) != kind(unit);

@@ -1,3 +1,4 @@
+use std::fmt::Display;
 use std::path::PathBuf;
 
 use crate::gguf::GgufError;
@@ -29,17 +30,8 @@ pub enum ModelError {
         defect: Defect,
     },
     /// A size or a setting is out of range.
-    #[error("{what} must be from {least} to {most}, not {found}")]
-    OutOfRange {
-        /// What the value stands for.
-        what: &'static str,
-        /// The value that was given.
-        found: String,
-        /// The smallest value allowed.
-        least: String,
-        /// The largest value allowed.
-        most: String,
-    },
+    #[error("{0}")]
+    OutOfRange(String),
     /// A V cache of this type was asked for without flash attention.
     #[error("a {0} V cache needs flash attention; turn that on, or quantise only the K cache")]
     QuantisedValues(CacheType),
@@ -78,21 +70,12 @@ pub enum Defect {
     HasAdapter { model: PathBuf, adapters: String },
     #[error("the header lacks {0}; is this a whole language model?")]
     Lacks(String),
-    #[error(
-        "the header is damaged: {what} is {found}, not from {least} to {most}; download it again"
-    )]
-    Absurd {
-        what: String,
-        found: u64,
-        least: u64,
-        most: u64,
-    },
     #[error("the header is damaged: {0}; download it again")]
-    Inconsistent(String),
+    Damaged(String),
 }
 
 impl ModelError {
-    pub(super) fn check_range<T: PartialOrd + ToString>(
+    pub(super) fn check_range<T: PartialOrd + Display>(
         what: &'static str,
         found: T,
         least: T,
@@ -101,12 +84,8 @@ impl ModelError {
         if least <= found && found <= most {
             return Ok(());
         }
-        let [found, least, most] = [found, least, most].map(|value| value.to_string());
-        Err(Self::OutOfRange {
-            what,
-            found,
-            least,
-            most,
-        })
+        Err(Self::OutOfRange(format!(
+            "{what} must be from {least} to {most}, not {found}"
+        )))
     }
 }

@@ -6,11 +6,11 @@ use std::sync::OnceLock;
 use barswap_protocol::size::MIB;
 use serde::Serialize;
 
-use super::cache::Cache;
+use super::cache::{Cache, FLOAT};
 use super::envelope::Envelope;
 use super::replay::{Device, Replay, Scratch};
 use super::shape::Shape;
-use super::weights::{Unit, Weights};
+use super::weights::{Weights, Work};
 use super::{ModelError, graph};
 use crate::settings::Settings;
 
@@ -35,17 +35,6 @@ impl Memory {
     }
 }
 
-/// What one token costs.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize)]
-pub struct Work {
-    /// The bytes of weights that it reads. Of the experts, only those in use count.
-    pub read_bytes: u64,
-    /// The parameters in those weights.
-    pub parameters: u64,
-    /// The bytes of cache that it reads once its sequence has filled its share of the context.
-    pub cache_bytes: u64,
-}
-
 /// The memory and work of any run of a model's units, with given settings.
 ///
 /// A model with L blocks has L + 1 units, the last being the output layer. Units past that are
@@ -55,14 +44,11 @@ pub struct Footprint {
     shape: Shape,
     weights: Weights,
     /// The experts that stay in host RAM, which `weights` does not count in any unit.
-    host_experts: Unit,
-    n_cpu_moe: usize,
+    pub(crate) host_experts: Work,
     cache: Cache,
-    /// The sums over the units before each one.
-    before: Vec<(Memory, Work)>,
+    /// The sums over the units before each one: of their work, and of their caches' bytes.
+    before: Vec<(Work, u64)>,
     replay: Replay,
-    /// The bytes of one batch's hidden state.
-    batch_bytes: u64,
     /// The bounds for `layers` and for `layers_after_host`, each computed at its first use.
     envelopes: [OnceLock<Envelope>; 2],
 }
@@ -76,31 +62,31 @@ impl Footprint {
         let cache = Cache::new(shape, settings)?;
         let mut weights = weights.clone();
         let host_experts = weights.move_experts(settings.n_cpu_moe);
-        let mut memory = Memory::default();
         let mut work = Work::default();
-        let mut before = vec![(memory, work)];
+        let mut kv = 0;
+        let mut before = vec![(work, kv)];
         for (index, unit) in weights.units.iter().enumerate() {
-            memory.weights += unit.bytes;
-            work.read_bytes += unit.read_bytes;
-            work.parameters += unit.parameters;
+            work += unit.work;
             if let Some(block) = shape.blocks.get(index) {
-                memory.kv += cache.block_bytes(block);
+                kv += cache.block_bytes(block);
                 work.cache_bytes += cache.read(block);
             }
-            before.push((memory, work));
+            before.push((work, kv));
         }
         let units = weights.units.len();
         Ok(Self {
             shape: shape.clone(),
             weights,
             host_experts,
-            n_cpu_moe: settings.n_cpu_moe,
             cache,
             before,
             replay: Replay::new(graph::build(shape, &cache, units - 1), units),
-            batch_bytes: shape.hidden * u64::from(settings.ubatch) * 4,
             envelopes: Default::default(),
         })
+    }
+
+    pub(crate) fn settings(&self) -> Settings {
+        self.cache.settings
     }
 
     /// Returns an upper bound for a die that holds `units`, unless it directly follows layers on
@@ -112,8 +98,8 @@ impl Footprint {
         self.bound(units, false)
     }
 
-    /// Returns what [`Self::layers`] does, for the first die when all the units before its own are
-    /// on the host. That die finishes the host's last block, which takes more room.
+    /// Returns the bound of [`Self::layers`] for the first die, when all the units before its own
+    /// are on the host. That die finishes the host's last block, which takes more room.
     pub fn layers_after_host(&self, units: Range<usize>) -> Memory {
         self.bound(units.clone(), units.start > 0)
     }
@@ -164,7 +150,7 @@ impl Footprint {
             let kv = block.map_or(0, |block| self.cache.block_bytes(block));
             for piece in 0..dies {
                 let share = &mut shares[(piece + turn) % dies];
-                share.weights += unit.bytes;
+                share.weights += unit.work.weights;
                 for cut in unit.shards.cuts() {
                     share.weights -= cut.bytes - cut.piece_of(cut.bytes, piece, dies);
                 }
@@ -188,52 +174,27 @@ impl Footprint {
     /// Returns what builds after b9222 add to [`Self::pipeline_copies`] on the first die: as much
     /// as two more inputs of the hidden state's size.
     pub fn first_die_copies(&self) -> u64 {
-        2 * PIPELINE_COPIES * self.batch_bytes
+        2 * PIPELINE_COPIES * FLOAT * self.shape.hidden * u64::from(self.settings().ubatch)
     }
 
     /// Returns an allowance for what CUDA adds to the first die when `units_on_host`, or any
     /// experts, stay on the host. It runs their large batches there, copying in a block's cache and
     /// a matrix at a time. The matrices of a block's experts may each get a place of their own.
     pub fn offload_copies(&self, units_on_host: usize) -> u64 {
-        let experts = |index| {
-            self.weights
-                .experts
-                .get(index)
-                .map_or(0, |own: &Unit| own.bytes)
-        };
+        let experts = |index: usize| self.weights.experts.get(index).map_or(0, |own| own.weights);
         let copies = self.clamp(0..units_on_host).map(|index| {
             let block = self.shape.blocks.get(index);
             let cache = block.map_or(0, |block| self.cache.block_bytes(block));
             self.weights.units[index].largest_tensor.max(experts(index)) + cache
         });
-        let moved = self.clamp(0..self.n_cpu_moe).map(experts);
+        let moved = self.clamp(0..self.settings().n_cpu_moe).map(experts);
         copies.chain(moved).max().unwrap_or(0)
     }
 
-    /// Returns the bytes of the experts that stay in host RAM, and what one token costs in them.
-    pub(crate) fn host_experts(&self) -> (u64, Work) {
-        let work = Work {
-            read_bytes: self.host_experts.read_bytes,
-            parameters: self.host_experts.parameters,
-            cache_bytes: 0,
-        };
-        (self.host_experts.bytes, work)
-    }
-
-    pub(crate) fn weights(&self, units: Range<usize>) -> u64 {
-        self.memory(self.clamp(units), 0).weights
-    }
-
-    /// Returns what one token costs in these units.
+    /// Returns the weights of these units, and what one token costs in them.
     pub fn work(&self, units: Range<usize>) -> Work {
         let units = self.clamp(units);
-        let start = self.before[units.start].1;
-        let end = self.before[units.end].1;
-        Work {
-            read_bytes: end.read_bytes - start.read_bytes,
-            parameters: end.parameters - start.parameters,
-            cache_bytes: end.cache_bytes - start.cache_bytes,
-        }
+        self.before[units.end].0 - self.before[units.start].0
     }
 
     fn bound(&self, units: Range<usize>, after_host: bool) -> Memory {
@@ -244,11 +205,10 @@ impl Footprint {
     }
 
     fn memory(&self, units: Range<usize>, peak: u64) -> Memory {
-        let start = self.before[units.start].0;
-        let end = self.before[units.end].0;
+        let kv = self.before[units.end].1 - self.before[units.start].1;
         Memory {
-            weights: end.weights - start.weights,
-            kv: end.kv - start.kv,
+            weights: self.work(units).weights,
+            kv,
             compute: padded(peak),
         }
     }

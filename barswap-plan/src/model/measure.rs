@@ -65,7 +65,7 @@ struct Reader<'a> {
 
 impl Reader<'_> {
     fn has(&self, stem: &str) -> bool {
-        self.contents.has(self.index, stem)
+        self.contents.weight(self.index, stem).is_some()
     }
 
     fn block(&self) -> Result<Block, Defect> {
@@ -145,7 +145,7 @@ impl Reader<'_> {
         let owner = self.shape.blocks[..self.cached].iter().rposition(is_alike);
         let index = self.index;
         owner.ok_or_else(|| {
-            Defect::Inconsistent(format!("block {index} shares a cache that no block has"))
+            Defect::Damaged(format!("block {index} shares a cache that no block has"))
         })
     }
 

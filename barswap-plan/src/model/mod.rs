@@ -31,15 +31,16 @@ use std::path::{Path, PathBuf};
 use barswap_protocol::size::{MIB, Size};
 use barswap_protocol::text::{counted, printable};
 
+use architecture::TABLE;
 pub use architecture::known_architectures;
 use contents::Contents;
 use error::Defect;
 pub use error::ModelError;
-pub use footprint::{Footprint, Memory, Work};
+pub use footprint::{Footprint, Memory};
 use ollama::Manifest;
 use shape::{Projection, Shape};
-
 use weights::Weights;
+pub use weights::Work;
 
 use crate::gguf::{self, Header, MAX_BLOCKS, MAX_DATA_BYTES};
 use crate::settings::Settings;
@@ -63,7 +64,7 @@ pub struct Model {
     pub warnings: Vec<String>,
     /// What Ollama would use of this model, and llama-server does not get.
     pub(crate) omission: Option<String>,
-    shape: Shape,
+    pub(crate) shape: Shape,
     weights: Weights,
 }
 
@@ -85,17 +86,15 @@ impl Model {
             defect,
         })?;
         let (path, header) = gguf::read(blob.as_deref().unwrap_or(path))?;
-        let model = Self::from_header(&path, &header)
+        let mut model = Self::from_header(&path, &header)
             .map_err(|defect| ModelError::Unusable { path, defect })?;
-        Ok(Self {
-            omission: manifest.and_then(|manifest| manifest.omission()),
-            ..model
-        })
+        model.omission = manifest.and_then(|manifest| manifest.omission());
+        Ok(model)
     }
 
     fn from_header(path: &Path, header: &Header) -> Result<Self, Defect> {
         let contents = Contents::new(header)?;
-        let known = architecture::known(contents.architecture);
+        let known = TABLE.known.get(contents.architecture).copied();
         let (blocks, shape) = measure::measure(&contents, known.unwrap_or_default())?;
         let weights = Weights::sort(&contents, blocks, &shape)?;
         let trained_context = contents.required("context_length", 1..=u32::MAX.into())?;
@@ -155,22 +154,17 @@ impl Model {
         self.path.as_deref()
     }
 
-    /// Returns the blocks that `-ngl` and `-ts` count. The output layer makes one unit more.
+    /// Returns how many blocks `-ngl` and `-ts` count. The output layer makes one unit more.
     pub fn blocks(&self) -> usize {
         self.weights.units.len() - 1
     }
 
-    /// Returns the numbers that pass from block to block for each token.
+    /// Returns how many numbers pass from block to block for each token.
     pub fn hidden(&self) -> u64 {
         self.shape.hidden
     }
 
-    /// Returns the logits that the output layer gives for each token.
-    pub(crate) fn vocabulary(&self) -> u64 {
-        self.shape.vocabulary
-    }
-
-    /// Whether it is a mixture of experts.
+    /// Returns whether it is a mixture of experts.
     pub fn is_moe(&self) -> bool {
         self.shape
             .blocks
@@ -178,10 +172,10 @@ impl Model {
             .any(|block| block.experts.is_some())
     }
 
-    /// Whether any of the first `blocks` has experts that can stay in host RAM.
+    /// Returns whether any of the first `blocks` has experts that can stay in host RAM.
     pub(crate) fn has_experts_in(&self, blocks: usize) -> bool {
         let mut experts = self.weights.experts.iter().take(blocks);
-        experts.any(|experts| experts.bytes > 0)
+        experts.any(|experts| experts.weights > 0)
     }
 
     /// Returns the bytes of all the tensors in the files.
@@ -189,26 +183,20 @@ impl Model {
         self.weights.stored
     }
 
-    /// Whether the figures come from a file of an architecture that was checked.
+    /// Returns whether the figures come from a file of an architecture that was checked.
     pub fn is_exact(&self) -> bool {
         self.warnings.is_empty()
     }
 
-    /// Whether some blocks read the cache of an earlier one.
-    pub(crate) fn shares_caches(&self) -> bool {
-        let mut attentions = self.shape.attentions();
-        attentions.any(|attention| attention.borrows_from.is_some())
-    }
-
-    /// Whether only builds of llama.cpp after b9222 have a tensor split for it.
+    /// Returns whether only builds of llama.cpp after b9222 have a tensor split for it.
     pub(crate) fn has_late_tensor_split(&self) -> bool {
-        architecture::has_late_tensor_split(&self.architecture)
+        TABLE.late_tensor_split.contains(&self.architecture)
     }
 
     /// Returns why no known build's `-sm tensor` spreads this model over `dies`, whatever the
     /// settings.
     pub fn tensor_split_obstacle(&self, dies: usize) -> Option<String> {
-        if architecture::refuses_tensor_split(&self.architecture) {
+        if TABLE.no_tensor_split.contains(&self.architecture) {
             return Some(format!(
                 "a tensor split of {} needs a newer build of llama.cpp than any that barswap knows",
                 self.architecture

@@ -1,6 +1,5 @@
 //! Finds a model in Ollama's store, where a manifest names the blobs that make it up.
 
-use std::collections::BTreeSet;
 use std::io::ErrorKind;
 use std::path::{Path, PathBuf};
 use std::{env, fs};
@@ -53,33 +52,32 @@ fn stores() -> impl Iterator<Item = PathBuf> {
         .flatten()
 }
 
-/// Returns the error for a name that was found neither as a file nor in a store, unless it can only
-/// have been meant as a file.
-fn not_found(name: &Path) -> Option<ModelError> {
-    let ending = name.extension().unwrap_or_default();
-    if name.is_absolute() || name.starts_with(".") || ending.eq_ignore_ascii_case("gguf") {
-        return None;
-    }
-    let describe = |store: PathBuf| match fs::read_dir(store.join("manifests")) {
+/// Returns a store's folder as a message shows it.
+fn describe(store: PathBuf) -> String {
+    match fs::read_dir(store.join("manifests")) {
         Err(error) if error.kind() == ErrorKind::PermissionDenied => {
             format!("{} (which you may not read)", store.display())
         }
         _ => store.display().to_string(),
-    };
-    Some(ModelError::NotFound {
-        name: name.to_owned(),
-        stores: joined(stores().map(describe), " or "),
-    })
+    }
 }
 
 impl Manifest {
     /// Finds the manifest for a name as `ollama list` shows it, such as llama3.1:8b. Returns `None`
     /// for what can only be a file's path.
     pub fn find(name: &Path) -> Result<Option<Self>, ModelError> {
-        match Self::named(name) {
-            None => not_found(name).map_or(Ok(None), Err),
-            found => Ok(found),
+        let found = Self::named(name);
+        let ending = name.extension().unwrap_or_default();
+        let is_path =
+            name.is_absolute() || name.starts_with(".") || ending.eq_ignore_ascii_case("gguf");
+        if found.is_some() || is_path {
+            return Ok(found);
         }
+        let stores = joined(stores().map(describe), " or ");
+        Err(ModelError::NotFound {
+            name: name.to_owned(),
+            stores,
+        })
     }
 
     fn named(name: &Path) -> Option<Self> {
@@ -132,14 +130,11 @@ impl Manifest {
         })
     }
 
-    /// Says what else Ollama would use, if there is anything.
+    /// Returns a warning of what else Ollama would use, if there is anything.
     pub fn omission(&self) -> Option<String> {
-        let kinds = self
-            .layers
+        let omitted = OMITTED
             .iter()
-            .filter_map(|layer| layer.media_type.strip_prefix(LAYER));
-        let kinds: BTreeSet<_> = kinds.collect();
-        let omitted = OMITTED.iter().filter(|(kind, _)| kinds.contains(kind));
+            .filter(|(kind, _)| self.blobs_of(kind).next().is_some());
         let omitted = joined(omitted.map(|(_, words)| words), ", ");
         (!omitted.is_empty())
             .then(|| format!("llama-server gets only the weights, and not Ollama's {omitted}"))

@@ -2,6 +2,8 @@
 
 use std::ops::Range;
 
+use itertools::Itertools;
+
 use super::arena::Arena;
 use super::graph::{Affinity, Graph, Kind, Tensor};
 
@@ -103,7 +105,7 @@ impl Replay {
             arena: Arena::default(),
         };
         run.all(self.steps(device));
-        run.arena.peak()
+        run.arena.peak
     }
 
     /// Returns the bytes that a die copies from other devices for each batch.
@@ -113,15 +115,9 @@ impl Replay {
             .iter()
             .filter(|&&step| self.is_on(device, step));
         let operands = local.flat_map(|&step| &self.graph.node(step).operands);
-        let mut foreign: Vec<_> = operands
-            .filter(|&&operand| !self.is_on(device, operand))
-            .collect();
-        foreign.sort_by_key(|tensor| tensor.0);
-        foreign.dedup();
-        foreign
-            .into_iter()
-            .map(|&tensor| self.graph.node(tensor).bytes)
-            .sum()
+        let foreign = operands.filter(|&&operand| !self.is_on(device, operand));
+        let each_once = foreign.sorted_by_key(|tensor| tensor.0).dedup();
+        each_once.map(|&tensor| self.graph.node(tensor).bytes).sum()
     }
 
     fn steps(&self, device: &Device) -> &[Tensor] {

@@ -2,7 +2,7 @@
 
 use super::architecture::{Architecture, Routing};
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Default)]
 pub struct Shape {
     pub architecture: Architecture,
     pub hidden: u64,
@@ -105,7 +105,7 @@ pub struct Dense {
 pub enum Gating {
     None,
     Separate,
-    /// One matrix of twice the width.
+    /// One matrix of twice the width makes both halves.
     Fused,
 }
 
@@ -130,14 +130,25 @@ impl Shape {
             .iter()
             .filter_map(|block| block.attention.as_ref())
     }
+
+    /// Returns whether some blocks read the cache of an earlier one.
+    pub fn shares_caches(&self) -> bool {
+        self.attentions()
+            .any(|attention| attention.borrows_from.is_some())
+    }
 }
 
 impl Attention {
+    /// Returns its latent attention, if the cache holds the latent vector alone.
+    pub fn absorbed(&self) -> Option<Latent> {
+        match self.projection {
+            Projection::Latent(latent) if latent.absorbed => Some(latent),
+            _ => None,
+        }
+    }
+
     pub fn caches_values(&self) -> bool {
-        !matches!(
-            self.projection,
-            Projection::Latent(Latent { absorbed: true, .. })
-        )
+        self.absorbed().is_none()
     }
 }
 
@@ -146,12 +157,12 @@ impl Recurrence {
         self.inner + 2 * self.groups * self.state
     }
 
-    /// Returns the numbers kept for one sequence's convolution.
+    /// Returns how many numbers are kept for one sequence's convolution.
     pub fn history(&self) -> u64 {
         (self.kernel - 1) * self.channels()
     }
 
-    /// Returns the numbers in one sequence's state.
+    /// Returns how many numbers are in one sequence's state.
     pub fn memory(&self) -> u64 {
         self.state * self.inner
     }

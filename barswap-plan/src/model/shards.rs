@@ -1,5 +1,7 @@
 //! How `-sm tensor` cuts a unit between dies. What it does not cut, every die holds whole.
 
+use smart_default::SmartDefault;
+
 use super::shape::{Block, RecurrenceKind};
 use crate::gguf::Tensor;
 
@@ -33,21 +35,13 @@ pub struct Shards {
 }
 
 /// Tensors that are cut along one axis of `length`, only at multiples of `step`.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, SmartDefault)]
 pub struct Cut {
     pub bytes: u64,
+    #[default = 1]
     pub length: u64,
+    #[default = 1]
     pub step: u64,
-}
-
-impl Default for Cut {
-    fn default() -> Self {
-        Self {
-            bytes: 0,
-            length: 1,
-            step: 1,
-        }
-    }
 }
 
 impl Shards {
@@ -65,9 +59,8 @@ impl Shards {
         // The last matrix of a group is cut across its rows, so its blocks decide where.
         let row = tensor.dimensions[0];
         let quantum = tensor.encoding.block_elements;
-        let (attention, recurrence) =
-            block.map_or((None, None), |block| (block.attention, block.recurrence));
-        let (length, step) = match (stem, attention, recurrence) {
+        let block = block.copied().unwrap_or_default();
+        let (length, step) = match (stem, block.attention, block.recurrence) {
             ("output", ..) => (tensor.dimensions[1], 1),
             ("ffn_down" | "ffn_down_exps", ..) => (row, quantum),
             ("attn_output", Some(attention), _) => (

@@ -1,9 +1,8 @@
 //! The shape of a typical dense model, for planning without a file.
 
-use super::architecture::Architecture;
 use super::shape::{Attention, Block, Dense, Gating, Shape};
 use super::shards::{Cut, Shards};
-use super::weights::{Unit, Weights};
+use super::weights::{Unit, Weights, Work};
 
 pub const CONTEXT: u32 = 131_072;
 /// The bits for each weight, which are about what Q4_K_M takes.
@@ -42,14 +41,11 @@ pub fn typical(bytes: u64, blocks: usize) -> (Shape, Weights, String) {
         ..Block::default()
     };
     let shape = Shape {
-        architecture: Architecture::default(),
         hidden: sizes.hidden,
         vocabulary: VOCABULARY,
-        window: 0,
-        block_embedding: 0,
-        scales_branches: false,
         position_axes: 1,
         blocks: vec![block; blocks],
+        ..Shape::default()
     };
 
     let cut = |parameters: u64, length| {
@@ -68,17 +64,21 @@ pub fn typical(bytes: u64, blocks: usize) -> (Shape, Weights, String) {
         };
         let bytes = shards.mixer.bytes + shards.dense.bytes;
         let largest_tensor = shards.dense.bytes / matrices;
-        Unit {
-            bytes,
-            largest_tensor,
+        let work = Work {
+            weights: bytes,
             read_bytes: bytes,
             parameters: mixer + dense,
+            cache_bytes: 0,
+        };
+        Unit {
+            work,
+            largest_tensor,
             shards,
         }
     };
     let mut units = vec![unit(sizes.attention, sizes.feed_forward, 3); blocks];
     units.push(unit(0, sizes.table, 1));
-    let on_host = bytes - units.iter().map(|unit| unit.bytes).sum::<u64>();
+    let on_host = bytes - units.iter().map(|unit| unit.work.weights).sum::<u64>();
 
     let assumed = format!(
         "without a file the shape is a guess: dense, {BITS_PER_WEIGHT} bits a weight, {} wide, \

@@ -1,5 +1,7 @@
 //! Sorts a model's tensors into the units that llama.cpp places: the blocks, then the output.
 
+use derive_more::{AddAssign, Sub, SubAssign};
+
 use super::Defect;
 use super::contents::Contents;
 use super::shape::Shape;
@@ -23,23 +25,33 @@ pub struct Weights {
     pub on_host: u64,
     pub units: Vec<Unit>,
     /// The part of each block that is its routed experts.
-    pub experts: Vec<Unit>,
+    pub experts: Vec<Work>,
 }
 
 #[derive(Clone, Debug, Default)]
 pub struct Unit {
-    pub bytes: u64,
+    pub work: Work,
     pub largest_tensor: u64,
-    /// The bytes that one token reads. Of the experts, only those in use count.
-    pub read_bytes: u64,
-    pub parameters: u64,
     pub shards: Shards,
+}
+
+/// Some weights, and what one token costs in them.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, AddAssign, Sub, SubAssign)]
+pub struct Work {
+    /// The bytes of weights that are loaded.
+    pub weights: u64,
+    /// The bytes of weights that a token reads. Of the experts, only those in use count.
+    pub read_bytes: u64,
+    /// The parameters in the weights that it reads.
+    pub parameters: u64,
+    /// The bytes of cache that it reads once its sequence has filled its share of the context.
+    pub cache_bytes: u64,
 }
 
 impl Weights {
     pub fn sort(contents: &Contents, blocks: usize, shape: &Shape) -> Result<Self, Defect> {
         let mut units = vec![Unit::default(); blocks + 1];
-        let mut experts = vec![Unit::default(); blocks];
+        let mut experts = vec![Work::default(); blocks];
         let mut stored = 0;
         let mut on_host = 0;
         for tensor in &contents.header.tensors {
@@ -47,7 +59,7 @@ impl Weights {
             let stem = tensor.name.split('.').next().unwrap_or_default();
             if let Some((index, role)) = in_block(&tensor.name) {
                 let unit = units[..blocks].get_mut(index).ok_or_else(|| {
-                    Defect::Inconsistent(format!("{} is past the last block", tensor.name))
+                    Defect::Damaged(format!("{} is past the last block", tensor.name))
                 })?;
                 let block = shape.blocks.get(index);
                 let used = match block.map(|block| block.experts) {
@@ -74,7 +86,7 @@ impl Weights {
         }
         if units[..shape.blocks.len()]
             .iter()
-            .all(|unit| unit.bytes == 0)
+            .all(|unit| unit.work.weights == 0)
         {
             return Err(Defect::Lacks("the tensors of its blocks".into()));
         }
@@ -93,26 +105,28 @@ impl Weights {
     }
 
     /// Moves the experts of the first `blocks` to the host, and returns their sum.
-    pub fn move_experts(&mut self, blocks: usize) -> Unit {
-        let mut moved = Unit::default();
-        for (unit, experts) in self.units.iter_mut().zip(&self.experts).take(blocks) {
-            unit.bytes -= experts.bytes;
-            unit.read_bytes -= experts.read_bytes;
-            unit.parameters -= experts.parameters;
-            moved.bytes += experts.bytes;
-            moved.read_bytes += experts.read_bytes;
-            moved.parameters += experts.parameters;
+    pub fn move_experts(&mut self, blocks: usize) -> Work {
+        let mut moved = Work::default();
+        for (unit, &experts) in self.units.iter_mut().zip(&self.experts).take(blocks) {
+            unit.work -= experts;
+            moved += experts;
         }
-        self.on_host += moved.bytes;
+        self.on_host += moved.weights;
         moved
     }
 }
 
 impl Unit {
+    fn add(&mut self, tensor: &Tensor, used: (u64, u64)) {
+        self.work.add(tensor, used);
+        self.largest_tensor = self.largest_tensor.max(tensor.bytes);
+    }
+}
+
+impl Work {
     /// Adds a tensor of which a token uses `used` parts in `parts`.
     fn add(&mut self, tensor: &Tensor, (used, parts): (u64, u64)) {
-        self.bytes += tensor.bytes;
-        self.largest_tensor = self.largest_tensor.max(tensor.bytes);
+        self.weights += tensor.bytes;
         self.read_bytes += tensor.bytes / parts * used;
         self.parameters += tensor.elements / parts * used;
     }

@@ -27,18 +27,18 @@ pub struct Fit {
     pub runs: Vec<Range<usize>>,
 }
 
-/// The memory of each die, whether to use flash attention, and the host RAM for overflow.
+/// The memory of each die, the use of flash attention, the split, and the host RAM for overflow.
 type FitKey = (Vec<u64>, bool, SplitMode, Option<u64>);
 
 impl Fit {
-    /// Whether the output layer is in host RAM too.
+    /// Returns whether the output layer is in host RAM too.
     pub fn leaves_output(&self, units: usize) -> bool {
         self.runs.last().is_some_and(|run| run.end < units)
     }
 }
 
 pub struct Fitter<'a> {
-    rig: &'a Rig,
+    pub rig: &'a Rig,
     pub model: &'a Model,
     pub request: &'a Request,
     /// Whether llama.cpp gives a die the output layer only once the dies have every block.
@@ -47,8 +47,10 @@ pub struct Fitter<'a> {
     tensor_lack: Option<&'static str>,
     /// Which build a tensor split needs, if llama-server may be older.
     pub tensor_doubt: Option<&'static str>,
-    /// The settings that are tried, with the largest batch first.
-    footprints: Vec<(Settings, Footprint)>,
+    /// The settings of every fit, apart from its batch and flash attention.
+    pub settings: Settings,
+    /// The footprint of each batch and kind of attention that is tried, the largest batch first.
+    footprints: Vec<Footprint>,
     known_fits: HashMap<FitKey, Option<Fit>>,
 }
 
@@ -97,9 +99,11 @@ impl<'a> Fitter<'a> {
         let mut footprints = Vec::new();
         for &ubatch in batches {
             for &flash_attention in &attentions {
-                settings.ubatch = ubatch;
-                settings.flash_attention = flash_attention;
-                footprints.push((settings, model.footprint(&settings)?));
+                footprints.push(model.footprint(&Settings {
+                    ubatch,
+                    flash_attention,
+                    ..settings
+                })?);
             }
         }
         let fitter = Self {
@@ -109,6 +113,7 @@ impl<'a> Fitter<'a> {
             offloads_output_last: features::offloads_output_last(help),
             tensor_lack: (tensor.is_in(help) == Some(false)).then_some(tensor.need),
             tensor_doubt: tensor.is_in(help).is_none().then_some(tensor.need),
+            settings,
             footprints,
             known_fits: HashMap::new(),
         };
@@ -120,26 +125,18 @@ impl<'a> Fitter<'a> {
         }
     }
 
-    pub fn context(&self) -> u32 {
-        self.footprints[0].0.context
-    }
-
-    /// Returns the number of blocks whose experts stay in host RAM.
-    pub fn n_cpu_moe(&self) -> usize {
-        self.footprints[0].0.n_cpu_moe
-    }
-
     pub fn footprint(&self, settings: &Settings) -> &Footprint {
-        let found = self.footprints.iter().find(|(known, _)| known == settings);
-        &found.expect("a fit's settings are the fitter's").1
+        let found = self
+            .footprints
+            .iter()
+            .find(|own| own.settings() == *settings);
+        found.expect("a fit's settings are the fitter's")
     }
 
-    fn footprints_with(
-        &self,
-        flash_attention: bool,
-    ) -> impl Iterator<Item = &(Settings, Footprint)> {
-        let all = self.footprints.iter();
-        all.filter(move |(settings, _)| settings.flash_attention == flash_attention)
+    fn footprints_with(&self, flash_attention: bool) -> impl Iterator<Item = &Footprint> {
+        self.footprints
+            .iter()
+            .filter(move |own| own.settings().flash_attention == flash_attention)
     }
 
     pub fn units(&self) -> usize {
@@ -151,10 +148,13 @@ impl<'a> Fitter<'a> {
         self.host_with(self.footprint(&fit.settings), fit.on_host)
     }
 
-    /// Returns the least bytes that host RAM holds, which is with every layer on a die.
+    /// Returns the least bytes that host RAM holds, as it does with every layer on a die.
     pub fn least_on_host(&self) -> u64 {
-        let tried = self.footprints.iter().map(|(_, own)| own.host(0).total());
-        tried.min().unwrap_or(0)
+        self.footprints
+            .iter()
+            .map(|own| own.host(0).total())
+            .min()
+            .unwrap_or(0)
     }
 
     fn host_with(&self, footprint: &Footprint, on_host: usize) -> Memory {
@@ -173,7 +173,7 @@ impl<'a> Fitter<'a> {
     /// Returns the least bytes that a die needs for the largest block alone.
     pub fn least_for_a_block(&self, dies: &[DieIndex]) -> u64 {
         let tried = self.footprints_with(self.uses_flash_attention(dies));
-        let largest = |(_, footprint): &(Settings, Footprint)| {
+        let largest = |footprint: &Footprint| {
             (0..self.model.blocks())
                 .map(|block| footprint.layers(block..block + 1).total())
                 .max()
@@ -181,7 +181,7 @@ impl<'a> Fitter<'a> {
         tried.filter_map(largest).min().unwrap_or(0)
     }
 
-    /// Whether flash attention is asked for, or else helps on every one of the dies.
+    /// Returns whether flash attention is asked for, or else helps on every one of the dies.
     fn uses_flash_attention(&self, dies: &[DieIndex]) -> bool {
         let helps = |&die| self.rig.die(die).gpu.flash_attention;
         forced_attention(self.request).unwrap_or_else(|| dies.iter().all(helps))
@@ -191,7 +191,7 @@ impl<'a> Fitter<'a> {
     pub fn tensor_obstacle(&self, dies: usize) -> Option<String> {
         if self.request.flash_attention == Some(false) {
             Some("a tensor split needs flash attention".to_owned())
-        } else if self.n_cpu_moe() > 0 {
+        } else if self.settings.n_cpu_moe > 0 {
             Some("a tensor split is not planned with experts in host RAM".to_owned())
         } else {
             let lack = self.tensor_lack;
@@ -218,9 +218,9 @@ impl<'a> Fitter<'a> {
         let key = (memory.collect(), attention, mode, overflow);
         if !self.known_fits.contains_key(&key) {
             let tried = self.footprints_with(attention);
-            let fits = tried.filter_map(|(settings, footprint)| match mode {
-                SplitMode::Layer => self.by_layers(&key.0, settings, footprint, overflow),
-                SplitMode::Tensor => self.by_tensors(&key.0, settings, footprint),
+            let fits = tried.filter_map(|footprint| match mode {
+                SplitMode::Layer => self.by_layers(&key.0, footprint, overflow),
+                SplitMode::Tensor => self.by_tensors(&key.0, footprint),
             });
             let best = fits.min_by_key(|fit| fit.on_host);
             self.known_fits.insert(key.clone(), best);
@@ -231,7 +231,7 @@ impl<'a> Fitter<'a> {
     /// Returns the bytes that the die whose run begins at `start` keeps free, in a layer split over
     /// `dies`.
     pub fn margin(&self, footprint: &Footprint, dies: usize, on_host: usize, start: usize) -> u64 {
-        let overlaps_batches = dies > 1 && on_host == 0 && self.n_cpu_moe() == 0;
+        let overlaps_batches = dies > 1 && on_host == 0 && self.settings.n_cpu_moe == 0;
         let copies = match (overlaps_batches, start == on_host) {
             (true, true) => footprint.pipeline_copies() + footprint.first_die_copies(),
             (true, false) => footprint.pipeline_copies(),
@@ -241,13 +241,7 @@ impl<'a> Fitter<'a> {
         self.request.margin.saturating_add(copies)
     }
 
-    fn by_layers(
-        &self,
-        memory: &[u64],
-        settings: &Settings,
-        footprint: &Footprint,
-        overflow: Option<u64>,
-    ) -> Option<Fit> {
+    fn by_layers(&self, memory: &[u64], footprint: &Footprint, ram: Option<u64>) -> Option<Fit> {
         let units = self.units();
         let dies = memory.len();
         let bytes_with = |on_host: usize| {
@@ -262,34 +256,23 @@ impl<'a> Fitter<'a> {
                 memory.total().saturating_add(margin)
             }
         };
-        let most_on_host = overflow.map_or(0, |_| self.end(1).saturating_sub(dies));
+        let most_on_host = ram.map_or(0, |_| self.end(1).saturating_sub(dies));
         let on_host = (0..=most_on_host).find(|&first| {
             split::filled(first..self.end(first), memory, 0, bytes_with(first)).is_some()
         })?;
-        if overflow.is_some_and(|ram| self.host_with(footprint, on_host).total() > ram) {
+        if ram.is_some_and(|ram| self.host_with(footprint, on_host).total() > ram) {
             return None;
         }
-        let mut next = on_host;
-        let runs = split::balanced(on_host..self.end(on_host), memory, bytes_with(on_host))?
-            .into_iter()
-            .map(|count| {
-                next += count;
-                next - count..next
-            });
+        let runs = split::balanced(on_host..self.end(on_host), memory, bytes_with(on_host))?;
         Some(Fit {
-            settings: *settings,
+            settings: footprint.settings(),
             split: SplitMode::Layer,
             on_host,
-            runs: runs.collect(),
+            runs,
         })
     }
 
-    fn by_tensors(
-        &self,
-        memory: &[u64],
-        settings: &Settings,
-        footprint: &Footprint,
-    ) -> Option<Fit> {
+    fn by_tensors(&self, memory: &[u64], footprint: &Footprint) -> Option<Fit> {
         let dies = memory.len();
         if self.tensor_obstacle(dies).is_some() {
             return None;
@@ -297,8 +280,9 @@ impl<'a> Fitter<'a> {
         let share = footprint.tensor_share(dies).total();
         let fits = share.saturating_add(self.request.margin) <= *memory.iter().min()?;
         let runs = vec![0..self.units(); dies];
+        let settings = footprint.settings();
         fits.then_some(Fit {
-            settings: *settings,
+            settings,
             split: SplitMode::Tensor,
             on_host: 0,
             runs,

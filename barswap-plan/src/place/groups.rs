@@ -1,9 +1,10 @@
 //! The sets of dies that are worth trying.
 
 use std::cmp::Reverse;
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 
 use barswap_protocol::DieIndex;
+use itertools::Itertools;
 
 use crate::rig::Rig;
 
@@ -58,11 +59,9 @@ impl<'a> Pool<'a> {
                 chain.extend(*self.successors(&chain).first()?);
             }
             // A smaller last card may do, and leave the larger one whole.
-            let mut sizes = BTreeSet::new();
             let lasts = self.successors(&chain).into_iter();
-            let lasts = lasts.filter(|card| sizes.insert((card.len(), self.memory(card))));
-            let groups: Vec<_> = lasts.flat_map(|card| endings(&chain, card)).collect();
-            Some(groups)
+            let lasts = lasts.unique_by(|card| (card.len(), self.memory(card)));
+            Some(lasts.flat_map(|card| endings(&chain, card)).collect_vec())
         };
         starts.truncate(MAX_STARTS);
         starts.into_iter().filter_map(from).flatten().collect()
@@ -70,9 +69,7 @@ impl<'a> Pool<'a> {
 
     /// Returns the cards that could follow `chain`: the largest first, and of those the nearest.
     fn successors(&self, chain: &[DieIndex]) -> Vec<&[DieIndex]> {
-        let Some(&last) = chain.last() else {
-            return Vec::new();
-        };
+        let last = *chain.last().expect("a chain starts with a card");
         let backend = |die: DieIndex| &self.rig.die(die).gpu.device_prefix;
         let mut cards: Vec<_> = self.cards.iter().map(Vec::as_slice).collect();
         cards.retain(|card| !chain.contains(&card[0]) && backend(card[0]) == backend(last));

@@ -10,6 +10,7 @@ use std::cmp::Reverse;
 use std::collections::BTreeSet;
 
 use barswap_protocol::DieIndex;
+use itertools::Itertools;
 
 pub(crate) use fit::{Fit, Fitter};
 pub(crate) use seating::Seating;
@@ -18,7 +19,6 @@ pub(crate) use speed::{by_card, cards, choose_split};
 pub(crate) use split::last_true;
 
 use self::groups::Pool;
-use crate::request::MAX_DIES;
 use crate::rig::{DieSpec, Rig};
 use crate::settings::SplitMode;
 
@@ -48,7 +48,17 @@ impl Placement {
     }
 }
 
-/// Whether any of these dies is on another host, and so is reached through an RPC server.
+/// The placements of all of one model's instances.
+pub(crate) struct Placed<'a> {
+    /// The model's position among those that were asked for.
+    pub position: usize,
+    pub fitter: Fitter<'a>,
+    pub placements: Vec<Placement>,
+    pub remedies: Vec<String>,
+    pub notes: Vec<String>,
+}
+
+/// Returns whether any of these dies is on another host, and so is reached through an RPC server.
 pub(crate) fn uses_rpc(rig: &Rig, dies: &[DieIndex]) -> bool {
     dies.iter().any(|&die| rig.die(die).host > 0)
 }
@@ -67,22 +77,29 @@ pub(crate) struct Seatings {
 }
 
 /// What bounds the search for one instance's dies.
-pub(crate) struct Limits<'a> {
+pub(crate) struct Limits {
     /// The dies of earlier instances.
-    pub taken: &'a BTreeSet<DieIndex>,
+    pub taken: BTreeSet<DieIndex>,
+    /// The most dies that it may have, which is no more than [`crate::request::MAX_DIES`].
     pub max_dies: usize,
     /// The host RAM that layers may overflow into, and that experts may take.
     pub overflow: Option<u64>,
 }
 
-/// Returns the dies that a request may have, leased or not.
-pub(crate) fn eligible(rig: &Rig, seating: &Seating, fitter: &Fitter) -> Vec<DieIndex> {
+/// Returns the dies that a request may have, leased or not, apart from those that are `taken`.
+pub(crate) fn available(
+    seating: &Seating,
+    fitter: &Fitter,
+    taken: &BTreeSet<DieIndex>,
+) -> Vec<DieIndex> {
     let may_have = |die: &&DieSpec| {
         let is_usable =
             |own| fitter.request.allows(die) && die.gpu.memory > 0 && seating.is_usable(own);
-        rig.within_host(die.index).is_none_or(is_usable)
+        !taken.contains(&die.index) && fitter.rig.within_host(die.index).is_none_or(is_usable)
     };
-    rig.dies()
+    fitter
+        .rig
+        .dies()
         .iter()
         .filter(may_have)
         .map(|die| die.index)
@@ -90,23 +107,26 @@ pub(crate) fn eligible(rig: &Rig, seating: &Seating, fitter: &Fitter) -> Vec<Die
 }
 
 pub(crate) fn place(
-    rig: &Rig,
     seatings: &mut Seatings,
     fitter: &mut Fitter,
     limits: &Limits,
 ) -> Option<Placement> {
-    let mut anywhere = eligible(rig, &seatings.present, fitter);
-    anywhere.retain(|die| !limits.taken.contains(die));
-    let mut lent = anywhere.clone();
-    lent.retain(|&die| rig.remote(die).is_some());
-    lent.truncate(limits.max_dies.min(MAX_DIES).min(fitter.units()));
-    let mut here = anywhere.clone();
-    here.retain(|&die| rig.die(die).host == 0);
-    let mut free = here.clone();
-    free.retain(|&die| seatings.present.lease_on(die).is_none());
-    let mut pools = vec![free, here];
-    pools.dedup();
-    let pools: Vec<_> = pools.into_iter().map(|dies| Pool::new(rig, dies)).collect();
+    let rig = fitter.rig;
+    let anywhere = available(&seatings.present, fitter, &limits.taken);
+    let lent = anywhere
+        .iter()
+        .copied()
+        .filter(|&die| rig.remote(die).is_some());
+    let lent = lent.take(limits.max_dies.min(fitter.units())).collect();
+    let here = anywhere
+        .iter()
+        .copied()
+        .filter(|&die| rig.die(die).host == 0);
+    let free = here
+        .clone()
+        .filter(|&die| seatings.present.lease_on(die).is_none());
+    let pools = [free.collect_vec(), here.collect_vec()].into_iter().dedup();
+    let pools: Vec<_> = pools.map(|dies| Pool::new(rig, dies)).collect();
 
     let mut search = Search {
         rig,
@@ -136,7 +156,7 @@ struct Search<'a, 'model> {
     rig: &'a Rig,
     seatings: &'a mut Seatings,
     fitter: &'a mut Fitter<'model>,
-    limits: &'a Limits<'a>,
+    limits: &'a Limits,
     /// The remotes' dies. The user named them, so every group has them.
     lent: Vec<DieIndex>,
 }
@@ -163,7 +183,7 @@ impl Search<'_, '_> {
     }
 
     fn card_counts(&self, pool: &Pool) -> std::ops::RangeInclusive<usize> {
-        usize::from(self.lent.is_empty())..=pool.cards().min(self.limits.max_dies).min(MAX_DIES)
+        usize::from(self.lent.is_empty())..=pool.cards().min(self.limits.max_dies)
     }
 
     /// Returns the groups with `count` of the pool's cards. This host's dies come last, since the
@@ -192,10 +212,12 @@ impl Search<'_, '_> {
         let limits = self.limits;
         let mode = self.fitter.request.split.unwrap_or(SplitMode::Layer);
         let mut fits: Vec<_> = (groups.into_iter())
-            .filter(|dies| dies.len() <= limits.max_dies.min(MAX_DIES))
+            .filter(|dies| dies.len() <= limits.max_dies)
             .filter_map(|dies| Some((self.fitter.fit(&dies, mode, overflow)?, dies)))
             .collect();
-        if let Some(ram) = limits.overflow.filter(|_| self.fitter.n_cpu_moe() > 0) {
+        if let Some(ram) = limits.overflow
+            && self.fitter.settings.n_cpu_moe > 0
+        {
             fits.retain(|(fit, _)| self.fitter.host(fit).total() <= ram);
         }
         let used: BTreeSet<_> = limits.taken.iter().map(|&die| rig.die(die).card).collect();
@@ -207,7 +229,7 @@ impl Search<'_, '_> {
                 _ => pool.left_over(dies),
             };
             let elsewhere = dies.iter().filter(|&&die| rig.die(die).host > 0).count();
-            let estimate = speed::estimate(rig, self.fitter, dies, fit);
+            let estimate = speed::estimate(self.fitter, dies, fit);
             // The bits of a positive float sort as it does.
             let time = [estimate.typical_request_s(), estimate.load_s].map(f64::to_bits);
             (

@@ -1,11 +1,12 @@
 //! Asks the daemon's own scheduler what the slots and the present leases allow.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 
 use barswap_core::layout::{Layout, Seat};
 use barswap_core::schedule::{Scheduler, SeatError};
 use barswap_core::seating::{DieSelector, SeatRequest};
 use barswap_protocol::{Access, DieIndex, LeaseId, LeaseStatus, SlotIndex};
+use itertools::Itertools;
 
 use crate::rig::Rig;
 
@@ -18,7 +19,7 @@ pub struct Seating {
     leased: BTreeMap<DieIndex, LeaseId>,
     /// Whether the memory map is known. Without it the slots cannot be placed, so everything is
     /// admitted.
-    knows_slots: bool,
+    pub knows_slots: bool,
 }
 
 impl Seating {
@@ -54,10 +55,6 @@ impl Seating {
         self.scheduler.layout()
     }
 
-    pub fn knows_slots(&self) -> bool {
-        self.knows_slots
-    }
-
     pub fn is_usable(&self, die: DieIndex) -> bool {
         !self.knows_slots || self.layout().hindrance(die).is_none()
     }
@@ -66,7 +63,7 @@ impl Seating {
         self.leased.get(&die).copied()
     }
 
-    /// Whether the dies could be leased now. Fails, with the reason, if waiting would not help.
+    /// Returns whether the dies could be leased now, or the reason why waiting would not help.
     pub fn admits(&self, dies: &[DieIndex]) -> Result<bool, SeatError> {
         if !self.knows_slots || dies.is_empty() {
             return Ok(true);
@@ -93,8 +90,8 @@ impl Seating {
         empty.len() + granted.len()
     }
 
-    /// Whether these leases surely fit, in whatever order they come. Seating them one by one weighs
-    /// every slot against every other, which is slow on a large machine.
+    /// Returns whether these leases surely fit, in whatever order they come. Seating them one by
+    /// one weighs every slot against every other, which is slow on a large machine.
     fn has_ample_room(&self, leases: &[Vec<DieIndex>]) -> bool {
         let layout = self.layout();
         let dies = leases.concat();
@@ -107,7 +104,7 @@ impl Seating {
             let address = layout.inventory().dies.get(die.0)?.address;
             Some(layout.machine().ancestors(address).last()?.address)
         };
-        let count_ports = |dies: &Vec<_>| BTreeSet::from_iter(dies.iter().map(root_port)).len();
+        let count_ports = |dies: &Vec<_>| dies.iter().map(root_port).unique().count();
         let share_no_port = leases.iter().map(count_ports).sum::<usize>() == count_ports(&dies);
         share_no_port && self.admits(&dies).is_ok()
     }
@@ -120,7 +117,6 @@ impl Seating {
 }
 
 fn request_for(dies: &[DieIndex]) -> SeatRequest {
-    let mut dies = dies.to_vec();
-    dies.sort_unstable();
+    let dies = dies.iter().copied().sorted().collect();
     SeatRequest::new(DieSelector::Dies(dies), Access::Driver)
 }

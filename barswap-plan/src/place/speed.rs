@@ -20,8 +20,8 @@ pub struct Estimates {
     pub tensor: Option<Estimate>,
 }
 
-pub fn estimate(rig: &Rig, fitter: &Fitter, dies: &[DieIndex], fit: &Fit) -> Estimate {
-    let model = fitter.model;
+pub fn estimate(fitter: &Fitter, dies: &[DieIndex], fit: &Fit) -> Estimate {
+    let Fitter { rig, model, .. } = *fitter;
     let footprint = fitter.footprint(&fit.settings);
     let mut runs = fit.runs.clone();
     if fit.split == SplitMode::Tensor {
@@ -29,29 +29,23 @@ pub fn estimate(rig: &Rig, fitter: &Fitter, dies: &[DieIndex], fit: &Fit) -> Est
         runs[1..].fill(0..0);
     }
     let stage = |die, run: Range<usize>| {
-        let work = footprint.work(run.clone());
-        Stage {
-            die,
-            blocks: run.end.min(model.blocks()).saturating_sub(run.start),
-            weights: footprint.weights(run),
-            read_bytes: work.read_bytes,
-            parameters: work.parameters,
-            cache_bytes: work.cache_bytes / 2,
-        }
+        let blocks = run.end.min(model.blocks()).saturating_sub(run.start);
+        let mut work = footprint.work(run);
+        // The estimate is for a context that is half full.
+        work.cache_bytes /= 2;
+        Stage { die, blocks, work }
     };
     let mut stages = Vec::new();
     if fit.on_host > 0 {
         stages.push(stage(None, 0..fit.on_host));
     }
     if fit.settings.n_cpu_moe > 0 {
-        // They count as one stage. A stage for each block would charge every short visit to the CPU
-        // as a whole hop between dies.
-        let (weights, work) = footprint.host_experts();
+        // The experts count as one stage. A stage for each block would charge every short visit to
+        // the CPU as a whole hop between dies.
         stages.push(Stage {
-            weights,
-            read_bytes: work.read_bytes,
-            parameters: work.parameters,
-            ..stage(None, 0..0)
+            die: None,
+            blocks: 0,
+            work: footprint.host_experts,
         });
     }
     for (&die, run) in dies.iter().zip(runs) {
@@ -67,20 +61,21 @@ pub fn estimate(rig: &Rig, fitter: &Fitter, dies: &[DieIndex], fit: &Fit) -> Est
         is_moe: model.is_moe(),
         swaps_per_pass: rig.swaps_in_a_round(dies),
         uses_rpc: uses_rpc(rig, dies),
-        vocabulary: model.vocabulary(),
+        vocabulary: model.shape.vocabulary,
     };
     cost::estimate(rig, &workload, fit.split)
 }
 
 /// Estimates both splits on a placement's dies, and gives it the better one, with the reason.
-pub fn choose_split(
-    rig: &Rig,
-    fitter: &mut Fitter,
-    placement: &mut Placement,
-) -> (Estimates, String) {
-    let has_obstacle = placement.obstacle.is_some();
-    let Placement { dies, fit, .. } = placement;
-    let is_whole = dies.len() > 1 && fit.on_host == 0 && !uses_rpc(rig, dies) && !has_obstacle;
+pub fn choose_split(fitter: &mut Fitter, placement: &mut Placement) -> (Estimates, String) {
+    let Placement {
+        dies,
+        fit,
+        obstacle,
+        ..
+    } = placement;
+    let is_whole =
+        dies.len() > 1 && fit.on_host == 0 && !uses_rpc(fitter.rig, dies) && obstacle.is_none();
     let mut fit_for = |mode| {
         if mode == fit.split {
             Some(fit.clone())
@@ -92,7 +87,7 @@ pub fn choose_split(
     };
     let by_layer = fit_for(SplitMode::Layer);
     let by_tensor = fit_for(SplitMode::Tensor);
-    let estimate = |fit: &Fit| estimate(rig, fitter, dies, fit);
+    let estimate = |fit: &Fit| estimate(fitter, dies, fit);
     let estimates = Estimates {
         layer: by_layer.as_ref().map(estimate),
         tensor: by_tensor.as_ref().map(estimate),

@@ -1,16 +1,16 @@
 //! Cuts a model's units into one run for each die.
 
-use std::ops::Range;
+use std::ops::{Div, Range, Sub};
 
-/// Returns how many of `units` each die takes, so that the fullest die has as much to spare as it
-/// can.
+/// Returns the run of `units` that each die takes, so that the fullest die has as much to spare as
+/// it can.
 ///
 /// `bytes` is what a run takes, and never shrinks as the run grows. Every die gets a unit.
 pub fn balanced(
     units: Range<usize>,
     room: &[u64],
     bytes: impl Fn(Range<usize>) -> u64,
-) -> Option<Vec<usize>> {
+) -> Option<Vec<Range<usize>>> {
     let sparing = |spare| filled(units.clone(), room, spare, &bytes);
     sparing(0)?;
     sparing(last_true(0, *room.iter().min()?, |spare| {
@@ -25,33 +25,35 @@ pub fn filled(
     room: &[u64],
     spare: u64,
     bytes: impl Fn(Range<usize>) -> u64,
-) -> Option<Vec<usize>> {
+) -> Option<Vec<Range<usize>>> {
     let mut start = units.start;
-    let mut counts = Vec::new();
+    let mut runs = Vec::new();
     for (later_dies, room) in (0..room.len()).rev().zip(room) {
-        let most = (units.end - start).checked_sub(later_dies)?;
-        let fits = |count: u64| {
-            let end = start + usize::try_from(count).unwrap_or(most);
+        let last_end = units.end.checked_sub(later_dies)?;
+        let end = last_true(start, last_end, |end| {
             bytes(start..end).saturating_add(spare) <= *room
-        };
-        let count = usize::try_from(last_true(0, most as u64, fits))
-            .ok()
-            .filter(|&n| n > 0)?;
-        counts.push(count);
-        start += count;
+        });
+        if end == start {
+            return None;
+        }
+        runs.push(start..end);
+        start = end;
     }
-    (start == units.end).then_some(counts)
+    (start == units.end).then_some(runs)
 }
 
 /// Returns the largest of `low..=high` for which `holds`, given that it holds up to some point and
 /// no further. `low` is not tried.
-pub fn last_true(mut low: u64, mut high: u64, mut holds: impl FnMut(u64) -> bool) -> u64 {
+pub fn last_true<T>(mut low: T, mut high: T, mut holds: impl FnMut(T) -> bool) -> T
+where
+    T: Copy + Ord + From<u8> + Sub<Output = T> + Div<Output = T>,
+{
     while low < high {
-        let middle = high - (high - low) / 2;
+        let middle = high - (high - low) / T::from(2);
         if holds(middle) {
             low = middle
         } else {
-            high = middle - 1
+            high = middle - T::from(1)
         }
     }
     low
@@ -84,13 +86,10 @@ mod tests {
             uneven in 0..30u64,
         ) {
             let room: Vec<_> = (0..dies as u64).map(|die| room + die % 2 * uneven).collect();
-            let counts = balanced(0..sizes.len(), &room, |run| sizes[run].iter().sum());
-            let spare = counts.map(|counts| {
-                let mut sizes = sizes.iter();
-                let spare = |(room, count): (&u64, usize)| {
-                    room - sizes.by_ref().take(count).sum::<u64>()
-                };
-                room.iter().zip(counts).map(spare).min().unwrap()
+            let runs = balanced(0..sizes.len(), &room, |run| sizes[run].iter().sum());
+            let spare = runs.map(|runs| {
+                let spare = |run: Range<usize>, room: &u64| room - sizes[run].iter().sum::<u64>();
+                runs.into_iter().zip(&room).map(|(run, room)| spare(run, room)).min().unwrap()
             });
             // Up to this much to spare, every die can hold any one unit.
             let assured = room[0] - sizes.iter().max().unwrap();

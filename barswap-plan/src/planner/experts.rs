@@ -12,8 +12,8 @@ impl Planner<'_> {
         if !model.has_experts_in(model.blocks()) {
             return None;
         }
-        let with = |count: u64| Request {
-            n_cpu_moe: usize::try_from(count).unwrap_or(usize::MAX),
+        let with = |n_cpu_moe| Request {
+            n_cpu_moe,
             ..failed.request.clone()
         };
         // The search leaves RAM out, so that a larger number never fits worse.
@@ -21,10 +21,10 @@ impl Planner<'_> {
             let request = with(count);
             let fitter = self.fitter(model, &request).ok();
             let placed = fitter.and_then(|mut fitter| self.place_within(&mut fitter, taken, None));
-            placed.is_none_or(|all| all.iter().any(|placement| placement.obstacle.is_some()))
+            placed.is_none_or(|all| Outcome::of(&all) == Outcome::Fails)
         };
         let least = if is_too_few(0) {
-            last_true(0, model.blocks() as u64, is_too_few) + 1
+            last_true(0, model.blocks(), is_too_few) + 1
         } else {
             0
         };

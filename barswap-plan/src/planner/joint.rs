@@ -8,8 +8,9 @@ use barswap_protocol::Backend;
 use barswap_protocol::size::{GIB, Size};
 use barswap_protocol::text::named;
 
-use super::{Placed, Planner, SYSTEM_RAM, Taken};
+use super::{Planner, SYSTEM_RAM, Taken};
 use crate::describe::JointSettings;
+use crate::place::Placed;
 use crate::request::MAX_DIES;
 use crate::rig::Rig;
 
@@ -66,7 +67,7 @@ impl Planner<'_> {
                  {cause}."
             )),
         }
-        if !seating.knows_slots() && instances.iter().any(|dies| !dies.is_empty()) {
+        if !seating.knows_slots && instances.iter().any(|dies| !dies.is_empty()) {
             notes.push(
                 "The slots were not checked, since the memory map is unknown. Plan again as root, \
                  or with barswapd running."
@@ -90,7 +91,7 @@ impl Planner<'_> {
     }
 }
 
-/// Whether the rig has dies that are known to shrink, and a config that says nothing of it.
+/// Returns whether the rig has dies that are known to shrink, and a config that says nothing of it.
 fn would_shrink(rig: &Rig) -> bool {
     let mut config = rig.config().clone();
     let is_unset = config.shrink.replace(true).is_none() && config.backend != Backend::Rescan;

@@ -7,23 +7,25 @@ mod lending;
 mod shortage;
 
 use std::cmp::Reverse;
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 
 use barswap_core::seating::capacity_of;
 use barswap_protocol::size::{GIB, MIB};
 use barswap_protocol::{DieIndex, LeaseStatus};
+use itertools::Itertools;
 
 use crate::command::Launch;
 use crate::describe;
 use crate::model::Model;
-use crate::place::{self, Fitter, Limits, Placement, Seating, Seatings};
+use crate::place::{self, Fitter, Limits, Placed, Placement, Seating, Seatings};
 use crate::plan::{AtOnce, Instance, Plan, PlanError};
 use crate::remedies::{self, Outcome};
-use crate::request::{Request, RequestError};
+use crate::request::{MAX_DIES, Request, RequestError};
 use crate::rig::{Gpu, Rig};
 
-/// Host RAM that is left to the system, and that a llama-server takes for itself.
+/// The host RAM that is left to the system.
 const SYSTEM_RAM: u64 = GIB;
+/// The host RAM that a llama-server takes for itself.
 const PROCESS_RAM: u64 = 256 * MIB;
 
 /// The most dies of a host for which [`Plan::at_once`] is counted. Counting seats an instance on
@@ -40,16 +42,6 @@ pub struct Planner<'a> {
     leases: &'a [LeaseStatus],
     seatings: Seatings,
     launch: Launch,
-}
-
-/// A model's instances, placed.
-struct Placed<'a> {
-    /// The model's position among those that were asked for.
-    position: usize,
-    fitter: Fitter<'a>,
-    placements: Vec<Placement>,
-    remedies: Vec<String>,
-    notes: Vec<String>,
 }
 
 /// What earlier models have been given.
@@ -192,7 +184,8 @@ impl<'a> Planner<'a> {
         self.finish(sets)
     }
 
-    /// Whether all the instances of these plans can run at once, with the rig to themselves.
+    /// Returns whether all the instances of these plans can run at once, with the rig to
+    /// themselves.
     pub fn can_run_together(&mut self, plans: &[Plan]) -> bool {
         let instances = plans.iter().flat_map(|plan| &plan.instances);
         let leases: Vec<_> = instances.map(Instance::own_dies).collect();
@@ -208,7 +201,7 @@ impl<'a> Planner<'a> {
             .map(|refusal| refusal.to_string())
     }
 
-    /// Whether these placements can all run at once, with the rig to themselves.
+    /// Returns whether these placements can all run at once, with the rig to themselves.
     fn run_at_once(&mut self, placements: &[&Placement]) -> bool {
         let leases: Vec<_> = placements
             .iter()
@@ -221,7 +214,7 @@ impl<'a> Planner<'a> {
     }
 
     fn finish(&mut self, sets: Vec<Vec<Placed>>) -> Result<Vec<Plan>, Failure> {
-        let mut plans = Vec::new();
+        let mut plans = BTreeMap::new();
         // The count gives one model the whole rig, so it says nothing of several.
         let is_counted = sets.iter().flatten().count() == 1
             && self.seatings.idle.layout().inventory().dies.len() <= MAX_COUNTED_DIES;
@@ -234,23 +227,14 @@ impl<'a> Planner<'a> {
                     None
                 };
                 let position = placed.position;
-                let mut plan = describe::plan(
-                    self.rig,
-                    &self.launch,
-                    &joint,
-                    placed.fitter,
-                    placed.placements,
-                )
-                .map_err(|error| (position, PlanError::Invalid(error.to_string())))?;
-                plan.notes.extend(placed.notes);
+                let mut plan = describe::plan(self.rig, &self.launch, &joint, placed)
+                    .map_err(|error| (position, PlanError::Invalid(error.to_string())))?;
                 plan.at_once = at_once;
-                plan.remedies = placed.remedies;
                 plan.set = number;
-                plans.push((position, plan));
+                plans.insert(position, plan);
             }
         }
-        plans.sort_by_key(|(position, _)| *position);
-        Ok(plans.into_iter().map(|(_, plan)| plan).collect())
+        Ok(plans.into_values().collect())
     }
 
     /// Places a model's instances, and finds remedies if they cannot run.
@@ -278,15 +262,14 @@ impl<'a> Planner<'a> {
             let remedies = self.remedies(&fitter, taken);
             return Err((position, PlanError::NothingFits { problem, remedies }));
         };
-        let is_blocked = placements
-            .iter()
-            .any(|placement| placement.obstacle.is_some());
-        let overflows = placements.iter().any(|placement| placement.fit.on_host > 0);
+        let outcome = Outcome::of(&placements);
         let mut remedies = Vec::new();
         let mut notes = Vec::new();
-        if is_blocked {
+        if outcome == Outcome::Fails {
             remedies = self.remedies(&fitter, taken);
-        } else if overflows && let Some(remedy) = self.experts_remedy(&fitter, taken) {
+        } else if outcome == Outcome::Overflows
+            && let Some(remedy) = self.experts_remedy(&fitter, taken)
+        {
             notes.push(format!("It is usually faster with {remedy}."));
             remedies.push(remedy);
         }
@@ -309,7 +292,8 @@ impl<'a> Planner<'a> {
 
     fn remedies(&mut self, failed: &Fitter, taken: &Taken) -> Vec<String> {
         let routable = capacity_of(self.seatings.idle.layout()).live_dies.max(1);
-        let mut found = remedies::find(failed.request, failed.context(), routable, |changed| {
+        let context = failed.settings.context;
+        let mut found = remedies::find(failed.request, context, routable, |changed| {
             self.attempt(failed.model, changed, taken)
                 .unwrap_or(Outcome::Fails)
         });
@@ -317,20 +301,11 @@ impl<'a> Planner<'a> {
         found
     }
 
-    /// Returns how well a changed request would run, or `None` if it would not.
+    /// Returns how well a changed request would run, or `None` if it cannot even be placed.
     fn attempt(&mut self, model: &Model, request: &Request, taken: &Taken) -> Option<Outcome> {
         request.check().ok()?;
         let mut fitter = self.fitter(model, request).ok()?;
-        let mut outcome = Outcome::OnDies;
-        for placement in self.place_instances(&mut fitter, taken)? {
-            if placement.obstacle.is_some() {
-                return None;
-            }
-            if placement.fit.on_host > 0 {
-                outcome = Outcome::Overflows;
-            }
-        }
-        Some(outcome)
+        Some(Outcome::of(&self.place_instances(&mut fitter, taken)?))
     }
 
     fn check(&self, request: &Request, models: usize) -> Result<(), RequestError> {
@@ -349,7 +324,7 @@ impl<'a> Planner<'a> {
         if has_remotes && (models > 1 || request.instances > 1) {
             return Err(RequestError::SharedRemote);
         }
-        if !has_remotes && self.seatings.idle.knows_slots() {
+        if !has_remotes && self.seatings.idle.knows_slots {
             layout.check_usable()?;
         }
         Ok(())
@@ -360,13 +335,6 @@ impl<'a> Planner<'a> {
     fn gpu_of_unknown_size(&self, request: &Request) -> Option<&Gpu> {
         let dies = self.rig.dies().iter().filter(|die| request.allows(die));
         dies.map(|die| &die.gpu).find(|gpu| gpu.memory == 0)
-    }
-
-    /// Returns the dies that a request may have, and that no other model has.
-    fn available(&self, fitter: &Fitter, taken: &Taken) -> Vec<DieIndex> {
-        let mut dies = place::eligible(self.rig, &self.seatings.present, fitter);
-        dies.retain(|die| !taken.dies.contains(die));
-        dies
     }
 
     fn place_instances(&mut self, fitter: &mut Fitter, taken: &Taken) -> Option<Vec<Placement>> {
@@ -380,20 +348,17 @@ impl<'a> Planner<'a> {
         taken: &Taken,
         ram: Option<u64>,
     ) -> Option<Vec<Placement>> {
-        let rig = self.rig;
         let count = fitter.request.instances;
-        let share = self.available(fitter, taken).len() / count;
-        let max_dies = fitter.request.max_dies.unwrap_or(usize::MAX).min(share);
-        let overflow = ram_for_each(ram, taken, count);
-        let mut taken = taken.dies.clone();
+        let share = place::available(&self.seatings.present, fitter, &taken.dies).len() / count;
+        let allowed = fitter.request.max_dies.unwrap_or(usize::MAX);
+        let mut limits = Limits {
+            taken: taken.dies.clone(),
+            max_dies: allowed.min(share).min(MAX_DIES),
+            overflow: ram_for_each(ram, taken, count),
+        };
         let next = |_| {
-            let limits = Limits {
-                taken: &taken,
-                max_dies,
-                overflow,
-            };
-            let placement = place::place(rig, &mut self.seatings, fitter, &limits)?;
-            taken.extend(&placement.dies);
+            let placement = place::place(&mut self.seatings, fitter, &limits)?;
+            limits.taken.extend(&placement.dies);
             Some(placement)
         };
         (0..count).map(next).collect()
@@ -409,22 +374,23 @@ impl<'a> Planner<'a> {
         let is_leased = |die| self.seatings.present.lease_on(die).is_some();
         let dies = self.rig.dies().iter();
         let dies = dies.filter(|die| die.host > 0 || is_leased(die.index));
-        let mut taken: BTreeSet<_> = dies.map(|die| die.index).collect();
-        let needs_ram = first.fit.on_host > 0 || fitter.n_cpu_moe() > 0 && self.rig.ram().is_some();
+        let taken = dies.map(|die| die.index).collect();
+        let needs_ram =
+            first.fit.on_host > 0 || fitter.settings.n_cpu_moe > 0 && self.rig.ram().is_some();
         let overflow = needs_ram.then(|| fitter.host(&first.fit).total());
         let most = overflow.map_or(usize::MAX, |each| {
             let spare = self.rig.ram().unwrap_or(0).saturating_sub(SYSTEM_RAM);
             usize::try_from(spare / (each + PROCESS_RAM)).unwrap_or(usize::MAX)
         });
+        let mut limits = Limits {
+            taken,
+            max_dies: first.dies.len(),
+            overflow,
+        };
         let next = || {
-            let limits = Limits {
-                taken: &taken,
-                max_dies: first.dies.len(),
-                overflow,
-            };
-            let next = place::place(self.rig, &mut self.seatings, fitter, &limits)
+            let next = place::place(&mut self.seatings, fitter, &limits)
                 .filter(|next| next.obstacle.is_none() && size(next) <= size(first))?;
-            taken.extend(&next.dies);
+            limits.taken.extend(&next.dies);
             Some(next.dies)
         };
         let groups: Vec<_> = std::iter::from_fn(next).take(most).collect();
@@ -436,7 +402,7 @@ impl<'a> Planner<'a> {
             exclusive,
             shared: if paging_helps { fit } else { exclusive },
         };
-        self.seatings.present.knows_slots().then_some(at_once)
+        self.seatings.present.knows_slots.then_some(at_once)
     }
 }
 
@@ -448,13 +414,11 @@ fn ram_for_each(ram: Option<u64>, taken: &Taken, instances: usize) -> Option<u64
 
 /// Returns the order in which to place the models. Those that name their dies go first, and then
 /// the large ones, which need whole cards.
-fn order(models: &[(&Model, &Request)]) -> Vec<usize> {
-    let mut order: Vec<_> = (0..models.len()).collect();
-    order.sort_by_key(|&position| {
+fn order(models: &[(&Model, &Request)]) -> impl Iterator<Item = usize> {
+    (0..models.len()).sorted_by_key(|&position| {
         let (model, request) = models[position];
         (!request.names_dies(), Reverse(model.weights()))
-    });
-    order
+    })
 }
 
 impl Taken {

@@ -4,7 +4,7 @@ use barswap_protocol::size::Size;
 use barswap_protocol::text::counted;
 
 use super::{Planner, Taken, ram_for_each};
-use crate::place::Fitter;
+use crate::place::{Fitter, available};
 use crate::request::MAX_DIES;
 use crate::settings::SplitMode;
 
@@ -19,9 +19,9 @@ impl Planner<'_> {
         } else {
             "the rig has"
         };
-        let dies = self.available(fitter, taken);
+        let dies = available(&self.seatings.present, fitter, &taken.dies);
         let count = dies.len();
-        let context = fitter.context();
+        let context = fitter.settings.context;
         if count == 0 {
             return format!("{whose} no die that can be used");
         } else if count < instances {
@@ -29,13 +29,13 @@ impl Planner<'_> {
         }
         let experts = fitter.least_on_host();
         if let Some(room) = ram_for_each(self.rig.ram(), taken, instances)
-            && fitter.n_cpu_moe() > 0
+            && fitter.settings.n_cpu_moe > 0
             && experts > room
         {
             return format!(
                 "with the experts of {} it takes {} of host RAM, and can have {}. Ask for fewer \
                  of them there",
-                counted(fitter.n_cpu_moe(), "layer"),
+                counted(fitter.settings.n_cpu_moe, "layer"),
                 Size(experts),
                 Size(room),
             );

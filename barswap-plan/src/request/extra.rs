@@ -1,8 +1,7 @@
 //! Refuses those of llama.cpp's flags and other settings that would move memory, and so falsify a
 //! plan. Those that keep experts in host RAM are counted instead.
 
-use super::ALL_EXPERTS;
-use super::outside::Setting;
+use super::{ALL_EXPERTS, DEFAULT_MARGIN, Request, RequestError, Setting};
 
 /// What a flag does to a plan.
 #[derive(Clone, Copy)]
@@ -64,24 +63,6 @@ const EFFECTS: [(&str, Effect); 17] = [
     ),
 ];
 
-#[derive(Debug, thiserror::Error)]
-pub enum FlagError {
-    #[error("{0} would undo the plan; give the planner {1} instead")]
-    Planned(String, &'static str),
-    #[error(
-        "{0} would move memory from where the plan has it; leave it out. --max-dies puts layers in \
-         host RAM, and --n-cpu-moe puts experts there"
-    )]
-    Moves(String),
-    #[error(
-        "{0} takes memory that the plan does not count; leave it out, or keep room for it on each \
-         die with a wider --margin, such as 3GiB"
-    )]
-    Adds(String),
-    #[error("{0} needs a number of layers, such as 12")]
-    NoCount(String),
-}
-
 /// Returns each flag, with the word that would be its value.
 fn flags(args: &[String]) -> impl Iterator<Item = Setting> {
     let nexts = args.iter().skip(1).map(String::as_str).chain([""]);
@@ -96,84 +77,87 @@ fn flags(args: &[String]) -> impl Iterator<Item = Setting> {
     })
 }
 
-pub(super) fn check(args: &[String], has_wide_margin: bool) -> Result<(), FlagError> {
-    for flag in flags(args) {
-        if let Some((_, effect)) = effect(&flag.name, &flag.value) {
-            effect.check(&flag.source, has_wide_margin)?;
+impl Request {
+    /// Fails if one of its flags for llama-server would falsify the plan.
+    pub(super) fn check_flags(&self) -> Result<(), RequestError> {
+        for flag in flags(&self.extra_args) {
+            if let Some((_, effect)) = effect(&flag) {
+                self.check_effect(effect, &flag.source)?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Returns how many blocks keep their experts in host RAM. llama.cpp obeys every flag and
+    /// setting that asks for this, so the largest number wins.
+    pub(crate) fn experts_on_host(&self, settings: &[Setting]) -> Result<usize, RequestError> {
+        let settings = settings.iter().filter(|setting| !setting.is_off());
+        let mut most = self.n_cpu_moe;
+        for setting in flags(&self.extra_args).chain(settings.cloned()) {
+            if setting.is_among("-cmoe --cpu-moe") {
+                most = most.max(ALL_EXPERTS);
+            } else if setting.is_among("-ncmoe --n-cpu-moe") {
+                let count = setting.value.parse();
+                most = most.max(count.map_err(|_| RequestError::NoCount(setting.source))?);
+            }
+        }
+        Ok(most)
+    }
+
+    /// Fails if llama-server, given `args`, would still take a setting that falsifies the plan.
+    pub(crate) fn check_outside(
+        &self,
+        settings: &[Setting],
+        args: &[String],
+    ) -> Result<(), RequestError> {
+        for (position, setting) in settings.iter().enumerate() {
+            if settings[position + 1..]
+                .iter()
+                .any(|later| later.name == setting.name)
+            {
+                continue;
+            }
+            let found = if setting.is_among("-kvo --kv-offload") {
+                setting.is_off().then_some(("", Effect::Moves))
+            } else if setting.name == "ggml-cuda-devices" {
+                // It changes which dies CUDA0 and CUDA1 are.
+                Some(("", Effect::Moves))
+            } else if setting.is_off() {
+                None
+            } else {
+                effect(setting)
+            };
+            let Some((flags, effect)) = found else {
+                continue;
+            };
+            let is_given = flags
+                .split_whitespace()
+                .any(|flag| args.iter().any(|arg| arg == flag));
+            // A second list of RPC servers adds to the first.
+            let is_planned = matches!(effect, Effect::Planned(_)) && setting.name != "rpc";
+            if !(is_given && (is_planned || flags == FITTING)) {
+                self.check_effect(effect, &setting.source)?;
+            }
+        }
+        Ok(())
+    }
+
+    fn check_effect(&self, effect: Effect, culprit: &str) -> Result<(), RequestError> {
+        match effect {
+            Effect::Planned(option) => Err(RequestError::Planned(culprit.into(), option)),
+            Effect::Moves => Err(RequestError::Moves(culprit.into())),
+            Effect::Adds if self.margin > DEFAULT_MARGIN => Ok(()),
+            Effect::Adds => Err(RequestError::Adds(culprit.into())),
         }
     }
-    Ok(())
 }
 
-/// Returns the most blocks whose experts any flag or setting keeps in host RAM.
-pub(super) fn experts_on_host(args: &[String], settings: &[Setting]) -> Result<usize, FlagError> {
-    let settings = settings.iter().filter(|setting| !setting.is_off());
-    let mut most = 0;
-    for setting in flags(args).chain(settings.cloned()) {
-        if setting.is_among("-cmoe --cpu-moe") {
-            most = most.max(ALL_EXPERTS);
-        } else if setting.is_among("-ncmoe --n-cpu-moe") {
-            let count = setting.value.parse();
-            most = most.max(count.map_err(|_| FlagError::NoCount(setting.source))?);
-        }
-    }
-    Ok(most)
-}
-
-/// Checks the settings that llama-server's `args` do not overrule.
-pub(super) fn check_outside(
-    settings: &[Setting],
-    args: &[String],
-    has_wide_margin: bool,
-) -> Result<(), FlagError> {
-    for (position, setting) in settings.iter().enumerate() {
-        if settings[position + 1..]
-            .iter()
-            .any(|later| later.name == setting.name)
-        {
-            continue;
-        }
-        let found = if setting.is_among("-kvo --kv-offload") {
-            setting.is_off().then_some(("", Effect::Moves))
-        } else if setting.name == "ggml-cuda-devices" {
-            // It changes which dies CUDA0 and CUDA1 are.
-            Some(("", Effect::Moves))
-        } else if setting.is_off() {
-            None
-        } else {
-            effect(&setting.name, &setting.value)
-        };
-        let Some((flags, effect)) = found else {
-            continue;
-        };
-        let is_given = flags
-            .split_whitespace()
-            .any(|flag| args.iter().any(|arg| arg == flag));
-        // A second list of RPC servers adds to the first.
-        let is_planned = matches!(effect, Effect::Planned(_)) && setting.name != "rpc";
-        if !(is_given && (is_planned || flags == FITTING)) {
-            effect.check(&setting.source, has_wide_margin)?;
-        }
-    }
-    Ok(())
-}
-
-impl Effect {
-    fn check(self, culprit: &str, has_wide_margin: bool) -> Result<(), FlagError> {
-        match self {
-            Self::Planned(option) => Err(FlagError::Planned(culprit.into(), option)),
-            Self::Moves => Err(FlagError::Moves(culprit.into())),
-            Self::Adds if !has_wide_margin => Err(FlagError::Adds(culprit.into())),
-            Self::Adds => Ok(()),
-        }
-    }
-}
-
-/// Returns the row of [`EFFECTS`] for a flag without its leading hyphens.
-fn effect(name: &str, value: &str) -> Option<(&'static str, Effect)> {
+/// Returns the row of [`EFFECTS`] for a flag or another setting.
+fn effect(setting: &Setting) -> Option<(&'static str, Effect)> {
+    let Setting { name, value, .. } = setting;
     // The kinds of speculation that guess from n-grams need no second model.
     let needs_no_model = |kind: &str| kind == "none" || kind.starts_with("ngram");
-    if (name, value) == ("fit", "off")
+    if name == "fit" && value == "off"
         || name == "spec-type" && value.split(',').all(needs_no_model)
     {
         return None;
@@ -182,8 +166,7 @@ fn effect(name: &str, value: &str) -> Option<(&'static str, Effect)> {
     if name.starts_with("fim-") || name.ends_with("-default") && name != "spec-default" {
         return Some(("", Effect::Moves));
     }
-    let is_named = |flag: &str| flag.trim_start_matches('-') == name;
     EFFECTS
         .into_iter()
-        .find(|(flags, _)| flags.split(' ').any(is_named))
+        .find(|(flags, _)| setting.is_among(flags))
 }

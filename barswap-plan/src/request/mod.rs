@@ -7,13 +7,12 @@ use barswap_core::layout::LayoutError;
 use barswap_protocol::size::MIB;
 use barswap_protocol::text::{counted, joined};
 use barswap_protocol::{CardIndex, DieIndex, PciId};
-
-use crate::settings::on_off;
 pub use outside::Setting;
+use smart_default::SmartDefault;
 
 use crate::model::{MAX_CONTEXT, MAX_SEQUENCES, ModelError};
 use crate::rig::{self, DieSpec};
-use crate::settings::{CacheType, SplitMode};
+use crate::settings::{CacheType, SplitMode, on_off};
 
 /// The context of a request that names none, unless the model was trained on less.
 pub const DEFAULT_CONTEXT: u32 = 8192;
@@ -41,8 +40,20 @@ pub enum RequestError {
         rig::MAX_DIES
     )]
     TooManyInstances,
-    #[error(transparent)]
-    Flag(#[from] extra::FlagError),
+    #[error("{0} would undo the plan; give the planner {1} instead")]
+    Planned(String, &'static str),
+    #[error(
+        "{0} would move memory from where the plan has it; leave it out. --max-dies puts layers in \
+         host RAM, and --n-cpu-moe puts experts there"
+    )]
+    Moves(String),
+    #[error(
+        "{0} takes memory that the plan does not count; leave it out, or keep room for it on each \
+         die with a wider --margin, such as 3GiB"
+    )]
+    Adds(String),
+    #[error("{0} needs a number of layers, such as 12")]
+    NoCount(String),
     #[error("an RPC server takes one client, so remotes serve one instance of one model")]
     SharedRemote,
     #[error("there is no {noun} {index}: the rig has {}, from 0 on", counted(*count, noun))]
@@ -66,13 +77,14 @@ pub enum RequestError {
 }
 
 /// How to run one model. The planner chooses whatever is `None`.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, SmartDefault)]
 pub struct Request {
     /// The tokens of all sequences together.
     pub context: Option<u32>,
     /// The most tokens that are computed in one batch.
     pub ubatch: Option<u32>,
     /// The sequences that one instance serves at once.
+    #[default = 1]
     pub sequences: u32,
     /// Whether to use flash attention.
     pub flash_attention: Option<bool>,
@@ -85,6 +97,7 @@ pub struct Request {
     /// The number of blocks, from the first on, whose experts stay in host RAM.
     pub n_cpu_moe: usize,
     /// How many copies to run, each on dies of its own.
+    #[default = 1]
     pub instances: usize,
     /// The most dies for one instance.
     pub max_dies: Option<usize>,
@@ -95,37 +108,16 @@ pub struct Request {
     pub dies: Vec<DieIndex>,
     /// The bytes that are kept free on each die for what the figures leave out: CUDA's context and
     /// pools.
+    #[default(DEFAULT_MARGIN)]
     pub margin: u64,
     /// More flags for llama-server.
     pub extra_args: Vec<String>,
     /// Whether several instances get a `--port` each. A caller that sets their addresses itself
     /// turns this off.
+    #[default = true]
     pub assigns_ports: bool,
     /// The port from which its instances count up, if that is not llama-server's own.
     pub first_port: Option<usize>,
-}
-
-impl Default for Request {
-    fn default() -> Self {
-        Self {
-            context: None,
-            ubatch: None,
-            sequences: 1,
-            flash_attention: None,
-            key_type: CacheType::F16,
-            value_type: CacheType::F16,
-            split: None,
-            n_cpu_moe: 0,
-            instances: 1,
-            max_dies: None,
-            cards: Vec::new(),
-            dies: Vec::new(),
-            margin: DEFAULT_MARGIN,
-            extra_args: Vec::new(),
-            assigns_ports: true,
-            first_port: None,
-        }
-    }
 }
 
 impl Request {
@@ -150,38 +142,15 @@ impl Request {
         if self.instances > rig::MAX_DIES {
             return Err(RequestError::TooManyInstances);
         }
-        Ok(extra::check(&self.extra_args, self.has_wide_margin())?)
+        self.check_flags()
     }
 
-    /// Fails if llama-server, given `args`, would still take a setting that falsifies the plan.
-    pub(crate) fn check_outside(
-        &self,
-        settings: &[Setting],
-        args: &[String],
-    ) -> Result<(), RequestError> {
-        Ok(extra::check_outside(
-            settings,
-            args,
-            self.has_wide_margin(),
-        )?)
-    }
-
-    /// Returns how many blocks keep their experts in host RAM. llama.cpp obeys every flag and
-    /// setting that asks for this, so the largest number wins.
-    pub(crate) fn experts_on_host(&self, settings: &[Setting]) -> Result<usize, RequestError> {
-        Ok(extra::experts_on_host(&self.extra_args, settings)?.max(self.n_cpu_moe))
-    }
-
-    fn has_wide_margin(&self) -> bool {
-        self.margin > DEFAULT_MARGIN
-    }
-
-    /// Whether `cards` and `dies` leave this die to be chosen.
+    /// Returns whether `cards` and `dies` leave this die to be chosen.
     pub(crate) fn allows(&self, die: &DieSpec) -> bool {
         !self.names_dies() || self.cards.contains(&die.card) || self.dies.contains(&die.index)
     }
 
-    /// Whether it restricts the choice of dies.
+    /// Returns whether it restricts the choice of dies.
     pub(crate) fn names_dies(&self) -> bool {
         !self.cards.is_empty() || !self.dies.is_empty()
     }

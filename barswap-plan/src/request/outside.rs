@@ -93,14 +93,14 @@ impl Setting {
         settings
     }
 
-    /// Whether it is one of these flags, which spaces separate.
+    /// Returns whether it is one of these flags, which spaces separate.
     pub fn is_among(&self, flags: &str) -> bool {
         flags
             .split(' ')
             .any(|flag| flag.trim_start_matches('-') == self.name)
     }
 
-    /// Whether its value turns it off.
+    /// Returns whether its value turns it off.
     pub fn is_off(&self) -> bool {
         matches!(&*self.value, "" | "0" | "off" | "false" | "disabled")
     }

@@ -43,7 +43,8 @@ pub struct Gpu {
     pub block_overhead: f64,
     /// Whether its speed rests on a measurement of this GPU, published or its owner's.
     pub is_calibrated: bool,
-    /// Whether neither its owner's figures nor published speeds of its generation bear that out.
+    /// Whether neither its owner's figures nor published speeds of its generation bear its speed
+    /// out.
     pub is_guess: bool,
     /// The latest PCIe generation that it supports, or `None` if it is not in the table.
     pub pcie_generation: Option<u8>,
@@ -156,7 +157,9 @@ impl Gpu {
             ));
         }
 
-        let bandwidth_ceiling = peak_bandwidth.or(listed.map(|entry| entry.bandwidth));
+        let bandwidth_ceiling = peak_bandwidth
+            .or(listed.map(|entry| entry.bandwidth))
+            .map(|rate| rate.0);
         let tflops_ceiling = peak_tflops
             .or(listed.map(|entry| entry.tflops))
             .map(|tflops| tflops * kernels.speedup.unwrap_or(1.0));
@@ -172,17 +175,14 @@ impl Gpu {
             }
             capped
         };
-        let decode = decode.map(|rate| {
-            let ceiling = bandwidth_ceiling.map(|rate| rate.0);
-            cap("decode_bandwidth", rate.0, ceiling, |rate| {
-                Rate(rate).to_string()
-            })
-        });
+        let show_rate = |rate| Rate(rate).to_string();
+        let decode =
+            decode.map(|rate| cap("decode_bandwidth", rate.0, bandwidth_ceiling, show_rate));
+        let show_tflops = |tflops: f64| tflops.to_string();
         let prefill =
-            prefill.map(|tflops| cap("prefill_tflops", tflops, tflops_ceiling, |t| t.to_string()));
+            prefill.map(|tflops| cap("prefill_tflops", tflops, tflops_ceiling, show_tflops));
 
-        let peak_bandwidth = bandwidth_ceiling.map(|rate| rate.0).or(decode);
-        let peak_bandwidth = peak_bandwidth.unwrap_or(entry.bandwidth.0);
+        let peak_bandwidth = bandwidth_ceiling.or(decode).unwrap_or(entry.bandwidth.0);
         let peak_tflops = tflops_ceiling.unwrap_or(entry.tflops);
         let is_measured = decode.is_some() && prefill.is_some();
         Self {

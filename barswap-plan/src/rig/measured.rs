@@ -7,13 +7,9 @@ use super::{Rig, Route, RouteKind};
 
 impl Rig {
     pub(super) fn as_measured(&self, mut route: Route) -> Route {
-        let key = key_of(route.kind);
-        for (name, rate) in self.measured_rates() {
-            if Some(name) == key
-                && let Some(rate) = rate
-            {
-                route.bandwidth = rate.0.min(route.ceiling);
-            }
+        let mut rates = self.measured_rates().into_iter();
+        if let Some((_, Some(rate))) = rates.find(|&(key, _)| Some(key) == key_of(route.kind)) {
+            route.bandwidth = rate.0.min(route.ceiling);
         }
         route
     }

@@ -100,7 +100,7 @@ impl Rig {
     /// Loads a built-in rig, a rig file or a snapshot.
     ///
     /// # Errors
-    /// Fails if there is no such rig, the file is not valid, or as [`Rig::of`].
+    /// Fails if there is no such rig, if the file is not valid, or if it has no dies or too many.
     pub fn load(name: &Path, config: &Config) -> Result<Self, RigError> {
         let description = rig::Rig::describe(name, &config.board_table())?;
         let mut config = config.clone();
@@ -151,7 +151,7 @@ impl Rig {
         Layout::new(self.machine().clone(), &config)
     }
 
-    /// Whether enough of the memory map is known to tell where the slots lie.
+    /// Returns whether enough of the memory map is known to tell where the slots lie.
     pub(crate) fn knows_slots(&self) -> bool {
         let parts = [
             Missing::AddressBits,
@@ -159,10 +159,10 @@ impl Rig {
             Missing::RootWindows,
             Missing::Tree,
         ];
-        parts.into_iter().all(|part| self.knows(part))
+        parts.into_iter().all(|part| self.report().knows(part))
     }
 
-    /// Whether any of its dies is paged, so that peer-to-peer is off for all.
+    /// Returns whether any of its dies is paged, so that peer-to-peer is off for all.
     pub(crate) fn pages(&self) -> bool {
         self.page_table.is_some()
     }
@@ -172,7 +172,7 @@ impl Rig {
         own.is_some_and(|(table, own)| table.bars.iter().any(|bar| bar.die == own))
     }
 
-    /// Returns the swaps that it takes to visit these dies in order, over and over.
+    /// Returns how many swaps it takes to visit these dies in order, over and over.
     pub(crate) fn swaps_in_a_round(&self, dies: &[DieIndex]) -> usize {
         let Some(table) = &self.page_table else {
             return 0;
@@ -254,11 +254,6 @@ impl Rig {
         &self.description.report
     }
 
-    /// Whether this part of [`Rig::machine`] can be believed.
-    fn knows(&self, part: Missing) -> bool {
-        self.description.report.knows(part)
-    }
-
     /// Returns the config that it was given, with the rig's own boards.
     pub fn config(&self) -> &Config {
         &self.config
@@ -275,12 +270,11 @@ impl Rig {
 
     /// Returns the bytes of one host's RAM, if they are known.
     pub fn ram(&self) -> Option<u64> {
-        let sizes = self.machine().ram.iter().map(|range| range.size());
-        if self.knows(Missing::Ram) {
-            sizes.reduce(u64::saturating_add)
-        } else {
-            None
+        if !self.report().knows(Missing::Ram) {
+            return None;
         }
+        let sizes = self.machine().ram.iter().map(|range| range.size());
+        sizes.reduce(u64::saturating_add)
     }
 
     /// Returns what was assumed or corrected, each with its remedy.

@@ -62,8 +62,8 @@ impl Rig {
         self.over_network(a, b).map(|route| self.as_measured(route))
     }
 
-    /// Whether PCIe's access control services (ACS) send upstream what would stay below a switch
-    /// that both dies share. Returns `None` if that is not known.
+    /// Returns whether PCIe's access control services (ACS) send upstream what would stay below a
+    /// switch that both dies share. Returns `None` if that is not known.
     pub fn acs_redirects(&self, a: DieIndex, b: DieIndex) -> Option<bool> {
         let report = &self.description.report;
         if self.die(a).host != self.die(b).host {
@@ -75,7 +75,7 @@ impl Rig {
         }
     }
 
-    /// Whether both dies reach their host through one root port.
+    /// Returns whether both dies reach their host through one root port.
     pub(crate) fn share_an_uplink(&self, a: DieIndex, b: DieIndex) -> bool {
         let port = |die| Some((self.die(die).host, self.attachment(die).bridges.first()?.0));
         a == b || port(a).is_some() && port(a) == port(b)

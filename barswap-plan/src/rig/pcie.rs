@@ -105,7 +105,7 @@ pub(super) fn attachments(
 }
 
 impl Attachment {
-    /// Whether a port sends upstream what would stay below a switch that both dies share.
+    /// Returns whether a port sends upstream what would stay below a switch that both dies share.
     pub fn is_redirected(&self, other: &Self) -> bool {
         let pairs = self.bridges.iter().zip(&other.bridges);
         let shared = pairs.take_while(|(a, b)| a == b).count();

@@ -4,6 +4,7 @@ use barswap_core::config::Config;
 use barswap_core::machine::report::Report;
 use barswap_core::rig::{Description, Nic, Rate};
 use barswap_protocol::{CardIndex, DieIndex};
+use itertools::Itertools;
 
 use super::gpu::K80;
 use super::{DieSpec, Gpu, Rig, RigError};
@@ -52,12 +53,12 @@ impl Rig {
     }
 
     pub(super) fn add_remotes(&mut self, mut remotes: Vec<Remote>) {
-        let mut hosts: Vec<_> = Vec::new();
-        for remote in &remotes {
-            if !hosts.iter().any(|host| host == remote.host()) {
-                hosts.push(remote.host().to_owned());
-            }
-        }
+        let hosts: Vec<_> = remotes
+            .iter()
+            .map(Remote::host)
+            .unique()
+            .map(str::to_owned)
+            .collect();
         let number = |remote: &Remote| {
             hosts
                 .iter()

@@ -60,9 +60,9 @@ impl Route {
         self.latency + bytes as f64 / self.bandwidth
     }
 
-    /// Whether it stays clear of the host.
+    /// Returns whether it stays clear of the host.
     pub fn is_peer(&self) -> bool {
-        use RouteKind::*;
+        use RouteKind::{CardSwitch, NvLink, NvSwitch, SameDie};
         matches!(
             self.kind,
             SameDie | CardSwitch(_) | NvLink { .. } | NvSwitch

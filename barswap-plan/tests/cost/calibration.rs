@@ -27,16 +27,16 @@ const GEMMA_12B: Model = model("gemma4:12b", 48, 3840, 7300, 11_900);
 #[derive(Clone, Copy)]
 enum Figure {
     Decode,
-    /// Of a prompt of this many tokens.
+    /// The speed of reading a prompt of this many tokens.
     Prefill(u32),
-    /// In decode, in MB/s.
+    /// The traffic on a link in decode, in MB/s.
     Traffic,
 }
 
 #[derive(Clone, Copy, PartialEq)]
 enum Host {
     K80,
-    /// With the kernels that ollama37 has since written for it.
+    /// A K80 with the kernels that ollama37 has since written for it.
     TunedK80,
     Rtx3060,
     Rtx5060Ti,
@@ -45,7 +45,7 @@ enum Host {
 /// The host, the model, its dies, the split, and what was measured.
 type Row = (Host, Model, usize, SplitMode, Figure, f64);
 
-/// One for each fitted constant.
+/// The rows that the constants were fitted to, one for each constant.
 const FITTED: [Row; 6] = [
     (Host::K80, R1_1B, 1, Layer, Decode, 34.4),
     (Host::K80, R1_32B, 3, Layer, Decode, 2.85),
@@ -55,7 +55,7 @@ const FITTED: [Row; 6] = [
     (Host::Rtx3060, Q5_31B, 2, Tensor, Decode, 20.0),
 ];
 
-/// A published range of traffic is given by its middle.
+/// The rows that were held out of the fit. A published range of traffic is given by its middle.
 const HELD_OUT: [Row; 17] = [
     (Host::K80, R1_8B, 1, Layer, Decode, 11.3),
     (Host::K80, LLAMA_8B, 1, Layer, Decode, 12.8),
@@ -90,7 +90,7 @@ const HELD_OUT: [Row; 17] = [
     (Host::Rtx5060Ti, IQ3_71B, 2, Tensor, Traffic, 100.0),
 ];
 
-/// Held out too, and measured with kernels that the defaults do not describe.
+/// More rows that were held out. They were measured with kernels that the defaults do not describe.
 const TUNED: [Row; 4] = [
     (Host::TunedK80, LLAMA_8B, 1, Layer, Decode, 18.0),
     (Host::TunedK80, GEMMA_12B, 2, Layer, Decode, 11.2),
@@ -123,7 +123,7 @@ impl Figure {
     }
 }
 
-/// A line of the table, and its error in percent.
+/// Returns a line of the table, and its error in percent.
 fn compare(&(host, model, dies, split, figure, published): &Row) -> (String, f64) {
     let (host, rig) = host.name_and_rig();
     let workload = model.on(&(0..dies).collect::<Vec<_>>());
@@ -156,9 +156,9 @@ fn table(rows: &[Row]) -> String {
 
 struct Score {
     count: usize,
-    /// How many are within 25%.
+    /// How many of the estimates are within 25%.
     within: usize,
-    /// Of the errors, in percent.
+    /// The median of the errors, in percent.
     median: f64,
 }
 

@@ -34,7 +34,7 @@ fn the_cache_is_read_like_weights() {
     let mut workload = DENSE_16GB.on(&[0, 1]);
     let token = |workload: &Workload| 1.0 / estimate(&rig, workload, Layer).decode_tokens_per_s;
     let empty = token(&workload);
-    workload.stages[1].cache_bytes = GB;
+    workload.stages[1].work.cache_bytes = GB;
     assert_near(
         token(&workload) - empty,
         1e9 / rig.dies()[1].gpu.decode_bandwidth,
@@ -45,7 +45,7 @@ fn the_cache_is_read_like_weights() {
 fn a_batch_reads_all_the_experts_and_a_token_only_its_own() {
     let rig = built_in("dgx1");
     let mut dense = model("active part", 24, 2048, 1000, 100).on(&[0]);
-    dense.stages[0].weights = 15 * GB;
+    dense.stages[0].work.weights = 15 * GB;
     let mut moe = dense.clone();
     moe.is_moe = true;
     let [dense, moe] = [dense, moe].map(|workload| estimate(&rig, &workload, Layer));
@@ -63,7 +63,7 @@ fn embeddings_on_the_host_cost_nothing_but_layers_there_do() {
         workload
     };
     let mut embeddings = dense_stage(None, 0, GB, 0);
-    embeddings.read_bytes = 0;
+    embeddings.work.read_bytes = 0;
     for split in [Layer, Tensor] {
         let [before, after] = [&alone, &with(embeddings)].map(|w| estimate(&rig, w, split));
         assert_eq!(after.typical_request_s(), before.typical_request_s());

@@ -10,7 +10,7 @@ use crate::support::*;
 const KB: u64 = 1000;
 const MB: u64 = 1000 * KB;
 
-/// Two dies with one link between them.
+/// Returns a rig of two dies with one link between them.
 fn linked(rate: &str, latency: &str) -> Rig {
     server(&format!(
         "{A100}count = 2\n[[nvlink]]\npairs = [[0, 1]]\nrate = '{rate}'\nlatency = '{latency}'"

@@ -16,7 +16,7 @@ fn report_of(rig: &Rig) -> Report {
     }
 }
 
-/// Each die's own link drops to Gen1, at both its ends.
+/// Returns the rig with each die's own link dropped to Gen1, at both its ends.
 fn idle(rig: &Rig) -> Rig {
     let mut report = report_of(rig);
     let machine = rig.machine();

@@ -2,6 +2,7 @@
 
 use barswap_core::config::Config;
 use barswap_plan::cost::{Stage, Workload};
+use barswap_plan::model::Work;
 use barswap_plan::rig::{Rig, RigError, Route};
 use barswap_protocol::DieIndex;
 use tempfile::NamedTempFile;
@@ -80,7 +81,8 @@ pub const Q5_31B: Model = model("31B Q5", 60, 5376, 21_700, 30_700);
 pub const IQ3_71B: Model = model("71B IQ3_XS", 80, 8192, 28_800, 69_500);
 
 impl Model {
-    /// Divided evenly, with an empty cache and llama.cpp's own batch.
+    /// Returns its workload, divided evenly between the dies, with an empty cache and llama.cpp's
+    /// own batch.
     pub fn on(self, dies: &[usize]) -> Workload {
         let share = |millions: u64| millions * 1_000_000 / dies.len() as u64;
         let stages = dies.iter().enumerate().map(|(position, &die)| {
@@ -96,7 +98,7 @@ impl Model {
     }
 }
 
-/// Within half a percent, which allows for rounding to three digits.
+/// Asserts that two figures are within half a percent, which allows for rounding to three digits.
 #[track_caller]
 pub fn assert_near(found: f64, expected: f64) {
     assert!(
@@ -105,7 +107,7 @@ pub fn assert_near(found: f64, expected: f64) {
     );
 }
 
-/// There is exactly one warning, and it has all these words.
+/// Asserts that there is exactly one warning, and that it has all these words.
 #[track_caller]
 pub fn assert_warns(rig: &Rig, words: &[&str]) {
     let [warning] = rig.warnings() else {
@@ -119,14 +121,13 @@ pub fn assert_warns(rig: &Rig, words: &[&str]) {
 
 /// Returns a stage whose tokens read all its weights, and no cache.
 pub fn dense_stage(die: Option<DieIndex>, blocks: usize, weights: u64, parameters: u64) -> Stage {
-    Stage {
-        die,
-        blocks,
+    let work = Work {
         weights,
         read_bytes: weights,
         parameters,
         cache_bytes: 0,
-    }
+    };
+    Stage { die, blocks, work }
 }
 
 /// Returns the workload of a dense model that needs no swaps.

@@ -1,4 +1,5 @@
-//! SplitMix64. The recorded figures belong to its rolls, so no crate's update may change them.
+//! Rolls dice with SplitMix64. The recorded figures belong to these rolls, so no crate's update may
+//! change them.
 
 pub struct Dice(u64);
 
@@ -9,7 +10,7 @@ impl Dice {
         }))
     }
 
-    /// From `least` to `most`, both included.
+    /// Returns a number from `least` to `most`, both included.
     pub fn between(&mut self, least: u64, most: u64) -> u64 {
         self.0 = self.0.wrapping_add(0x9e37_79b9_7f4a_7c15);
         let mixed = (self.0 ^ (self.0 >> 30)).wrapping_mul(0xbf58_476d_1ce4_e5b9);

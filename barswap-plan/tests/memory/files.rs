@@ -36,7 +36,7 @@ fn write_parts(folder: &Path, parts: &[Gguf]) -> Vec<PathBuf> {
     (1..).zip(parts).map(write).collect()
 }
 
-/// The bytes that this thread has read so far, and the system calls that it took.
+/// Returns the bytes that this thread has read so far, and the system calls that it took.
 fn reads_so_far() -> [usize; 2] {
     let counters = fs::read_to_string("/proc/thread-self/io").expect("the kernel counts I/O");
     ["rchar: ", "syscr: "].map(|name| {

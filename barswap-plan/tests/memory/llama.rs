@@ -32,7 +32,7 @@ impl Llama {
         }
     }
 
-    /// The figures for each die, then for the host.
+    /// Returns the figures for each die, then for the host.
     fn measure(&self, model: &Path, trial: &Trial) -> Result<Vec<Figures>, String> {
         let devices = joined((0..trial.dies.len()).map(|die| format!("CUDA{die}")), ",");
         let output = Command::new(self.prefix.join("bin/llama-fit-params"))

@@ -1,4 +1,4 @@
-//! Reading models, and their memory.
+//! Tests how models are read, and how much memory they are given.
 
 mod builds;
 mod dice;

@@ -15,7 +15,7 @@ use crate::{recorded, shapes};
 /// What a die may take of the margin of 512 MiB, as docs/development/estimates.md says.
 const ALLOWANCE_MIB: i64 = 300;
 
-/// It offers the CPU twice, as a card's server offers its dies.
+/// An RPC server that offers the CPU twice, as a card's server offers its dies.
 struct Server(Child, SocketAddr);
 
 impl Server {

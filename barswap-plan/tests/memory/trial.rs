@@ -6,6 +6,7 @@ use barswap_plan::model::{Memory, Model};
 use barswap_plan::settings::{CacheType, Settings};
 use barswap_protocol::size::MIB;
 use barswap_protocol::text::joined;
+use strum::VariantArray;
 
 use crate::dice::Dice;
 
@@ -32,8 +33,8 @@ impl Trial {
         settings.sequences = dice.pick(&[1, 1, 1, 1, 2, 3, 4, 5, 8]);
         settings.flash_attention = dice.one_in(2);
         if dice.one_in(2) {
-            settings.key_type = dice.pick(&CacheType::ALL);
-            settings.value_type = dice.pick(&CacheType::ALL);
+            settings.key_type = dice.pick(CacheType::VARIANTS);
+            settings.value_type = dice.pick(CacheType::VARIANTS);
         }
         if !settings.flash_attention && settings.value_type.is_quantised() {
             settings.value_type = CacheType::F16;
@@ -84,7 +85,7 @@ impl Trial {
         )
     }
 
-    /// barswap's figures for each die, then for the host.
+    /// Returns barswap's figures for each die, then for the host.
     pub fn predict(&self, model: &Model) -> Vec<Memory> {
         let footprint = model
             .footprint(&self.settings)
@@ -96,7 +97,7 @@ impl Trial {
         dies.chain([footprint.host(self.units_on_host)]).collect()
     }
 
-    /// The figures that a search for a split sees, in the same order.
+    /// Returns the figures that a search for a split sees, in the same order.
     pub fn bound(&self, model: &Model) -> Vec<Memory> {
         let footprint = model
             .footprint(&self.settings)
@@ -111,7 +112,7 @@ impl Trial {
         dies.chain([footprint.host(self.units_on_host)]).collect()
     }
 
-    /// A sentence for each figure that breaks the promise in docs/development/estimates.md.
+    /// Returns a sentence for each figure that breaks the promise in docs/development/estimates.md.
     pub fn misses(&self, predicted: &[Memory], real: &[Figures]) -> Vec<String> {
         assert_eq!(
             predicted.len(),
@@ -141,7 +142,7 @@ impl Trial {
     }
 }
 
-/// Whether each bound has its die's weights and cache, and at least its compute buffer.
+/// Returns whether each bound has its die's weights and cache, and at least its compute buffer.
 pub fn covers(bounds: &[Memory], dies: &[Memory]) -> bool {
     let same = |a: &Memory, b: &Memory| (a.weights, a.kv) == (b.weights, b.kv);
     bounds

@@ -123,7 +123,7 @@ impl Gguf {
             .push((name.to_owned(), dimensions.to_vec(), kind));
     }
 
-    /// The header, and the length of the whole file.
+    /// Returns the header, and the length of the whole file.
     pub fn encode(&self) -> (Vec<u8>, u64) {
         let mut header = b"GGUF\x03\0\0\0".to_vec();
         header.extend((self.tensors.len() as u64).to_le_bytes());
@@ -155,7 +155,7 @@ impl Gguf {
         write_sparse(path, &header, length);
     }
 
-    /// The parts that llama-gguf-split would make.
+    /// Returns the parts that llama-gguf-split would make.
     pub fn split(&self, parts: u16) -> Vec<Self> {
         let chunks = self
             .tensors

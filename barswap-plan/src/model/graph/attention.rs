@@ -112,7 +112,7 @@ impl Builder<'_> {
         if attention.borrows_from.is_none() {
             self.store_batch(attention, &inputs, keys, values);
         }
-        let [keys, values] = self.cached(attention);
+        let [keys, mut values] = self.cached(attention);
         let heads = attention.heads;
         let width = self.floats(heads * attention.value);
         let mut result = if self.cache.settings.flash_attention {
@@ -122,7 +122,6 @@ impl Builder<'_> {
             let cells = self.cache.cells(attention.windowed);
             let scores = self.derive(heads * cells, &[keys, queries]);
             let scores = self.graph.update(&[scores, inputs.mask]);
-            let mut values = values;
             if !attention.caches_values() {
                 // The values are part of the keys, and so must be transposed first.
                 let kind = self.cache.settings.key_type;
@@ -131,14 +130,10 @@ impl Builder<'_> {
             }
             self.graph.fresh(width, &[values, scores])
         };
-        let absorbed = match attention.projection {
-            Projection::Latent(latent) if latent.absorbed => Some(latent),
-            _ => None,
-        };
-        if let Some(latent) = absorbed {
+        if let Some(latent) = attention.absorbed() {
             result = self.project(result, heads * latent.head_value);
         }
-        if absorbed.is_some() || !self.cache.settings.flash_attention {
+        if attention.absorbed().is_some() || !self.cache.settings.flash_attention {
             result = self.graph.like(&[result]);
         }
         if self.cache.settings.flash_attention {
@@ -153,11 +148,10 @@ impl Builder<'_> {
         attention: &Attention,
         inputs: &CacheInputs,
         keys: Tensor,
-        values: Tensor,
+        mut values: Tensor,
     ) {
         // Fused values lie between the other two, and must be gathered to be used as one run.
         let mut scattered = attention.projection == Projection::Fused;
-        let mut values = values;
         if scattered && inputs.value_rotation.is_some() {
             values = self.graph.like(&[values]);
             scattered = false;
@@ -190,17 +184,14 @@ impl Builder<'_> {
     /// Returns the keys and values of the whole cache.
     fn cached(&mut self, attention: &Attention) -> [Tensor; 2] {
         let settings = self.cache.settings;
-        let keys = (
-            settings.key_type,
-            self.cache.key_bytes(attention),
-            attention.key,
-        );
-        let (kind, bytes) = if attention.caches_values() {
-            (settings.value_type, self.cache.value_bytes(attention))
+        let key_bytes = self.cache.key_bytes(attention);
+        let value_bytes = self.cache.value_bytes(attention);
+        let keys = (settings.key_type, key_bytes, attention.key);
+        let values = if attention.caches_values() {
+            (settings.value_type, value_bytes, attention.value)
         } else {
-            (keys.0, keys.1)
+            (settings.key_type, key_bytes, attention.value)
         };
-        let values = (kind, bytes, attention.value);
         let holder = attention.borrows_from.unwrap_or(self.unit);
         [keys, values].map(|(kind, bytes, head)| {
             let stored = self

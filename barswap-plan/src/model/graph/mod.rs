@@ -27,13 +27,13 @@ pub enum Affinity {
 pub enum Kind {
     /// The host fills it before the batch runs.
     Input,
-    /// A unit's cache, which is not in any compute buffer.
+    /// It is a unit's cache, which is not in any compute buffer.
     Cache(usize),
-    /// Part of another tensor. Another device that reads it copies that part.
+    /// It is part of another tensor. Another device that reads it copies that part.
     View(Tensor),
-    /// A result that needs room of its own.
+    /// It is a result that needs room of its own.
     Fresh,
-    /// A result that may overwrite an operand of its size which nothing else will read.
+    /// It is a result that may overwrite an operand of its size which nothing else will read.
     InPlace,
 }
 
