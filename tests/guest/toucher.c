@@ -37,6 +37,9 @@
 #define SCRATCH (1 << 20)
 #define COPY_BYTES 100003
 #define FORKS 20
+/* A busy host slows every swap, so each thread gets this long to make its rounds. */
+#define LEAST_ROUNDS 8
+#define PATIENCE_SECONDS 60
 
 typedef volatile uint32_t word;
 
@@ -48,8 +51,9 @@ struct die {
 
 static struct die dies[MAX_DIES];
 static int die_count;
-static long checks, wrong, rounds[THREADS];
-static volatile bool is_over;
+static long checks, wrong;
+static volatile long rounds[THREADS];
+static volatile bool is_time_up, is_over;
 static sigjmp_buf escape;
 
 static char *map(void *place, int fd, size_t size)
@@ -111,13 +115,20 @@ static void *hop(void *argument)
 
 static void end_early(int signal)
 {
-	is_over = true;
+	is_time_up = true;
+}
+
+static bool has_starved_thread(void)
+{
+	for (int thread = 0; thread < THREADS; thread++)
+		if (rounds[thread] < LEAST_ROUNDS)
+			return true;
+	return false;
 }
 
 static void hammer(int seconds, char **nodes)
 {
 	pthread_t threads[THREADS];
-	long fewest = -1;
 
 	for (; *nodes && die_count < MAX_DIES; nodes++, die_count++)
 		dies[die_count] = open_die(*nodes, die_count % 2 ? TESTGPU_WHOLE_BYTES : 0);
@@ -125,14 +136,15 @@ static void hammer(int seconds, char **nodes)
 	fputs("ready\n", stderr);
 	for (long thread = 0; thread < THREADS; thread++)
 		pthread_create(&threads[thread], NULL, hop, (void *)thread);
-	for (time_t end = time(NULL) + seconds; !is_over && time(NULL) <= end;)
+	for (time_t end = time(NULL) + seconds; !is_time_up && time(NULL) <= end;)
+		usleep(200000);
+	for (time_t end = time(NULL) + PATIENCE_SECONDS; has_starved_thread() && time(NULL) <= end;)
 		usleep(200000);
 	is_over = true;
-	for (int thread = 0; thread < THREADS; thread++) {
+	for (int thread = 0; thread < THREADS; thread++)
 		pthread_join(threads[thread], NULL);
-		fewest = fewest < 0 || rounds[thread] < fewest ? rounds[thread] : fewest;
-	}
-	printf("{\"checks\": %ld, \"wrong\": %ld, \"fewest_rounds\": %ld, \"signatures\": [", checks, wrong, fewest);
+	printf("{\"checks\": %ld, \"wrong\": %ld, \"starved\": %d, \"signatures\": [", checks, wrong,
+	       has_starved_thread());
 	for (int i = 0; i < die_count; i++)
 		printf("%s%u", i ? ", " : "", dies[i].signature);
 	puts("]}");

@@ -80,7 +80,7 @@ pub struct Nic {
 }
 
 /// What a network speaks.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Display, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Display, Deserialize)]
 #[serde(try_from = "String")]
 pub enum Protocol {
     /// RDMA over Converged Ethernet.

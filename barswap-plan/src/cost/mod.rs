@@ -44,9 +44,10 @@ pub struct Estimate {
     pub hop_s: f64,
     /// How many cards are swapped in for one token.
     pub swaps: usize,
-    /// The seconds that one token's swaps take, hidden under compute or not.
+    /// The seconds that one token's swaps take.
     pub swap_s: f64,
-    /// The part of `swap_s` that delays the token.
+    /// The part of `swap_s` that delays the token. It is all of it, since a page fault cannot be
+    /// hidden under compute.
     pub exposed_swap_s: f64,
     /// The bytes that the busiest die sends in a second of decode.
     pub link_bytes_per_s: f64,
@@ -65,7 +66,6 @@ struct Costs {
     hops: usize,
     hop: f64,
     swap: f64,
-    exposed_swap: f64,
     token_traffic: f64,
 }
 
@@ -106,7 +106,7 @@ pub fn estimate_for_prompt(
         hop_s: costs.hop,
         swaps: workload.swaps_per_pass,
         swap_s: costs.swap,
-        exposed_swap_s: costs.exposed_swap,
+        exposed_swap_s: costs.swap,
         link_bytes_per_s: costs.token_traffic * decode_tokens_per_s,
         obstacle,
         is_guess: !guesses.is_empty(),
@@ -121,7 +121,7 @@ fn load_time(rig: &Rig, stage: &Stage) -> f64 {
     let rate = stage
         .die
         .map_or(disk, |die| rig.client_route(die).bandwidth.min(disk));
-    stage.weights as f64 / rate
+    stage.work.weights as f64 / rate
 }
 
 /// Returns the seconds of swapping that it takes to visit every die once.

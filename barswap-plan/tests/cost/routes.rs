@@ -118,6 +118,15 @@ fn later_hosts_follow_on_and_are_reached_by_the_nearest_nic() {
 }
 
 #[test]
+fn the_fastest_of_three_kinds_of_network_is_taken() {
+    let nics = [("ethernet", 1), ("roce", 10), ("infiniband", 100)].map(|(protocol, rate)| {
+        format!("[[nic]]\nprotocol = '{protocol}'\nrate = '{rate} Gbps'\n")
+    });
+    let rig = server(&format!("hosts = 2\n{A100}{GEN4}{}", nics.concat()));
+    assert_eq!(route(&rig, 0, 1).to_string(), "InfiniBand at 12.5 GB/s");
+}
+
+#[test]
 fn a_link_is_no_faster_than_its_gpu() {
     let rig = server(&format!("[[card]]\nid = '10de:1b38'\n{GEN4}"));
     assert_eq!(

@@ -63,10 +63,7 @@ fn assert_hammered_well(vm: &Vm, report: &Value, dies: impl Iterator<Item = usiz
         (&0.into(), &wanted.into()),
         "{report}"
     );
-    assert!(
-        report["fewest_rounds"].as_u64() > Some(2),
-        "a thread has starved: {report}"
-    );
+    assert_eq!(report["starved"], 0, "{report}");
 }
 
 #[track_caller]
