@@ -55,12 +55,9 @@ pub(crate) fn check(boards: &[Board]) -> Result<(), FormatError> {
         id, dies, big_bar, ..
     } in boards
     {
-        require(
-            seen.insert(id),
-            &format!("board {id} is listed twice; keep one"),
-        )?;
         let is_power = big_bar.is_none_or(|size| size.0.is_power_of_two());
-        check_dies(dies.unwrap_or(1))
+        require(seen.insert(id), "it is listed twice; keep one")
+            .and(check_dies(dies.unwrap_or(1)))
             .and(require(
                 is_power,
                 "big_bar must be a power of two, such as 16GiB",

@@ -16,3 +16,4 @@ pub mod paging;
 pub mod processes;
 pub mod setting;
 pub mod syscalls;
+pub mod tools;

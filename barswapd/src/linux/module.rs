@@ -10,7 +10,7 @@ use anyhow::{Context, Result, bail};
 use barswap_protocol::{PciAddress, Range};
 use nix::errno::Errno;
 
-use super::drivers::load_module;
+use super::tools::load_module;
 
 const NAME: &str = "barswap";
 const DEVICE: &str = "/dev/barswap";
@@ -99,7 +99,7 @@ pub(super) fn open_device(device: &str) -> Result<Option<File>> {
 /// Opens a module's device, and loads the module first if need be.
 pub(super) fn load_device(module: &str, device: &str) -> Result<File> {
     if open_device(device)?.is_none() {
-        load_module(module)?;
+        load_module(module, None)?;
     }
     open_device(device)?.with_context(|| format!("the {module} module has made no {device}"))
 }

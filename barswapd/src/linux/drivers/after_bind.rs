@@ -14,7 +14,8 @@ use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use nix::sys::memfd::{MFdFlags, memfd_create};
 use rustix::process::{Pid, PidfdFlags, Signal, kill_process_group, pidfd_open};
 
-use super::{Binding, system_tool};
+use super::Binding;
+use crate::linux::tools::system_tool;
 
 /// How long the commands of one bind may take. They run side by side.
 const LIMIT: Duration = Duration::from_secs(30);

@@ -11,7 +11,6 @@ mod vfio;
 use std::fs;
 use std::os::fd::OwnedFd;
 use std::path::{Path, PathBuf};
-use std::process::{Command, Stdio};
 use std::sync::mpsc::{self, RecvTimeoutError};
 use std::time::Duration;
 
@@ -27,6 +26,7 @@ use self::rescan::Card;
 use crate::linux::clearing::{self, Progress};
 use crate::linux::processes;
 use crate::linux::setting::NO_DRIVER;
+use crate::linux::tools::{load_module, system_tool};
 
 /// How often an unbind that is waiting for handles looks again.
 const HANDLE_POLL: Duration = Duration::from_millis(200);
@@ -272,7 +272,9 @@ fn bind(die: &Binding) -> Result<()> {
     if die.forbids_peers && driver == nvidia::DRIVER {
         peers::load_driver()?;
     } else if !driver_dir(driver).exists() {
-        load_module(driver)?;
+        // Idle, vfio-pci would put its device to sleep, and some forget their BARs when they wake.
+        let option = (driver == VFIO_DRIVER).then_some("disable_idle_d3=1");
+        load_module(driver, option)?;
     }
     die.functions
         .iter()
@@ -303,34 +305,6 @@ fn probe(function: PciAddress) -> Result<()> {
         Path::new("/sys/bus/pci/drivers_probe"),
         &function.to_string(),
     )
-}
-
-pub fn load_module(name: &str) -> Result<()> {
-    // Idle, vfio-pci would put its device to sleep, and some forget their BARs when they wake.
-    load_module_with(name, (name == VFIO_DRIVER).then_some("disable_idle_d3=1"))
-}
-
-fn load_module_with(name: &str, option: Option<&str>) -> Result<()> {
-    let output = system_tool("modprobe")
-        .arg(name)
-        .args(option)
-        .output()
-        .context("cannot run modprobe")?;
-    let complaint = String::from_utf8_lossy(&output.stderr);
-    ensure!(
-        output.status.success(),
-        "cannot load the {name} module: {}",
-        complaint.trim()
-    );
-    Ok(())
-}
-
-fn system_tool(name: &str) -> Command {
-    let mut command = Command::new(name);
-    command
-        .env("PATH", "/usr/sbin:/usr/bin:/sbin:/bin")
-        .stdin(Stdio::null());
-    command
 }
 
 /// Returns a driver's folder in sysfs, which is there while it is loaded.

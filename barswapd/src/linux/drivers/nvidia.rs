@@ -8,9 +8,10 @@ use anyhow::Result;
 use barswap_protocol::PciAddress;
 use nix::sys::stat::{major, minor};
 
-use super::{load_module, nodes, sysfs, write};
+use super::{nodes, sysfs, write};
 use crate::linux::bpf::{NVIDIA_CONTROL_MINORS, NVIDIA_MAJOR};
 use crate::linux::processes;
+use crate::linux::tools::load_module;
 
 pub const DRIVER: &str = "nvidia";
 const UVM: &str = "nvidia-uvm";
@@ -24,7 +25,7 @@ const CONTROL_NODES: [(&str, &str, u32); 3] = [
 pub fn prepare_for_cuda() -> Result<()> {
     // Tools such as nvidia-smi work without it.
     if !Path::new("/sys/module/nvidia_uvm").exists()
-        && let Err(error) = load_module(UVM)
+        && let Err(error) = load_module(UVM, None)
     {
         eprintln!("barswapd: CUDA will not work: {error:#}");
     }

@@ -5,8 +5,9 @@ use std::fs;
 
 use anyhow::{Result, ensure};
 
+use super::driver_dir;
 use super::nvidia::DRIVER;
-use super::{driver_dir, load_module_with, system_tool};
+use crate::linux::tools::{load_module, system_tool};
 
 const OPTION: &str = "NVreg_RegistryDwords=";
 const KEY: &str = "ForceP2P";
@@ -71,7 +72,7 @@ pub fn check_are_off() -> Result<()> {
 pub fn load_driver() -> Result<()> {
     if !is_loaded() {
         let option = format!("{OPTION}{KEY}=0");
-        load_module_with(DRIVER, registry_keys().is_none().then_some(&option))?;
+        load_module(DRIVER, registry_keys().is_none().then_some(&option))?;
     }
     check_are_off()
 }

@@ -14,6 +14,8 @@ use anyhow::{Context, Result};
 use barswap_protocol::PciAddress;
 use nix::request_code_none;
 
+use crate::linux::tools::load_module;
+
 pub const DRIVER: &str = "vfio-pci";
 const IOMMU_MODULE: &str = "vfio_iommu_type1";
 
@@ -63,7 +65,7 @@ fn open_group(number: &str) -> Result<File> {
     };
     // It is only a soft dependency of vfio, and not every modprobe follows those.
     if !Path::new("/sys/module").join(IOMMU_MODULE).exists() {
-        super::load_module(IOMMU_MODULE)?;
+        load_module(IOMMU_MODULE, None)?;
     }
     let container = open("vfio")?;
     let group = open(number)?;
