@@ -11,7 +11,9 @@ mod wire;
 use std::io::Write;
 use std::os::unix::net::UnixStream;
 
-use barswap_protocol::MAX_CALL_BYTES;
+use barswap_protocol::{
+    Acquire, DiePair, Join, LeasedDie, MAX_CALL_BYTES, Prefetch, Release, Reserve, Transfer,
+};
 use wire::{Incoming, Wire};
 
 /// Each of these stands for a run of spaces, so that a short input can pass the limit.
@@ -19,11 +21,27 @@ const FILLER: u8 = 0xff;
 const RUN: usize = MAX_CALL_BYTES as usize / 2 - 8;
 const MOST_RUNS: usize = 5;
 
-/// `None` for one that is too long or cut short.
+/// Reads a call as if it were for each method, since no parameters may make that panic.
+fn read_every_way(call: &call::Call) {
+    _ = call.name();
+    _ = call.introspect();
+    _ = call.parameters::<Acquire>();
+    _ = call.parameters::<DiePair>();
+    _ = call.parameters::<Join>();
+    _ = call.parameters::<LeasedDie>();
+    _ = call.parameters::<Prefetch>();
+    _ = call.parameters::<Release>();
+    _ = call.parameters::<Reserve>();
+    _ = call.parameters::<Transfer>();
+}
+
+/// Adds the next message, or `None` for one that is too long or cut short.
 fn receive(wire: &mut Wire, messages: &mut Vec<Option<Vec<u8>>>) {
     match wire.receive().expect("the socket is ours") {
         Some(Incoming::Message(message)) => {
-            _ = call::Call::parse(&message).and_then(call::Call::method);
+            if let Ok(call) = call::Call::parse(&message) {
+                read_every_way(&call);
+            }
             messages.push(Some(message));
         }
         Some(Incoming::Oversized | Incoming::CutShort) => messages.push(None),
