@@ -120,6 +120,51 @@ fn a_die_that_falls_asleep_while_it_is_placed_condemns_no_range() {
     vm.assert_kernel_is_sound();
 }
 
+/// Fails the first few loads of NVIDIA's driver, as the kernel does while udev is loading it too.
+const FAILING_MODPROBE: &str = r#"#!/bin/sh
+if [ "$1" = nvidia ] && [ -s /tmp/failures ]; then
+  head -n 1 /tmp/failures >&2
+  sed -i 1d /tmp/failures
+  exit 1
+fi
+exec /bin/busybox modprobe "$@"
+"#;
+
+#[test]
+fn a_driver_that_fails_to_load_for_a_moment_condemns_no_range() {
+    let rig = Rig::twin(Twin::new(1))
+        .nvidia_modules()
+        .module("barswap")
+        .setting("driver = 'nvidia'\nshrink = true\nresident = true");
+    let vm = rig
+        .file("/etc/udev/rules.d/70-barswap.rules", "")
+        .file("/etc/failing-modprobe", FAILING_MODPROBE)
+        .boot();
+    vm.sh("modprobe barswap; barswapd --hold-drivers
+           chmod +x /etc/failing-modprobe; ln -sf /etc/failing-modprobe /usr/sbin/modprobe");
+    // After the last of these no trial counts, so no place is remembered as good.
+    for (complaint, times, is_tried) in [
+        ("No such device", 1, true),
+        ("Device or resource busy", 4, true),
+        ("Cannot allocate memory", 2, false),
+    ] {
+        vm.sh(&format!(
+            "for _ in $(seq {times}); do echo {complaint}; done >/tmp/failures
+             daemon start; test ! -s /tmp/failures"
+        ));
+        assert_eq!(signs(&vm), [], "{complaint}");
+        assert_unavailable(&vm, &[], "");
+        let started = vm.run(&format!("grep -q '\"started\": \\[$' {RANGES_FILE}"));
+        assert_eq!(started.status == 0, is_tried, "{complaint}");
+        vm.sh(&format!(
+            "daemon signal TERM; barswapd --give-back; rm -f {RANGES_FILE}
+             rmmod nvidia_uvm nvidia; barswapd --hold-drivers"
+        ));
+    }
+    vm.assert_twin_is_unharmed();
+    vm.assert_kernel_is_sound();
+}
+
 /// The dies of these numbers, and no others, are unavailable wherever an owner may look.
 #[track_caller]
 fn assert_unavailable(vm: &Vm, dies: &[usize], words: &str) {

@@ -235,6 +235,11 @@ fn offer(dies: &[Binding]) -> Result<()> {
             write(&sysfs(function, "driver_override"), &die.driver)?;
         }
     }
+    // udev may have begun to load the driver before the offer. A load that meets that one fails with
+    // it, so the first load counts for nothing, and `bind` makes another if need be.
+    if let Some(first) = dies.iter().find(|die| !die.functions.is_empty()) {
+        _ = load_driver(first);
+    }
     Ok(())
 }
 
@@ -269,13 +274,7 @@ fn bind(die: &Binding) -> Result<()> {
     if die.functions.is_empty() {
         return Ok(());
     }
-    if die.forbids_peers && driver == nvidia::DRIVER {
-        peers::load_driver()?;
-    } else if !driver_dir(driver).exists() {
-        // Idle, vfio-pci would put its device to sleep, and some forget their BARs when they wake.
-        let option = (driver == VFIO_DRIVER).then_some("disable_idle_d3=1");
-        load_module(driver, option)?;
-    }
+    load_driver(die)?;
     die.functions
         .iter()
         .try_for_each(|&function| probe(function))?;
@@ -284,6 +283,26 @@ fn bind(die: &Binding) -> Result<()> {
         "the {driver} driver would not take {address}; `dmesg` says why"
     );
     Ok(())
+}
+
+fn load_driver(
+    Binding {
+        driver,
+        forbids_peers,
+        ..
+    }: &Binding,
+) -> Result<()> {
+    if *forbids_peers && driver == nvidia::DRIVER {
+        return peers::load_driver();
+    }
+    if driver_dir(driver).exists() {
+        return Ok(());
+    }
+    // Idle, vfio-pci would put its device to sleep, and some forget their BARs when they wake.
+    load_module(
+        driver,
+        (driver == VFIO_DRIVER).then_some("disable_idle_d3=1"),
+    )
 }
 
 /// Leaves a function, if it is there, with no driver and closed to all.

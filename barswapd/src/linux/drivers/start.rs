@@ -9,6 +9,7 @@ use serde::{Deserialize, Serialize};
 use super::{
     Binding, Detach, after_bind, bind, bound_nodes, detach, nodes, nvidia, offer, settle_udev,
 };
+use crate::linux::tools::NotLoaded;
 
 #[derive(Serialize, Deserialize)]
 pub struct Start {
@@ -96,11 +97,12 @@ impl Start {
 
 fn failure(die: &Binding, error: &anyhow::Error) -> Failure {
     let reason = format!("{error:#}");
-    let is_loaded = super::driver_dir(&die.driver).exists();
+    // A later die may have loaded the driver, though that failed for this one.
+    let lacked_driver = error.is::<NotLoaded>() || !super::driver_dir(&die.driver).exists();
     // NVIDIA's module does not stay loaded if it has refused every die, and modprobe then says
     // this.
     Failure {
-        has_no_driver: !is_loaded && !reason.contains("No such device"),
+        has_no_driver: lacked_driver && !reason.contains("No such device"),
         reason,
     }
 }
