@@ -300,6 +300,8 @@ impl Engine {
         for releaser in std::mem::take(&mut ending.releasers) {
             self.tell_releaser(releaser, Err(refusal.clone()), executor);
         }
+        // A waiter that counted on these slots needs others.
+        self.needs_recall_review = true;
     }
 
     fn tell_releaser(

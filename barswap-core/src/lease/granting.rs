@@ -162,9 +162,7 @@ impl Engine {
     /// waiter.
     pub(super) fn next_give_up(&self) -> Option<Duration> {
         let first = self.queue.first_give_up()?;
-        let is_recalling = self
-            .leases()
-            .any(|lease| lease.kind.is_kept() && lease.is_leaving());
+        let is_recalling = self.leaving_kept_leases().next().is_some();
         (!is_recalling).then_some(first)
     }
 }

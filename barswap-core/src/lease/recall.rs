@@ -18,6 +18,11 @@ impl Engine {
             .filter(|lease| lease.kind.is_kept() && lease.stage() == Stage::Active)
     }
 
+    pub(super) fn leaving_kept_leases(&self) -> impl Iterator<Item = &Lease> {
+        self.leases()
+            .filter(|lease| lease.kind.is_kept() && lease.is_leaving())
+    }
+
     /// Recalls the kept leases that are in a waiter's way, and no others.
     pub(super) fn review_recalls(&mut self, executor: &mut dyn Executor) {
         let is_needed = std::mem::take(&mut self.needs_recall_review) || self.queue.needs_search;
@@ -70,9 +75,15 @@ impl Engine {
     /// anyway. In doubt, a kept lease is in the way.
     fn blockers(&self, request: &SeatRequest, kept: &[LeaseId], budget: &Budget) -> Vec<LeaseId> {
         let layout = self.layout();
-        let may_go =
-            |lease: &Lease| lease.is_leaving() || kept.iter().any(|&id| lease.is_or_spills(id));
-        let others = self.leases().filter(|lease| !may_go(lease));
+        // Only kept leases are counted on to go. Any other may take seconds, even if it is leaving.
+        let going: Vec<_> = self
+            .leaving_kept_leases()
+            .map(|lease| lease.id)
+            .chain(kept.iter().copied())
+            .collect();
+        let others = self
+            .leases()
+            .filter(|lease| !going.iter().any(|&id| lease.is_or_spills(id)));
         let mut staying: Vec<_> = others.flat_map(|lease| &lease.seats).copied().collect();
         if any_seating_within(layout, request, &staying, budget).is_none() {
             return Vec::new();

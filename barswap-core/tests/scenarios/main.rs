@@ -16,6 +16,7 @@ mod measuring;
 mod paging;
 mod properties;
 mod queue;
+mod recalls;
 mod resident;
 mod rig_files;
 mod rigs;
