@@ -39,7 +39,13 @@ impl Engine {
         }
         if let Err(error) = self.apply_seating(seats, executor) {
             if !executor.are_parked(self, seats) {
-                return Err(error.context("its dies cannot be parked"));
+                let mut others = seats.to_vec();
+                others.retain(|seat| !self.layout().is_resident(seat.die));
+                if others.len() == seats.len() {
+                    return Err(error.context("its dies cannot be parked"));
+                }
+                // A resident die stays routed, so no plan that has it is made once it has gone.
+                self.park(&others, executor)?;
             }
             warn!("the dies are parked, but: {error:#}");
         }

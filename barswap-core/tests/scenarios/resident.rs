@@ -2,8 +2,8 @@
 
 use barswap_core::layout::Hindrance;
 use barswap_core::lease::Refusal;
-use barswap_protocol::DieIndex;
 use barswap_protocol::size::GIB;
+use barswap_protocol::{CardIndex, DieIndex};
 
 use crate::host::Host;
 use crate::rigs::{DRIVER, M40, card, configured, dies, k80x8_with, places, request};
@@ -66,4 +66,17 @@ fn a_list_that_cannot_be_followed_says_what_would_fit() {
         full.hindrance(DieIndex(3)),
         Some(&Hindrance::ResidentsInTheWay)
     );
+}
+
+#[test]
+fn a_lease_on_a_resident_die_and_its_siblings_ends_though_their_card_has_gone() {
+    let rig =
+        "address_bits = 37\nram = '8G'\n[[card]]\nid = '10de:13bd'\nbig_bar = '16G'\ncount = 2";
+    let mut host = Host::started(configured(rig, "resident = [0]"));
+    let lease = host.acquire(request(0, dies(&[0, 1])));
+    // This one holds the gate open across die 1.
+    host.acquire(request(1, dies(&[2])));
+    host.world.remove_card(CardIndex(0));
+    host.release(lease.id);
+    assert!(host.engine.get(lease.id).is_none());
 }
