@@ -28,13 +28,13 @@ impl Envelope {
     /// Computes the bounds for a die that directly follows the host's layers, or else for any other
     /// die.
     pub fn new(replay: &Replay, shape: &Shape, units: usize, after_host: bool) -> Self {
-        let classes = classes(shape, units);
         let lenders: Vec<_> = shape
             .attentions()
             .filter_map(|attention| attention.borrows_from)
             .collect();
         let is_irregular = !lenders.is_empty()
             || matches!(shape.architecture.wiring, Wiring::Single | Wiring::Pruned);
+        let classes = classes(shape, units, is_irregular);
         let mut replayed = HashMap::new();
         let mut scratch = Scratch::default();
         let mut peaks = vec![Vec::new(); units];
@@ -74,14 +74,14 @@ impl Envelope {
 }
 
 /// Returns a number for each unit, the same for those that replay alike, with one more at each end.
-fn classes(shape: &Shape, units: usize) -> Vec<usize> {
+/// In an irregular model no two do, since a block may then depend on one that is not beside it.
+fn classes(shape: &Shape, units: usize, is_irregular: bool) -> Vec<usize> {
     let kind = |unit: usize| shape.blocks.get(unit)?.attention.map(|own| own.windowed);
-    let shares = shape.shares_caches();
     let is_special = |unit: usize| {
         // The first block with each kind of cache converts its mask, and the last frees it.
         let differs = |other| kind(other) != kind(unit);
         let at_an_end = (0..unit).all(differs) || (unit + 1..shape.blocks.len()).all(differs);
-        shares || at_an_end
+        is_irregular || at_an_end
     };
     let mut numbers = HashMap::new();
     let inner = (0..units).map(|unit| {

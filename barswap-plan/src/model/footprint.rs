@@ -123,6 +123,7 @@ impl Footprint {
     }
 
     /// Returns the memory of the fullest of `dies` dies under `-sm tensor` with an even split.
+    /// That split keeps no experts in host RAM, so the settings must not either.
     pub fn tensor_share(&self, dies: usize) -> Memory {
         let dies = dies.max(1);
         // Every die gets a compute buffer of the size that one die alone would need.

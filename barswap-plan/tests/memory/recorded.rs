@@ -49,3 +49,10 @@ fn every_known_architecture_matches_llama_cpp() {
     }
     assert!(misses.is_empty(), "{}", misses.join("\n"));
 }
+
+#[test]
+fn the_search_bound_holds_where_like_blocks_have_like_neighbours_but_differ() {
+    let model = load(&shapes::random("nemotron_h", 103)).unwrap();
+    let trial = Trial::random(&model, 103);
+    assert!(covers(&trial.bound(&model), &trial.predict(&model)));
+}
