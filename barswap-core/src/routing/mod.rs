@@ -198,18 +198,32 @@ pub fn are_parked(bus: &mut dyn Bus, layout: &Layout, seats: &[Seat]) -> bool {
         let Some(gate) = headers.get(&gate.address) else {
             return false;
         };
-        let span = seat.span();
-        let hides = |header: &Header| {
-            !header
-                .prefetch_window()
-                .range()
-                .is_some_and(|w| w.overlaps(span))
+        let hides = |bridge: &Header, range: Range| {
+            let window = bridge.prefetch_window().range();
+            !window.is_some_and(|window| window.overlaps(range))
         };
+        let is_hidden = |range: Range| headers.values().any(|bridge| hides(bridge, range));
+        let span = seat.span();
         // A gate must span a die that lies between two routed ones. An inner window parks that.
         let is_between = |window: Range| window.start() < span.start() && span.end() < window.end();
-        hides(gate)
-            || gate.prefetch_window().range().is_some_and(is_between) && headers.values().any(hides)
+        let is_seat_closed = hides(gate, span)
+            || gate.prefetch_window().range().is_some_and(is_between) && is_hidden(span);
+        // A plan that failed may have left the die where it sat before.
+        is_seat_closed
+            && high_bars(bus, layout, seat.die).is_ok_and(|bars| bars.into_iter().all(is_hidden))
     })
+}
+
+/// Returns where a die's 64-bit prefetchable BARs are now. A die that has gone has none.
+fn high_bars(bus: &mut dyn Bus, layout: &Layout, die: DieIndex) -> Result<Vec<Range>, PlanError> {
+    let machine = layout.machine();
+    let die = layout.inventory().die(die);
+    let headers = read_present(bus, machine, die.functions.iter().copied())?;
+    let high = die.bars(machine).filter(|(_, bar)| bar.goes_high());
+    let places = high.filter_map(|(id, bar)| {
+        Range::sized(headers.get(&id.device)?.bar_address(id.index), bar.size?)
+    });
+    Ok(places.collect())
 }
 
 /// Whether the hardware leads to a seat's die, or would if it were paged in. In doubt, it does not.

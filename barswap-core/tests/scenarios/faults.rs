@@ -7,10 +7,11 @@ use barswap_core::seating::{DieSelector, SeatRequest};
 use barswap_protocol::{Access, DieIndex, LeaseId, Stage};
 
 use crate::host::{Host, Seen};
-use crate::rigs::{K80, card, dies, k80x8, layout, request, waiting};
+use crate::rigs::{K80, OLD_BOARD, card, configured, dies, k80x8, layout, request, waiting};
 use crate::wire::Countdown;
 
 const SECOND: Duration = Duration::from_secs(1);
+const M40_16G: &str = "[[card]]\nid = '10de:17fd'\nbig_bar = '16G'\n";
 
 fn wide(cards: usize) -> Host {
     Host::started(layout(&format!(
@@ -113,4 +114,19 @@ fn a_journal_that_could_not_be_written_is_written_later() {
         (host.world.journal.1.len(), host.engine.deadline()),
         (0, None)
     );
+}
+
+#[test]
+fn a_die_that_failed_to_leave_its_old_seat_does_not_count_as_parked() {
+    let rig = format!("{OLD_BOARD}{M40_16G}{K80}big_bar = '256M'");
+    let mut host = Host::started(configured(&rig, "resident = [0]"));
+    host.run(Event::Prefetch(ClientId(0), vec![DieIndex(2)]));
+    host.settle();
+
+    // The route fails, and so do the repair and the parking that follow it.
+    host.world.wire.failing = Countdown(0..3);
+    host.submit(request(0, card(1)));
+    assert!(host.engine.lease(LeaseId(1)).quarantine().is_some());
+    host.wait(SECOND);
+    assert_eq!(host.engine.leases().count(), 0);
 }
