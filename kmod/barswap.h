@@ -17,7 +17,7 @@ struct barswap_range {
 	__u64 size;
 };
 
-/* Places in barswap_device.ranges. 0 to 5 are the BARs. */
+/* These are indices into barswap_device.ranges, where 0 to 5 are the BARs. */
 #define BARSWAP_MEMORY_WINDOW	6
 #define BARSWAP_PREFETCH_WINDOW	7
 #define BARSWAP_RANGES		8
@@ -39,7 +39,9 @@ struct barswap_register {
 	__u32 value;
 };
 
-/* Windows of different dies can have the same range, so each has an owner of the caller's choice. */
+/*
+ * Windows of different dies can have the same range, so each has an owner of the caller's choice.
+ */
 struct barswap_window {
 	struct barswap_range range;
 	__u64 owner;
@@ -55,7 +57,9 @@ struct barswap_window {
 #define BARSWAP_FORGET		_IO(BARSWAP_IOCTL_TYPE, 0x42)
 /* Returns a descriptor that any holder can map, write-combined, with offset 0 at range.start. */
 #define BARSWAP_OPEN_WINDOW	_IOW(BARSWAP_IOCTL_TYPE, 0x46, struct barswap_window)
-/* Cuts off every window of an owner, whatever the range: from its return, each access gets SIGBUS. */
+/*
+ * Cuts off every window of an owner, whatever the range: from its return, each access gets SIGBUS.
+ */
 #define BARSWAP_REVOKE		_IOW(BARSWAP_IOCTL_TYPE, 0x47, struct barswap_window)
 /* Takes on a die that has no driver, with the bridges above it, or a bridge beside one of those. */
 #define BARSWAP_MANAGE		_IOW(BARSWAP_IOCTL_TYPE, 0x48, struct barswap_register)

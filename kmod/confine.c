@@ -31,7 +31,7 @@ static bool is_window(int place)
 	return place >= BARSWAP_MEMORY_WINDOW;
 }
 
-/* Whether a bridge may take the part of a range that lies in none of the `held` ones. */
+/* Returns whether a bridge may take the part of a range that lies in none of the `held` ones. */
 static bool may_take(struct managed *entry, int place, struct barswap_range range,
 		     const struct barswap_range *held, int count)
 {
@@ -53,7 +53,7 @@ static bool may_take(struct managed *entry, int place, struct barswap_range rang
 	       may_take(entry, place, after, held + 1, count - 1);
 }
 
-/* Where the kernel believes that a BAR is, if it is one of a die's registers. */
+/* Returns where the kernel believes that a BAR is, if it is one of a die's registers. */
 static struct barswap_range registers_at(struct managed *die, int bar)
 {
 	if (die->found.bars[bar] & PCI_BASE_ADDRESS_MEM_PREFETCH)
@@ -61,7 +61,10 @@ static struct barswap_range registers_at(struct managed *die, int bar)
 	return barswap_resource(die->dev, bar);
 }
 
-/* Whether an access on its way to a die's BAR passes a BAR or window that does not lead there. */
+/*
+ * Returns whether an access on its way to a die's BAR passes a BAR or window that does not lead
+ * there.
+ */
 static bool is_rival(struct managed *entry, int place, struct managed *die, int bar)
 {
 	struct pci_dev *parent = pci_upstream_bridge(entry->dev);
@@ -89,7 +92,7 @@ static bool hides_registers(struct managed *entry, int place, const struct barsw
 	return false;
 }
 
-/* Whether a function may go from one set of registers to the other. */
+/* Returns 0 if a function may go from one set of registers to the other. */
 int barswap_check_header(struct managed *entry, const struct header *old, const struct header *new)
 {
 	bool begins_to_decode = barswap_decodes(new) && !barswap_decodes(old);
@@ -154,7 +157,10 @@ int barswap_check_window(const struct barswap_range *range)
 	return is_in_a_big_bar ? 0 : -EPERM;
 }
 
-/* Whether an access to one of a die's BARs reaches that BAR, and nothing else that is managed. */
+/*
+ * Returns whether an access to one of a die's BARs reaches that BAR, and nothing else that is
+ * managed.
+ */
 bool barswap_leads_only_to(struct managed *die, int bar, const struct barswap_range *range)
 {
 	struct managed *entry;
@@ -242,8 +248,8 @@ static void clear_way_to(struct managed *die, int bar, const struct barswap_rang
 }
 
 /*
- * Before a driver's probe. Something else at its registers could feed it any lie, and a notifier cannot
- * refuse a bind. So the rule is made to hold. barswapd binds only where it holds already.
+ * This runs before a driver's probe. Anything else at its registers could feed it any lie, and a
+ * notifier cannot refuse a bind. So rule 3 is made to hold. barswapd binds only where it does already.
  */
 void barswap_make_safe_to_bind(struct managed *die)
 {

@@ -11,7 +11,7 @@
 
 #include "internal.h"
 
-/* One more place than a request has. */
+/* The ROM has a place here, though it has none in a request. */
 #define ROM BARSWAP_RANGES
 #define PLACES (ROM + 1)
 
@@ -26,7 +26,7 @@ struct described {
 	struct resource roots[PLACES];
 };
 
-/* By bus number, so that a bridge comes before all that is behind it. */
+/* The list is sorted by bus number, so that a bridge comes before all that is behind it. */
 static LIST_HEAD(devices);
 
 static struct described *find(struct pci_dev *dev)
@@ -39,7 +39,7 @@ static struct described *find(struct pci_dev *dev)
 	return NULL;
 }
 
-/* The address and the model, which a device keeps through a removal and a rescan. */
+/* Returns the address and the model, which a device keeps through a removal and a rescan. */
 static u64 name_of(struct pci_dev *dev)
 {
 	u64 address = (u32)pci_domain_nr(dev->bus) << 16 | pci_dev_id(dev);
@@ -104,7 +104,7 @@ static unsigned long bar_flags(struct pci_dev *dev, int bar)
 	return flags | (wide ? IORESOURCE_MEM_64 : 0) | (value & ~PCI_BASE_ADDRESS_MEM_MASK);
 }
 
-/* 0 if the device has no memory range at this place. */
+/* Returns 0 if the device has no memory range at this place. */
 static unsigned long flags_at(struct pci_dev *dev, int place)
 {
 	u16 base;
@@ -176,7 +176,9 @@ static void move(struct described *entry, int place, const struct barswap_range 
 	res->start = range->start;
 	res->end = range->start + range->size - 1;
 	res->flags = flags;
-	/* The kernel must never write a far address into the BAR, as it would when the die wakes. */
+	/*
+	 * The kernel must never write a far address into the BAR, as it would when the die wakes.
+	 */
 	if (range->start >> boot_cpu_data.x86_phys_bits)
 		res->flags |= IORESOURCE_PCI_FIXED;
 	WARN_ON(request_resource(root, res));

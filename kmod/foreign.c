@@ -6,7 +6,10 @@
 
 #include "managed.h"
 
-/* The chipset's own ranges, which the iomem tree lists like any free window. */
+/*
+ * Devices with this id hold the chipset's own ranges, which the iomem tree lists like any free
+ * window.
+ */
 #define MOTHERBOARD_ID "PNP0C02"
 #define MAX_MOTHERBOARD_RANGES 128
 

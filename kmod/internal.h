@@ -12,7 +12,7 @@
 #error "barswap's module needs Linux 5.8 or later"
 #endif
 
-/* Guards every list. The functions below expect it held, and the notifier takes it. */
+/* This guards every list. The functions below expect it held, and the notifier takes it. */
 extern struct mutex barswap_lock;
 
 bool barswap_has_ram(const struct barswap_range *range);

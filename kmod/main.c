@@ -177,7 +177,7 @@ static void __exit barswap_exit(void)
 {
 	misc_deregister(&control);
 	mutex_lock(&barswap_lock);
-	/* Cannot fail: whatever would make it busy also pins the module. */
+	/* This cannot fail, since whatever would make it busy also pins the module. */
 	barswap_forget();
 	mutex_unlock(&barswap_lock);
 	bus_unregister_notifier(&pci_bus_type, &barswap_pci_notifier);

@@ -10,7 +10,10 @@
 /* No die's big BAR is smaller, even when it is shrunk, and no GPU's registers take this much. */
 #define LEAST_BIG_BAR SZ_256M
 
-/* The registers of a function that decide addresses. A bridge has its windows in place of BARs 2 to 5. */
+/*
+ * The registers of a function that decide addresses. A bridge has its windows in place of BARs 2 to
+ * 5.
+ */
 struct header {
 	u16 command;
 	union {
@@ -19,7 +22,7 @@ struct header {
 	};
 };
 
-/* The index in header.words of the register at an offset. */
+/* This gives the index in header.words of the register at an offset. */
 #define WORD_AT(offset) (((offset) - PCI_BASE_ADDRESS_0) / 4)
 
 enum bar_kind { NOT_A_BAR, IO_BAR, NARROW_BAR, WIDE_BAR, UPPER_HALF };
@@ -45,9 +48,9 @@ void barswap_read_with_sizes(struct managed *entry, struct header *header);
 void barswap_read_header(struct pci_dev *dev, struct header *header);
 enum bar_kind barswap_bar_kind(struct pci_dev *dev, const struct header *header, int bar);
 bool barswap_is_memory_bar(struct pci_dev *dev, const struct header *header, int bar);
-/* What the registers say of a BAR or window, whether or not it decodes. Its size is 0 if nothing. */
+/* Returns the range that the registers give a BAR or window, decoding or not. It may be empty. */
 struct barswap_range barswap_range_at(struct managed *entry, const struct header *header, int place);
-/* What the kernel believes of one of a function's resources. */
+/* Returns where the kernel believes that one of a function's resources is. */
 struct barswap_range barswap_resource(struct pci_dev *dev, int index);
 
 bool barswap_is_foreign(const struct barswap_range *range, struct pci_dev *bridge);

@@ -96,7 +96,9 @@ static int write_address(struct managed *entry, const struct header *old, u32 of
 	if (error)
 		return error;
 
-	/* A register that lacks some address bits holds another address than the one just checked. */
+	/*
+	 * A register that lacks some address bits holds another address than the one just checked.
+	 */
 	pci_read_config_dword(dev, offset, &new.words[WORD_AT(offset)]);
 	if (new.words[WORD_AT(offset)] == value)
 		return 0;

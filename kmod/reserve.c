@@ -97,7 +97,7 @@ static u64 nearer_edge(const struct resource *res, u64 from, u64 limit)
 	return edge > from ? min(edge, limit) : limit;
 }
 
-/* The next page after `from` at which a PCI resource or a reservation begins or ends. */
+/* Returns the next page after `from` at which a PCI resource or a reservation begins or ends. */
 u64 barswap_next_edge(u64 from, u64 limit)
 {
 	struct reservation *entry;

@@ -27,7 +27,10 @@ struct piece {
 
 static LIST_HEAD(windows);
 
-/* In pieces, because PAT warns of a range that crosses the edge of an iomem entry. */
+/*
+ * The type is claimed in pieces, because PAT warns of a range that crosses the edge of an iomem
+ * entry.
+ */
 static int claim_memory_type(struct window *window)
 {
 	u64 at = window->range.start, end = at + window->range.size;

@@ -55,7 +55,9 @@ struct barswap_paging_counters {
 
 /* Proves that paging works, and begins it. Repeating it with the same table does nothing. */
 #define BARSWAP_START_PAGING	_IOW(BARSWAP_PAGING_IOCTL_TYPE, 0x60, struct barswap_page_table)
-/* Fails with EBUSY while a paged function has a driver, or the kernel has one of its BARs mapped. */
+/*
+ * Fails with EBUSY while a paged function has a driver, or the kernel has one of its BARs mapped.
+ */
 #define BARSWAP_STOP_PAGING	_IO(BARSWAP_PAGING_IOCTL_TYPE, 0x61)
 #define BARSWAP_COUNT_PAGING	_IOR(BARSWAP_PAGING_IOCTL_TYPE, 0x62, struct barswap_paging_counters)
 

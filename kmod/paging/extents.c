@@ -1,5 +1,8 @@
 // SPDX-License-Identifier: GPL-2.0
-/* What a driver has mapped, as runs of a file's pages. Its calls cannot fail here, so no allocation may. */
+/*
+ * What a driver has mapped, as runs of a file's pages. Its calls cannot fail here, so no allocation
+ * may.
+ */
 #include "internal.h"
 
 #include <linux/interval_tree_generic.h>
@@ -14,7 +17,7 @@ struct extent *extent_at(struct rb_root_cached *extents, pgoff_t page)
 	return tree_iter_first(extents, page, page);
 }
 
-/* With NULL, the first. */
+/* Returns the first extent in the range if `after` is NULL. */
 struct extent *next_extent(struct rb_root_cached *extents, struct extent *after, pgoff_t first, pgoff_t last)
 {
 	return after ? tree_iter_next(after, first, last) : tree_iter_first(extents, first, last);

@@ -13,7 +13,9 @@
 #define MAX_TURNS	32
 #define HISTORY_BITS	8
 
-/* A thread's last fault on a parked die. Threads that share an entry only make each other forget. */
+/*
+ * A thread's last fault on a parked die. Threads that share an entry only make each other forget.
+ */
 static struct history {
 	u32 fingerprint;
 	struct gate *gate;

@@ -5,7 +5,10 @@
 #define ADDRESS_PORT	0xcf8
 #define DATA_PORT	0xcfc
 
-/* A bare one, because a borrow takes it in a page fault and drops it in the debug trap that follows. */
+/*
+ * This is a bare spinlock, because a borrow takes it in a page fault and drops it in the debug trap
+ * that follows.
+ */
 static arch_spinlock_t lock = __ARCH_SPIN_LOCK_UNLOCKED;
 
 /* The last gate that did not read back, until that has been logged. */
@@ -66,7 +69,10 @@ static bool set_gate(struct gate *gate, enum gate_state state)
 
 	if (gate->state == state)
 		return true;
-	/* A write to memory is posted. The answer to a read cannot come until those before it are through. */
+	/*
+	 * A write to memory is posted. The answer to a read cannot come until those before it are
+	 * through.
+	 */
 	if (state == GATE_CLOSED) {
 		mb();
 		read_config(gate->below, PCI_VENDOR_ID);
@@ -115,8 +121,8 @@ static bool close_any_above(struct gate *gate)
 }
 
 /*
- * Ends a borrow, during which user mappings of the parked dies have kept their pages. True if there
- * were any. Otherwise the borrower stays routed.
+ * Ends a borrow, during which user mappings of the parked dies have kept their pages. Returns
+ * whether there were any. If there were none, the borrower stays routed.
  */
 bool route_users_again(struct gate *borrower)
 {
@@ -131,7 +137,10 @@ bool route_users_again(struct gate *borrower)
 	}
 	if (!has_failed)
 		return has_any;
-	/* Their pages cannot be taken back from here. Until they are, they must at least reach no die. */
+	/*
+	 * Their pages cannot be taken back from here. Until they are, they must at least reach no
+	 * die.
+	 */
 	for_each_gate(gate)
 		if (gate->users && gate->above && gate->state != GATE_OPEN && !close_any_above(gate->above))
 			panic("barswap_paging: no bridge above %s will close", pci_name(gate->dev));
@@ -147,7 +156,7 @@ void count_users(struct gate *gate, int change)
 		gate->users += change;
 }
 
-/* Others must be held. No two bridges have the same bus behind them. */
+/* The other CPUs must be held. No two bridges have the same bus behind them. */
 int check_ports(void)
 {
 	struct gate *gate;

@@ -34,7 +34,9 @@ static int on_nmi(unsigned int type, struct pt_regs *regs)
 
 	if (READ_ONCE(*state) != ASKED)
 		return NMI_DONE;
-	/* This sends what is in the CPU's write-combining buffers, while its die is still routed. */
+	/*
+	 * This sends what is in the CPU's write-combining buffers, while its die is still routed.
+	 */
 	mb();
 	if (cmpxchg(state, ASKED, HELD) != ASKED)
 		return NMI_HANDLED;
@@ -45,7 +47,7 @@ static int on_nmi(unsigned int type, struct pt_regs *regs)
 	return NMI_HANDLED;
 }
 
-/* Either way, release_others() must follow. */
+/* Whatever this returns, release_others() must follow. */
 bool try_to_hold_others(void)
 {
 	u64 limit = local_clock() + ANSWER_LIMIT_NS;

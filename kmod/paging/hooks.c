@@ -144,7 +144,9 @@ static void *at_zap(const struct call *call)
 	return is_shadowed((void *)call->first) && !holds_shadows_lock() ? revoke_in_vma : NULL;
 }
 
-/* Another device's DMA raises no fault, so it would be lost, or land in whichever die has the slot. */
+/*
+ * Another device's DMA raises no fault, so it would be lost, or land in whichever die has the slot.
+ */
 static void *at_dma_map(const struct call *call)
 {
 	if (is_far(call->second) || is_in_a_slot(call->second, call->third))
@@ -258,7 +260,10 @@ void detach_hooks(void)
 		unregister_ftrace_function(ftrace);
 		ftrace_free_filter(ftrace);
 	}
-	/* A call that was sent here has now ended or fallen asleep, which it does only for this lock. */
+	/*
+	 * A call that was sent here has now ended or fallen asleep, which it does only for this
+	 * lock.
+	 */
 	synchronize_rcu_tasks();
 	while (is_shadows_lock_wanted())
 		msleep(1);

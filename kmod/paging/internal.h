@@ -43,7 +43,7 @@ static inline unsigned long uncached_type(unsigned long protection)
 	return protection & CACHE_BITS;
 }
 
-/* Those of register 0x24. */
+/* These are the address bits of register 0x24. */
 #define WINDOW_ADDRESS_BITS 0xfff0fff0
 
 enum gate_state { GATE_CLOSED, GATE_OPEN, GATE_UNKNOWN };

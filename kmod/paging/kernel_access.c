@@ -17,7 +17,7 @@
 #include <asm/trapnr.h>
 
 #define MAX_PRESENT		256
-/* An access may straddle two. */
+/* An access may straddle two pages. */
 #define PAGES_OF_AN_ACCESS	2
 /* A string instruction is emulated this much at a time, through a buffer on the stack. */
 #define STRING_BYTES		256
@@ -28,7 +28,9 @@
 static struct {
 	unsigned long pages[MAX_PRESENT + PAGES_OF_AN_ACCESS];
 	int count;
-	/* Whether a CPU may have written through one, and so have data in a write-combining buffer. */
+	/*
+	 * Whether a CPU may have written through one, and so have data in a write-combining buffer.
+	 */
 	bool is_used;
 } present;
 
@@ -57,7 +59,9 @@ static struct {
 /* A page of ones, and tables that lead every address of a large page to it. */
 static unsigned long *ones, *tables_of_ones[2];
 
-/* The fingerprint of an access that cannot be done, and is left to the kernel when it faults again. */
+/*
+ * The fingerprint of an access that cannot be done, and is left to the kernel when it faults again.
+ */
 static u32 declined;
 
 static void divert_to_ones(unsigned long *leaf, unsigned int level)
@@ -71,7 +75,10 @@ static void divert_to_ones(unsigned long *leaf, unsigned int level)
 		WRITE_ONCE(*leaf, __pa(tables_of_ones[level - PG_LEVEL_2M]) | _KERNPG_TABLE);
 }
 
-/* A die that cannot be routed is like one that has left the bus: it reads as ones, and takes no write. */
+/*
+ * A die that cannot be routed is like one that has left the bus: it reads as ones, and takes no
+ * write.
+ */
 static void show_page(unsigned long address)
 {
 	unsigned int level;
@@ -220,7 +227,9 @@ static void move_elements(void *to, const void *from, unsigned long bytes, int w
 		MOVE("b");
 }
 
-/* The instruction may be a copy_to_user(), whose page fault would have had interrupts on as well. */
+/*
+ * The instruction may be a copy_to_user(), whose page fault would have had interrupts on as well.
+ */
 static bool transfer_user(struct pt_regs *regs, void __user *there, void *buffer, unsigned long bytes,
 			  bool is_write)
 {
@@ -295,7 +304,10 @@ static void handle_during_step(struct pt_regs *regs, int trap, unsigned long cod
 	WRITE_ONCE(declined, fingerprint(regs));
 }
 
-/* It runs in place of fixup_exception(), with interrupts off. 1 has the instruction run again. */
+/*
+ * This runs in place of fixup_exception(), with interrupts off. It returns 1 to have the
+ * instruction run again.
+ */
 int handle_exception(struct pt_regs *regs, int trap, unsigned long code, unsigned long address)
 {
 	struct gate *gate = gate_of_kernel_range(address, 1);

@@ -1,5 +1,8 @@
 // SPDX-License-Identifier: GPL-2.0
-/* The kernel's mappings of far addresses. Each is an ioremap() of the slot whose pages are not present. */
+/*
+ * The kernel's mappings of far addresses. Each is an ioremap() of the slot whose pages are not
+ * present.
+ */
 #include "internal.h"
 
 #include <linux/rbtree_latch.h>
@@ -12,9 +15,9 @@ struct kernel_map {
 	struct gate *gate;
 };
 
-/* Changed under the gates' lock. A page fault reads it with none. */
+/* This changes under the gates' lock. A page fault reads it with no lock. */
 static struct latch_tree_root maps;
-/* With those that are being made. Negative while none may be. */
+/* This includes the mappings that are being made. It is negative while none may be made. */
 static atomic_t map_count = ATOMIC_INIT(-1);
 
 static struct kernel_map *map_of(struct latch_tree_node *node)
@@ -45,7 +48,7 @@ static struct kernel_map *find_map(unsigned long address)
 	return node ? map_of(node) : NULL;
 }
 
-/* NULL unless the whole range is in one far mapping. */
+/* Returns NULL unless the whole range is in one far mapping. */
 struct gate *gate_of_kernel_range(unsigned long address, unsigned long size)
 {
 	struct kernel_map *map;
@@ -59,7 +62,10 @@ struct gate *gate_of_kernel_range(unsigned long address, unsigned long size)
 	return gate;
 }
 
-/* Toggling PGE drops every translation, of every PCID. The kernel's own call for that is not for modules. */
+/*
+ * Toggling PGE drops every translation, of every PCID. The kernel's own call for that is not for
+ * modules.
+ */
 static void flush_everything(void *unused)
 {
 	unsigned long cr4;
@@ -75,7 +81,10 @@ static void hide_new_map(struct kernel_map *map, unsigned long cache)
 	for (unsigned long at = map->start; at < map->start + map->size; at += page_level_size(level)) {
 		unsigned long *leaf = (unsigned long *)lookup_address(at, &level);
 
-		/* Linux reads GLOBAL without PRESENT as PROT_NONE, so iounmap() takes the leaf as it is. */
+		/*
+		 * Linux reads GLOBAL without PRESENT as PROT_NONE, so iounmap() takes the leaf as
+		 * it is.
+		 */
 		WRITE_ONCE(*leaf, (*leaf & ~(_PAGE_PRESENT | CACHE_BITS)) | _PAGE_GLOBAL | cache);
 	}
 	/* A CPU may have loaded a translation by speculation while the pages were present. */
@@ -89,7 +98,10 @@ static void __iomem *make_map(u64 far, unsigned long size, unsigned long cache)
 	void __iomem *address = NULL;
 	unsigned long flags;
 
-	/* PAT knows one type for a slot, so it is always told the same, and one die's refuses no other's. */
+	/*
+	 * PAT knows one type for a slot, so it is always told the same, and one die's refuses no
+	 * other's.
+	 */
 	if (map)
 		address = ioremap(far - bar->given.far + bar->given.real, size);
 	if (!address) {

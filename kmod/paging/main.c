@@ -1,5 +1,7 @@
 // SPDX-License-Identifier: GPL-2.0
-/* /dev/barswap-paging: starting and stopping. Paging needs no open file, so it outlives barswapd. */
+/*
+ * /dev/barswap-paging: starting and stopping. Paging needs no open file, so it outlives barswapd.
+ */
 #include "internal.h"
 
 #include <linux/capability.h>
@@ -9,7 +11,7 @@
 #include <linux/suspend.h>
 #include <linux/uaccess.h>
 
-/* In EBX of this leaf of CPUID. */
+/* The feature's bit is in EBX of this leaf of CPUID. */
 #define EXTENDED_FEATURES	0x80000008
 #define HAS_INVLPGB		BIT(3)
 
@@ -54,7 +56,10 @@ static int start(struct file *control, const void __user *pointer)
 	/* A table can lead a mapping to any address. */
 	if (security_locked_down(LOCKDOWN_PCI_ACCESS))
 		return -EPERM;
-	/* Such a CPU flushes others' TLBs with no interrupt, which leaves their write-combining buffers. */
+	/*
+	 * Such a CPU flushes others' TLBs with no interrupt, which leaves their write-combining
+	 * buffers.
+	 */
 	if (cpuid_ebx(EXTENDED_FEATURES) & HAS_INVLPGB) {
 		pr_err("cannot page on a CPU that has INVLPGB\n");
 		return -EOPNOTSUPP;

@@ -10,7 +10,7 @@
 struct pci_ops *plain_config;
 static struct pci_ops pinning_config;
 
-/* By its address, because a rescan makes a new pci_dev for the same bridge. */
+/* Finds a gate by its address, because a rescan makes a new pci_dev for the same bridge. */
 static struct gate *gate_at(struct pci_bus *bus, unsigned int devfn)
 {
 	struct gate *gate;
@@ -30,7 +30,7 @@ static void mend(struct pci_bus *bus, unsigned int devfn, int offset, u32 bits, 
 		plain_config->write(bus, devfn, offset, 4, value);
 }
 
-/* The base first, since a reset leaves it at address 0. */
+/* The base is written first, since a reset leaves it at address 0. */
 static void mend_window(struct pci_bus *bus, struct gate *gate)
 {
 	const struct barswap_paged_bridge *given = &gate->given;
@@ -62,7 +62,9 @@ static int write_pinned(struct pci_bus *bus, unsigned int devfn, int offset, int
 	return plain_config->write(bus, devfn, offset, size, value);
 }
 
-/* A new bus inherits the operations of its parent, and one that is removed may outlive the module. */
+/*
+ * A new bus inherits the operations of its parent, and one that is removed may outlive the module.
+ */
 static void unpin_bus(struct pci_bus *bus)
 {
 	if (bus->ops == &pinning_config)
@@ -78,7 +80,7 @@ static void unpin_tree(struct pci_bus *bus)
 		unpin_tree(child);
 }
 
-/* Both need the kernel's lock against rescans. */
+/* Pinning and unpinning need the kernel's lock against rescans. */
 int pin_windows(void)
 {
 	struct gate *gate;

@@ -99,7 +99,10 @@ static int prove_driver_calls(unsigned long address)
 	return error;
 }
 
-/* While the first BAR has a user: a rival is borrowed by the kernel, and is then paged in. */
+/*
+ * Checks that a rival can be borrowed by the kernel, and then paged in, while the first BAR has a
+ * user.
+ */
 static int prove_rivalry(void)
 {
 	u64 borrows = counters.borrows;

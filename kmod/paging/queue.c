@@ -15,15 +15,18 @@
 
 #define LEAST_TENURE_NS		(200 * NSEC_PER_USEC)
 #define LONGEST_TENURE_NS	(10 * NSEC_PER_MSEC)
-/* How long the others wait for a winner that has yet to get a CPU. */
+/* The others wait this long for a winner that has yet to get a CPU. */
 #define PATIENCE_NS		NSEC_PER_SEC
 #define LOOKS_A_TENURE		4
 
 struct tenure {
-	/* NULL if the die was paged in for the kernel. */
+	/* This is NULL if the die was paged in for the kernel. */
 	struct task_struct *winner;
 	u64 began, length;
-	/* Whether the winner lost its last turn before it had run. Only its time on a CPU counts then. */
+	/*
+	 * Whether the winner lost its last turn before it had run. Only its time on a CPU counts
+	 * then.
+	 */
 	bool is_owed;
 };
 
@@ -155,7 +158,10 @@ static void start_work(struct irq_work *work)
 
 static DEFINE_IRQ_WORK(paging_irq_work, start_work);
 
-/* From any context. With NULL, it only takes back the pages that a failure has left behind. */
+/*
+ * This may be called from any context. With NULL, it only takes back the pages that a failure has
+ * left behind.
+ */
 void page_in_later(struct gate *gate)
 {
 	if (gate)
@@ -163,7 +169,7 @@ void page_in_later(struct gate *gate)
 	irq_work_queue(&paging_irq_work);
 }
 
-/* Once the kernel has no far mapping, so that it asks for no more. */
+/* Call this once the kernel has no far mapping, so that it can queue nothing more. */
 void empty_queue(void)
 {
 	irq_work_sync(&paging_irq_work);

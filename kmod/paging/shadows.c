@@ -28,7 +28,10 @@ struct shadow {
 	struct gate *gate;
 	struct rb_root_cached extents;
 
-	/* While the driver's mmap is still running: its VMA, and the offset that the extents go by. */
+	/*
+	 * While the driver's mmap is running, these are its VMA and the offset that the extents go
+	 * by.
+	 */
 	struct vm_area_struct *unadopted;
 	pgoff_t unadopted_offset;
 
@@ -131,8 +134,8 @@ static void end_presence(struct shadow *shadow)
 }
 
 /*
- * In the order of the file's tree, as truncation goes. That is what makes it safe against fork and
- * mremap, which copy and move present pages. Each call ends with a TLB shootdown.
+ * This goes in the order of the file's tree, as truncation does. That makes it safe against fork
+ * and mremap, which copy and move present pages. Each call ends with a TLB shootdown.
  */
 static void take_pages_back(struct address_space *mapping)
 {
@@ -152,7 +155,9 @@ static void take_pages_back(struct address_space *mapping)
 		} else if (!awaits_adoption(vma)) {
 			continue;
 		}
-		/* That leaves one whose driver has replaced vm_ops since. It loses all its pages. */
+		/*
+		 * That leaves one whose driver has replaced vm_ops since. It loses all its pages.
+		 */
 		if (start < end)
 			zap_vma_ptes(vma, start, end - start);
 	}
@@ -168,7 +173,9 @@ static void evict_leaving(struct list_head *leaving)
 		take_pages_back(list_first_entry(leaving, struct shadow, link)->mapping);
 }
 
-/* Takes back the pages of all that routing `gate` would park, and of all that a failure has parked. */
+/*
+ * Takes back the pages of all that routing `gate` would park, and of all that a failure has parked.
+ */
 void evict_for(struct gate *gate)
 {
 	struct shadow *shadow, *next;
@@ -195,7 +202,10 @@ struct filling {
 	struct extent *extent;
 };
 
-/* By hand, because vmf_insert_pfn() would impose the one type that PAT knows for the slot. */
+/*
+ * The entry is made by hand, because vmf_insert_pfn() would impose the one type that PAT knows for
+ * the slot.
+ */
 static int fill_entry(pte_t *entry, unsigned long address, void *data)
 {
 	struct filling *filling = data;
@@ -209,7 +219,10 @@ static int fill_entry(pte_t *entry, unsigned long address, void *data)
 	return 0;
 }
 
-/* Makes a page of an extent present, with all others of its page table. EAGAIN if its die is parked. */
+/*
+ * Makes a page of an extent present, with all others of its page table. Fails with EAGAIN if its
+ * die is parked.
+ */
 int make_present(struct vm_area_struct *vma, pgoff_t page)
 {
 	struct shadow *shadow = shadow_of(vma);
@@ -271,7 +284,10 @@ static void free_shadow(struct shadow *shadow)
 	kfree_rcu(shadow, rcu);
 }
 
-/* At a fork, a split or an mremap. It gets a copy, because a driver may revoke one VMA alone. */
+/*
+ * This runs at a fork, a split or an mremap. The new VMA gets a copy of the shadow, because a
+ * driver may revoke one VMA alone.
+ */
 static void shadow_open(struct vm_area_struct *vma)
 {
 	struct shadow *old = shadow_of(vma), *shadow;
@@ -315,7 +331,10 @@ static struct shadow *adopt(struct vm_area_struct *vma)
 	shadow->operations.close = shadow_close;
 	shadow->operations.fault = shadow_fault;
 	shadow->operations.huge_fault = NULL;
-	/* Without it every fault takes the mmap lock, so none runs while the VMA is being copied. */
+	/*
+	 * Without map_pages every fault takes the mmap lock, so none runs while the VMA is being
+	 * copied.
+	 */
 	shadow->operations.map_pages = NULL;
 	smp_store_release(&vma->vm_ops, &shadow->operations);
 	return shadow;
@@ -337,7 +356,10 @@ bool awaits_adoption(struct vm_area_struct *vma)
 	return (vma->vm_flags & (PAGED_VMA | VM_PFNMAP)) == (PAGED_VMA | VM_PFNMAP) && !is_shadowed(vma);
 }
 
-/* At the very end of mmap, because a driver may set vm_ops, vm_file and vm_pgoff after it has mapped. */
+/*
+ * This runs at the very end of mmap, because a driver may set vm_ops, vm_file and vm_pgoff after it
+ * has mapped.
+ */
 int adopt_after_mmap(struct vm_area_struct *vma)
 {
 	struct shadow *draft, *shadow;

@@ -1,5 +1,8 @@
 // SPDX-License-Identifier: GPL-2.0
-/* MOVS and CMPS have two operands in memory, whose dies may never be routed together. STOS is just long. */
+/*
+ * MOVS and CMPS have two operands in memory, whose dies may never be routed together. STOS is just
+ * long.
+ */
 #include "internal.h"
 
 #include <linux/jhash.h>
@@ -11,7 +14,7 @@ enum { OPERAND_SIZE = 0x66, REPEAT_WHILE_UNEQUAL = 0xf2, REPEAT_WHILE_EQUAL = 0x
 #define ARITHMETIC_FLAGS \
 	(X86_EFLAGS_CF | X86_EFLAGS_PF | X86_EFLAGS_AF | X86_EFLAGS_ZF | X86_EFLAGS_SF | X86_EFLAGS_OF)
 
-/* In 64-bit code. One with a segment or a 32-bit address does not count. */
+/* Decodes 64-bit code. An instruction with a segment or a 32-bit address does not count. */
 bool decode_string(const u8 *code, struct string_instruction *instruction)
 {
 	int at = 0, width = 4;
@@ -33,13 +36,18 @@ bool decode_string(const u8 *code, struct string_instruction *instruction)
 	return instruction->opcode == MOVS || instruction->opcode == CMPS || instruction->opcode == STOS;
 }
 
-/* The bytes until either operand leaves its page. A fault then stops the instruction where it would have. */
+/*
+ * Returns the bytes until either operand leaves its page. A fault then stops the instruction where
+ * it would have.
+ */
 unsigned long string_room(const struct pt_regs *regs)
 {
 	return PAGE_SIZE - max(offset_in_page(regs->si), offset_in_page(regs->di));
 }
 
-/* How many bytes can go through a buffer at once, with the result of one element at a time. */
+/*
+ * Returns how many bytes can go through a buffer at once, with the result of one element at a time.
+ */
 static unsigned long stretch(const struct pt_regs *regs, const struct string_instruction *instruction,
 			     unsigned long most)
 {
@@ -51,7 +59,9 @@ static unsigned long stretch(const struct pt_regs *regs, const struct string_ins
 	return clamp(most / instruction->width, 1UL, regs->cx) * instruction->width;
 }
 
-/* Shifted to the top of a word, elements of any width give the flags that they would by themselves. */
+/*
+ * Shifted to the top of a word, elements of any width give the flags that they would by themselves.
+ */
 static unsigned long flags_of_comparison(const u8 *source, const u8 *destination, int width)
 {
 	unsigned long a = 0, b = 0, flags, low_flags;
@@ -82,7 +92,10 @@ static unsigned long compare(struct pt_regs *regs, const struct string_instructi
 	return done;
 }
 
-/* Does the next stretch, of about `size` bytes at most. The buffer holds twice that, and 16 at least. */
+/*
+ * Does the next stretch, of about `size` bytes at most. The buffer holds twice that, and 16 at
+ * least.
+ */
 bool emulate_string(struct pt_regs *regs, const struct string_instruction *instruction, u8 *buffer,
 		    unsigned long size, transfer_fn *transfer)
 {
@@ -116,7 +129,10 @@ bool emulate_string(struct pt_regs *regs, const struct string_instruction *instr
 	return true;
 }
 
-/* Two faults with the same fingerprint are of one instruction, which has got no further. Never 0. */
+/*
+ * Two faults with the same fingerprint are of one instruction, which has got no further. It is
+ * never 0.
+ */
 u32 fingerprint(const struct pt_regs *regs)
 {
 	u32 place = jhash_3words(regs->ip, regs->sp, current->pid, 0);

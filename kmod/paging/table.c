@@ -10,7 +10,10 @@ struct bar bars[BARSWAP_MAX_BARS];
 int gate_count, bar_count;
 struct barswap_paging_counters counters;
 
-/* It keeps the kernel from placing anything among the far addresses, and lets drivers claim them. */
+/*
+ * This resource keeps the kernel from placing anything among the far addresses, and lets drivers
+ * claim them.
+ */
 static struct resource far_space = { .name = "barswap far", .flags = IORESOURCE_MEM };
 
 bool are_rivals(const struct gate *a, const struct gate *b)
@@ -18,7 +21,9 @@ bool are_rivals(const struct gate *a, const struct gate *b)
 	return a->above == b->above && a != b && a->first <= b->last && b->first <= a->last;
 }
 
-/* Whether what is behind one gate must be parked while what is behind the other is routed. */
+/*
+ * Returns whether what is behind one gate must be parked while what is behind the other is routed.
+ */
 bool exclude_each_other(const struct gate *a, const struct gate *b)
 {
 	for (; a; a = a->above)
@@ -215,7 +220,7 @@ static int get_bar(const struct barswap_page_table *table, int index, struct bar
 	return copy_from_user(to, all + index, sizeof(*to)) ? -EFAULT : 0;
 }
 
-/* After a failure too, drop_table() must follow. */
+/* drop_table() must follow, even if this fails. */
 int take_table(const struct barswap_page_table *table)
 {
 	struct barswap_paged_bridge bridge;
@@ -237,7 +242,7 @@ int take_table(const struct barswap_page_table *table)
 	return error ?: claim_far_space();
 }
 
-/* 0 if it is the table in use. */
+/* Returns 0 if this is the table in use. */
 int compare_table(const struct barswap_page_table *table)
 {
 	struct barswap_paged_bridge bridge;
@@ -258,7 +263,10 @@ void drop_table(void)
 {
 	int had_gates = gate_count, had_bars = bar_count;
 
-	/* Under the lock, so that no mapping of a far address is made after the last is revoked. */
+	/*
+	 * This is done under the lock, so that no mapping of a far address is made after the last
+	 * is revoked.
+	 */
 	lock_shadows();
 	revoke_every_shadow();
 	WRITE_ONCE(bar_count, 0);

@@ -28,7 +28,7 @@ _release = ctypes.PYFUNCTYPE(None, POINTER(_PyBuffer))(("PyBuffer_Release", ctyp
 
 
 def address_of(view: memoryview) -> int | None:
-    """Valid while `view` is, since that keeps its owner from resizing or freeing the memory."""
+    """Returns an address that is valid while `view` is, since a view pins its owner's memory."""
     buffer = _PyBuffer()
     try:
         _get(view, buffer, _PYBUF_SIMPLE)

@@ -26,7 +26,7 @@ os.register_at_fork(after_in_child=lambda: setattr(_thread, "session", None))
 
 
 def thread_session() -> Session:
-    """This thread's session, which connects on first use. A forked child gets a new one."""
+    """Returns this thread's session, which connects on first use. A forked child gets a new one."""
     if _thread.session is None:
         _thread.session = Session()
     return _thread.session

@@ -13,7 +13,7 @@ class Error(Exception):
 
 
 class Invalid(Error, ValueError):
-    """A malformed argument, or a card or die that is not there."""
+    """An argument is malformed, or names a card or die that is not there."""
 
 
 class Busy(Error):
@@ -49,7 +49,7 @@ class NotPermitted(Error):
 
 
 class CannotLock(Error):
-    """More memory than the process may page-lock."""
+    """The process may not page-lock that much memory."""
 
 
 class Forked(Error):

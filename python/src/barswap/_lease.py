@@ -32,7 +32,7 @@ class Die:
 
 
 class Lease:
-    """Ends with its `with` block, on `release`, or when nothing refers to it or its windows."""
+    """A lease ends with its `with` block, on `release`, or once it and its windows are dropped."""
 
     def __init__(self, handle: _native.Lease) -> None:
         self._handle = handle
@@ -63,7 +63,7 @@ class Lease:
 
     @property
     def dies(self) -> list[Die]:
-        """In die order."""
+        """Its dies, in the order of their indices."""
         count = c_size_t()
         _native.lease_die_count(self._handle, count)
         return [self._die_at(position) for position in range(count.value)]
@@ -76,7 +76,7 @@ class Lease:
         return recalled.value
 
     def window(self, die: int | None = None) -> Window:
-        """A raw die's memory. `die` may be left out if the lease has only one."""
+        """Returns a raw die's memory. `die` may be left out if the lease has only one."""
         sizes = {own.index: own.size for own in self.dies}
         if die is None and len(sizes) > 1:
             raise Invalid(f"the lease holds dies {list(sizes)}; say which one's window")
@@ -112,7 +112,8 @@ class Lease:
     def release(self) -> None:
         """Ends the lease, or has it end when another thread's call on it returns.
 
-        It raises if the lease was lost before. Again, or in a forked child, it does nothing.
+        It raises if the lease was lost before. A second call does nothing, nor does a forked
+        child's.
         """
         _native.release(self._handle)
 
@@ -129,7 +130,7 @@ class Lease:
 
 
 class JoinedLease(Lease):
-    """Lasts until this process and all that it starts have ended."""
+    """A lease that lasts until this process and all that it starts have ended."""
 
     def __exit__(self, raised: type[BaseException] | None, *_: object) -> None:
         pass

@@ -20,7 +20,7 @@ _mlock.argtypes = (ctypes.c_void_p, ctypes.c_size_t)
 
 
 def pinned_buffer(size: int) -> mmap.mmap:
-    """Zeroed, page-aligned and page-locked memory, with the buffer protocol.
+    """Returns zeroed, page-aligned and page-locked memory, with the buffer protocol.
 
     For a GPU to reach it by DMA, register it with the driver, as by cuMemHostRegister.
     """

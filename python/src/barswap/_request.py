@@ -18,7 +18,7 @@ class Request(TypedDict, total=False):
     die: int
     dies: Iterable[int]
     count: int
-    """Any so many dies, on as few cards as possible."""
+    """Take this many dies, whichever are free, on as few cards as possible."""
     raw: bool
     """Bind no driver. Windows need this."""
     wait: float

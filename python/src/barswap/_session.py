@@ -85,17 +85,17 @@ class Session:
         return handle
 
     def borrow(self, id: int) -> Lease:
-        """A lease that something else holds, such as `barswap run`. Releasing this leaves it be."""
+        """Uses a lease that something else holds, such as `barswap run`, and never ends it."""
         handle = _native.Lease()
         _native.borrow(self._handle, natural("id", id), handle)
         return Lease(handle)
 
     def cards(self) -> list[Card]:
-        """The machine's cards, in order."""
+        """Returns the machine's cards, in order."""
         return [decode_card(card) for card in self.status()["cards"]]
 
     def status(self) -> dict[str, Any]:
-        """The slots, cards, leases and queue, as `barswap status --json` has them."""
+        """Returns the slots, cards, leases and queue, as `barswap status --json` has them."""
         text = c_char_p()
         try:
             _native.status_json(self._handle, text)
@@ -110,7 +110,7 @@ class Session:
         _native.prefetch(self._handle, array, len(array))
 
     def route(self, source: int, target: int) -> Route:
-        """How data can go from one die to another just now."""
+        """Returns how data can go from one die to another just now."""
         route = _native.Route()
         _native.find_route(self._handle, natural("a die", source), natural("a die", target), route)
         return _decode(route)

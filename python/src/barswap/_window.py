@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 
 
 class Window:
-    """From `Lease.window`. Once the lease has ended, each call raises `LeaseEnded`."""
+    """`Lease.window` returns this. Once the lease has ended, each call raises `LeaseEnded`."""
 
     def __init__(self, lease: _native.Lease, die: int, size: int) -> None:
         self._lease = lease
@@ -24,12 +24,12 @@ class Window:
 
     @property
     def size(self) -> int:
-        """In bytes."""
+        """Its size in bytes."""
         return self._size
 
     @property
     def address(self) -> int | None:
-        """Where it is mapped until the lease ends, for native code. None without the module."""
+        """Its address for native code until the lease ends, or None without the kernel module."""
         pointer = c_void_p()
         _native.pointer(self._lease, self._die, pointer)
         return pointer.value
