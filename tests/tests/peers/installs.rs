@@ -1,5 +1,6 @@
 //! Each way of installing barswap gives programs that work outside the checkout.
 
+use std::collections::BTreeSet;
 use std::fs;
 use std::path::Path;
 use std::process::Command;
@@ -21,6 +22,13 @@ fn assert_programs_work(barswap: &Path, barswapd: &Path) {
     };
     let demo = stdout_of(&mut command(barswap, "demo"));
     assert!(demo.contains("16 dies"), "{demo}");
+
+    let paste = repository_file("barswap-doctor/tests/pastes/amdgpu-probe.txt");
+    let diagnosis = stdout_of(command(barswap, "doctor --config /dev/null --from").arg(paste));
+    assert!(diagnosis.contains("BAR"), "{diagnosis}");
+    let plan = "plan --size 5GB --layers 32 --rig k80x8 --config /dev/null";
+    let plan = stdout_of(&mut command(barswap, plan));
+    assert!(plan.starts_with("It runs on 1 die."), "{plan}");
 
     let mut start = command(barswapd, "--sim k80x8 --state-dir state --config /dev/null");
     let daemon = Daemon::spawn(&mut start, dir.path().join("log"));
@@ -75,6 +83,31 @@ fn the_package_has_programs_manuals_and_completions_that_work() {
             "{offered}"
         );
     }
+}
+
+/// Returns each crate that `cargo tree` lists with these options, and the features that it has.
+fn crates_and_features(options: &str) -> BTreeSet<String> {
+    let mut cargo = Command::new(env!("CARGO"));
+    cargo
+        .current_dir(repository_file(""))
+        .args(["tree", "--locked"])
+        .args(options.split(' '))
+        .args(["--prefix=none", "--format={p} {f}"]);
+    let tree = stdout_of(&mut cargo);
+    let lines = tree.lines().map(|line| line.trim_end_matches(" (*)"));
+    lines.map(str::to_owned).collect()
+}
+
+/// Cargo gives a crate every feature that a test's dependencies ask of it. A feature that a program
+/// needs only at run time could then be missing from users' builds alone.
+#[test]
+fn the_tests_turn_on_no_feature_that_a_users_build_lacks() {
+    let tested = crates_and_features("--workspace --edges=normal,dev");
+    let shipped = crates_and_features("--workspace --exclude=barswap-tests --edges=normal");
+    let mut differing = &shipped - &tested;
+    // Its extra feature only adds a type, which the compiler would miss.
+    differing.retain(|line| !line.starts_with("getrandom "));
+    assert_eq!(differing, BTreeSet::new());
 }
 
 /// Commits the working tree, changes and all, into a repository of its own. The same files give the
