@@ -27,7 +27,9 @@ impl Output {
         } else {
             text()
         };
-        Ok(writeln!(anstream::stdout(), "{}", text.trim_end())?)
+        // It is one write, so that a script which waits for `serve`'s URLs never finds only some.
+        let lines = format!("{}\n", text.trim_end());
+        Ok(anstream::stdout().write_all(lines.as_bytes())?)
     }
 
     /// Prints an error on standard error, and with `--json` on standard output too.
