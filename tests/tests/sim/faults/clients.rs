@@ -2,7 +2,8 @@
 
 use std::fs::File;
 use std::io::{BufRead, BufReader, Write};
-use std::os::unix::net::{UnixListener, UnixStream};
+use std::os::fd::OwnedFd;
+use std::os::unix::net::{UnixDatagram, UnixListener, UnixStream};
 use std::path::PathBuf;
 
 use barswap_client::{Error, Request, Session};
@@ -177,4 +178,19 @@ fn a_refused_acquire_keeps_the_lease_that_it_was_to_release_or_says_that_it_has_
     assert_eq!(sandbox.lease_numbers(), [1, 2]);
     assert_eq!(refusal(card(3), Some(1)), Some(2.into()));
     assert_eq!(sandbox.lease_numbers(), [1]);
+}
+
+#[test]
+fn a_reader_never_finds_only_part_of_a_result() {
+    let sandbox = Sandbox::k80x8();
+    let mut topo = sandbox.barswap("topo --rig k80x8");
+    let whole = String::from_utf8(topo.output().unwrap().stdout).unwrap();
+    assert!(whole.lines().count() > 1, "{whole}");
+
+    // Each write arrives as a datagram of its own.
+    let (reader, writer) = UnixDatagram::pair().unwrap();
+    topo.stdout(OwnedFd::from(writer));
+    assert!(topo.status().unwrap().success());
+    let mut first = vec![0; whole.len()];
+    assert_eq!(reader.recv(&mut first).unwrap(), whole.len());
 }
